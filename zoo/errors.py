@@ -1,0 +1,23 @@
+"""The one error that means "fix your input": commands print it without a traceback."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class ZooError(ValueError):
+    """A setting, file or plugin that cannot be used. The message names it."""
+
+
+def suggest(word: str, choices: Iterable[str]) -> str:
+    """A sentence with the nearest choice, or with all of them when none is near."""
+    choices = sorted(choices)
+    if nearest := get_close_matches(word.lower(), choices, n=1):
+        return f"Did you mean '{nearest[0]}'?"
+    return f"The choices are: {', '.join(choices)}." if choices else "There are none."
+
+
+def require_positive(**settings: float | None) -> None:
+    """Refuse any of the named settings that is given and not above zero."""
+    for name, value in settings.items():
+        if value is not None and not value > 0:
+            raise ZooError(f"{name} must be above 0, not {value}.")
