@@ -1,0 +1,52 @@
+"""PyTorch's fused attention with its log-sum-exp. Its private operators appear only here."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+aten = torch.ops.aten
+
+
+def dense(q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float) -> tuple[Tensor, Tensor]:
+    q, k, v = (x.transpose(1, 2) for x in (q, k, v))  # PyTorch puts heads before time
+    if q.is_cpu:
+        out, lse = aten._scaled_dot_product_flash_attention_for_cpu(
+            q, k, v, 0.0, causal, scale=scale
+        )
+    else:
+        out, lse, *_ = aten._scaled_dot_product_efficient_attention(
+            q, ungrouped(k, q), ungrouped(v, q), None, True, 0.0, causal, scale=scale
+        )
+    return out.transpose(1, 2), lse[..., : q.size(2)].transpose(1, 2)
+
+
+def dense_backward(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    lse: Tensor,
+    d_out: Tensor,
+    causal: bool,
+    scale: float,
+) -> tuple[Tensor, Tensor, Tensor]:
+    q, k, v, out, lse, d_out = (x.transpose(1, 2) for x in (q, k, v, out, lse, d_out))
+    if q.is_cpu:
+        dq, dk, dv = aten._scaled_dot_product_flash_attention_for_cpu_backward(
+            d_out, q, k, v, out, lse, 0.0, causal, scale=scale
+        )
+    else:
+        lse = F.pad(lse, (0, -lse.size(2) % 32), value=torch.inf).contiguous()  # as forward pads it
+        no_seed, wanted = torch.zeros((), dtype=torch.int64), [True, True, True, False]
+        inputs = q, ungrouped(k, q), ungrouped(v, q), None
+        dq, dk, dv, _ = aten._scaled_dot_product_efficient_attention_backward(
+            d_out, *inputs, out, lse, no_seed, no_seed, 0.0, wanted, causal, scale=scale
+        )
+        if k.size(1) < q.size(1):
+            dk, dv = (x.unflatten(1, (k.size(1), -1)).sum(dim=2) for x in (dk, dv))
+    return dq.transpose(1, 2), dk.transpose(1, 2), dv.transpose(1, 2)
+
+
+def ungrouped(heads: Tensor, q: Tensor) -> Tensor:
+    """One key or value head for each query head, with heads before time."""
+    return heads[:, :, None].expand(-1, -1, q.size(1) // heads.size(1), -1, -1).flatten(1, 2)

@@ -1,0 +1,52 @@
+"""The back ends by name. Each is a module, imported on first use, that fits `Backend`."""
+
+from typing import Protocol
+
+from torch import Tensor
+
+from zoo.kernels.call import Call, Operands, Routing
+
+KERNELS = {
+    "triton": "the zoo's flash attention and MoBA kernels, for NVIDIA GPUs",
+    "xformers": "xformers' memory-efficient attention, for GPUs",
+    "torch": "PyTorch's fused attention, on CPU and GPU",
+    "reference": "the plain specification: quadratic in memory, for tests",
+}
+
+
+class Backend(Protocol):
+    def decline(self, call: Call) -> str | None:
+        """Why this back end cannot serve the call, or None if it can."""
+
+    def choose_blocks(self, x: Operands, routing: Routing) -> Tensor:
+        """`Operands.chosen`, best block first. Of blocks that tie, the earliest wins."""
+
+    def attend(self, x: Operands) -> Tensor:
+        """The differentiable `[B, T, H, v_dim]` result."""
+
+
+def backend(name: str) -> Backend:
+    # Import statements, because torch.compile traces these and not importlib.
+    if name == "triton":
+        from zoo.kernels import triton_backend
+
+        return triton_backend
+    if name == "xformers":
+        from zoo.kernels import xformers_backend
+
+        return xformers_backend
+    if name == "torch":
+        from zoo.kernels import torch_backend
+
+        return torch_backend
+    from zoo.kernels import reference
+
+    return reference
+
+
+def run(name: str, x: Operands, routing: Routing | None) -> Tensor:
+    """Route and attend on one back end."""
+    if routing is not None:
+        chosen = backend(name).choose_blocks(x, routing)
+        x = x._replace(chosen=chosen, block_size=routing.block_size)
+    return backend(name).attend(x)

@@ -1,0 +1,85 @@
+"""What a back end is asked to do: the description of a call, and its tensors.
+
+Axes, here and in every back end:
+    B batch    T queries    S keys    H query heads    G key heads
+The queries are the last T of the S tokens, and consecutive query heads share a key head.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from zoo.errors import ZooError
+
+
+@dataclass(frozen=True)
+class Routing:
+    """MoBA's rule: a query reads its own block and the `top_k - 1` best earlier ones."""
+
+    block_size: int
+    top_k: int
+
+    def __post_init__(self) -> None:
+        if self.block_size < 1 or self.top_k < 1:
+            raise ZooError(
+                "routing.block_size and routing.top_k must be at least 1, "
+                f"not {self.block_size} and {self.top_k}."
+            )
+
+
+class Call(NamedTuple):
+    """Everything but its size that decides whether a back end can serve a call."""
+
+    device: torch.device
+    dtype: torch.dtype
+    heads: int
+    kv_heads: int
+    k_dim: int
+    shared_dim: int  # 0 without a shared key
+    v_dim: int
+    documents: bool = False
+    routing: Routing | None = None
+
+
+class Operands(NamedTuple):
+    """One call's tensors, with any strides. Routing has been decided: see `chosen`."""
+
+    q: Tensor  # [B, T, H, k_dim + shared_dim]
+    k: Tensor  # [B, S, G, k_dim]
+    v: Tensor  # [B, S, G, v_dim]
+    k_shared: Tensor | None  # [B, S, 1, shared_dim]: the key's last columns, for all heads
+    positions: Tensor | None  # [B, S] int32: how far each token is into its document
+    chosen: Tensor | None  # [B, T, H, top_k - 1] int32: each chosen block's first token, or -1
+    block_size: int  # 0 without routing
+    scale: float
+
+    def joined_keys(self) -> Tensor:
+        """The whole key of each head, for back ends that cannot read it in two parts."""
+        if self.k_shared is None:
+            return self.k
+        return torch.cat([self.k, self.k_shared.expand(-1, -1, self.k.size(2), -1)], dim=-1)
+
+    def key_positions(self) -> Tensor:
+        """`positions`, where a row without them is one document."""
+        if self.positions is not None:
+            return self.positions
+        batch, length = self.k.shape[:2]
+        return torch.arange(length, dtype=torch.int32, device=self.k.device).expand(batch, -1)
+
+    def padded(self, qk_dim: int, v_dim: int) -> "Operands":
+        """The same call with one-part keys and zero columns up to the given widths."""
+        return self._replace(
+            q=_widen(self.q, qk_dim),
+            k=_widen(self.joined_keys(), qk_dim),
+            v=_widen(self.v, v_dim),
+            k_shared=None,
+        )
+
+
+def _widen(x: Tensor, width: int) -> Tensor:
+    if x.size(-1) < width:
+        return F.pad(x, (0, width - x.size(-1)))
+    return x if x.stride(-1) == 1 else x.contiguous()

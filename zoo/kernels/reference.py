@@ -1,0 +1,59 @@
+"""The specification that every other back end is held to. It stores all the scores."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from zoo.kernels.call import Call, Operands, Routing
+
+
+def decline(call: Call) -> str | None:
+    return None
+
+
+def attend(x: Operands) -> Tensor:
+    weights = scores(x).softmax(dim=-1, dtype=torch.promote_types(x.q.dtype, torch.float32))
+    return torch.einsum("bths,bshd->bthd", weights.to(x.v.dtype), _per_query_head(x.v, x))
+
+
+def scores(x: Operands) -> Tensor:
+    """`[B, T, H, S]`, and minus infinity where the query may not read the key."""
+    products = torch.einsum("bthd,bshd->bths", x.q, _per_query_head(x.joined_keys(), x))
+    keep = visible(x.key_positions(), x.q.size(1))[:, :, None]
+    if x.chosen is not None:
+        block = _block_starts(x, x.block_size)
+        own = block[:, -x.q.size(1) :, None, None].expand(-1, -1, x.q.size(2), -1)
+        kept = torch.cat([own, x.chosen], dim=-1)
+        keep = keep & (kept[..., None] == block[:, None, None, None]).any(dim=-2)
+    return (products * x.scale).masked_fill(~keep, -torch.inf)
+
+
+def visible(positions: Tensor, queries: int) -> Tensor:
+    """`[B, T, S]`: true where the key is in the query's document and not after the query."""
+    key = torch.arange(positions.size(1), device=positions.device)
+    query = key[-queries:, None]
+    return (key <= query) & (key >= query - positions[:, -queries:, None])
+
+
+def choose_blocks(x: Operands, routing: Routing) -> Tensor:
+    size, queries, length = routing.block_size, x.q.size(1), x.k.size(1)
+    # Score the mean of the `size` keys from every token on; only blocks' first tokens compete.
+    keys = F.pad(_per_query_head(x.joined_keys(), x).float(), (0, 0, 0, 0, 0, size - 1))
+    gate = torch.einsum("bthd,bshd->bths", x.q.float(), keys.unfold(1, size, 1).mean(dim=-1))
+    block, token = _block_starts(x, size), torch.arange(length, device=x.q.device)
+    earlier = (block == token)[:, None] & (token < block[:, -queries:, None])
+    gate = gate.masked_fill(
+        ~(earlier & visible(x.key_positions(), queries))[:, :, None], -torch.inf
+    )
+    gate = F.pad(gate, (0, routing.top_k), value=-torch.inf)
+    best, start = gate.sort(dim=-1, descending=True, stable=True)
+    return start.where(best > -torch.inf, -1)[..., : routing.top_k - 1].int()
+
+
+def _block_starts(x: Operands, block_size: int) -> Tensor:
+    """`[B, S]`: the first token of each token's block. Blocks count from a document's start."""
+    return torch.arange(x.k.size(1), device=x.k.device) - x.key_positions() % block_size
+
+
+def _per_query_head(heads: Tensor, x: Operands) -> Tensor:
+    return heads.repeat_interleave(x.q.size(2) // heads.size(2), dim=2)

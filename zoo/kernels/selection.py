@@ -1,0 +1,84 @@
+"""Turn `auto`, a name or a list of names into the back end that runs, with the reasons."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+
+from zoo.errors import ZooError, suggest
+from zoo.kernels import verdicts
+from zoo.kernels.backends import KERNELS, backend
+from zoo.kernels.call import Call
+
+__all__ = ["KERNELS", "Choice", "Kernel", "candidates", "choose", "obstacle"]
+
+Kernel = str | Sequence[str]
+
+_AUTO = "triton", "xformers", "torch"
+_TRIED_ON = {"cuda"}  # where a back end must pass a check, and `auto` times those that do
+
+
+@dataclass(frozen=True)
+class Choice:
+    """The back end that runs, and why each other candidate does not."""
+
+    name: str
+    passed_over: dict[str, str]
+
+
+def choose(kernel: Kernel, calls: Iterable[Call], *, batch: int = 4, length: int = 2048) -> Choice:
+    """The back end for all of `calls`. On a GPU, `auto` times them at this batch and length."""
+    # Rounding up lets calls of nearly the same size share a verdict.
+    batch, length = (1 << (size - 1).bit_length() for size in (batch, length))
+    return _choose(candidates(kernel), kernel == "auto", frozenset(calls), batch, length)
+
+
+def candidates(kernel: Kernel) -> tuple[str, ...]:
+    """The names that a `kernel` setting allows, or an error if it is misspelt."""
+    if kernel == "auto":
+        return _AUTO
+    names = (kernel,) if isinstance(kernel, str) else tuple(kernel)
+    if not names:
+        raise ZooError("kernel is an empty list. Name a kernel, or use auto.")
+    for name in names:
+        if name not in KERNELS:
+            choices = [*KERNELS, "auto"] if isinstance(kernel, str) else KERNELS
+            raise ZooError(f"kernel cannot be '{name}'. {suggest(name, choices)}")
+    return names
+
+
+def obstacle(name: str, call: Call) -> str | None:
+    """Why a back end cannot serve a call here, or None if it can."""
+    try:
+        reason = backend(name).decline(call)
+        if reason is None and name != "reference" and call.device.type in _TRIED_ON:
+            reason = verdicts.fault(name, call)
+    except Exception as error:  # a broken library can raise anything
+        return f"it raised {type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+    return reason
+
+
+@lru_cache(maxsize=1024)
+def _choose(
+    names: tuple[str, ...], auto: bool, calls: frozenset[Call], batch: int, length: int
+) -> Choice:
+    timed = auto and any(call.device.type in _TRIED_ON for call in calls)
+    passed_over: dict[str, str] = {}
+    able = []
+    for name in names:
+        if auto and not timed and name != "torch":
+            passed_over[name] = "it needs a GPU"
+        elif able and not timed:
+            passed_over[name] = f"{able[0]} comes first"
+        elif reason := next(filter(None, (obstacle(name, call) for call in calls)), None):
+            passed_over[name] = reason
+        else:
+            able.append(name)
+    if not able:
+        reasons = "; ".join(f"{name} cannot, as {why}" for name, why in passed_over.items())
+        raise ZooError(f"kernel: no allowed kernel can run here: {reasons}.")
+    if len(able) == 1:
+        return Choice(able[0], passed_over)
+    times = {name: sum(verdicts.seconds(name, c, batch, length) for c in calls) for name in able}
+    best = min(able, key=times.__getitem__)
+    slower = {n: f"it takes {times[n] / times[best]:.2f}× as long" for n in able if n != best}
+    return Choice(best, passed_over | slower)

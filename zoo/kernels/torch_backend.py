@@ -1,0 +1,52 @@
+"""The `torch` back end: PyTorch's fused kernels, kept off their quadratic fallback."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from zoo.kernels import aten
+from zoo.kernels.call import Call, Operands
+from zoo.kernels.composed import Composed
+from zoo.kernels.operators import attention_operator
+from zoo.kernels.routing import choose_blocks
+
+__all__ = ["attend", "choose_blocks", "decline"]
+
+_FUSED = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]
+_composed = Composed(aten.dense, aten.dense_backward)
+_attend_in_pieces = attention_operator("torch_attention", _composed.forward, _composed.backward)
+
+
+def decline(call: Call) -> str | None:
+    if call.device.type not in ("cpu", "cuda"):
+        return f"it runs on CPUs and CUDA GPUs, not on {call.device.type}"
+    if call.device.type == "cuda" and call.dtype == torch.float64:
+        return "it has no fused float64 kernel on a GPU"
+    return None
+
+
+def attend(x: Operands) -> Tensor:
+    qk_dim, v_dim = x.q.size(3), x.v.size(3)
+    if x.q.is_cpu:  # the CPU's kernel needs equal widths, and the GPU's need multiples of 8
+        x = x.padded(max(qk_dim, v_dim), max(qk_dim, v_dim))
+    else:
+        x = x.padded(qk_dim + -qk_dim % 8, v_dim + -v_dim % 8)
+    plain = x.positions is None and x.chosen is None and x.q.size(1) == x.k.size(1)
+    return (_attend_whole(x) if plain else _attend_in_pieces(x))[..., :v_dim]
+
+
+def _attend_whole(x: Operands) -> Tensor:
+    q, k, v = (t.transpose(1, 2) for t in (x.q, x.k, x.v))
+    if q.is_cuda and not _flash_serves(q, v):  # the kernel that remains has no grouped heads
+        k, v = aten.ungrouped(k, q), aten.ungrouped(v, q)
+    with sdpa_kernel(_FUSED):
+        out = F.scaled_dot_product_attention(
+            q, k, v, is_causal=True, scale=x.scale, enable_gqa=k.size(1) < q.size(1)
+        )
+    return out.transpose(1, 2)
+
+
+def _flash_serves(q: Tensor, v: Tensor) -> bool:
+    recent = torch.cuda.get_device_properties(q.device).major >= 8
+    return recent and q.dtype != torch.float32 and q.size(3) == v.size(3) <= 256

@@ -1,0 +1,74 @@
+"""Remember what trials found, for each device and set of versions."""
+
+import hashlib
+import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import cache
+from importlib import metadata
+from pathlib import Path
+from typing import TypeVar
+
+import torch
+
+from zoo.kernels import trials
+from zoo.kernels.call import Call
+
+T = TypeVar("T")
+
+
+def fault(name: str, call: Call) -> str | None:
+    """Why the back end fails its check. Only passes are stored: a failure may not last."""
+    record = _record("passed", name, call)
+    if record.exists():
+        return None
+    reason = _in_isolation(lambda: trials.check(name, call), call.device)
+    if reason is None:
+        _store(record, "")
+    return reason
+
+
+def seconds(name: str, call: Call, batch: int, length: int) -> float:
+    record = _record(f"seconds for {batch} x {length}", name, call)
+    with suppress(OSError, ValueError):
+        return float(record.read_text())
+    measured = _in_isolation(lambda: trials.seconds(name, call, batch, length), call.device)
+    _store(record, repr(measured))
+    return measured
+
+
+def _in_isolation(trial: Callable[[], T], device: torch.device) -> T:
+    """Autocast, no_grad, checkpointing and tracing are all per thread: a new one has none."""
+
+    def run() -> T:
+        with torch.cuda.device(device if device.type == "cuda" else -1):
+            return trial()
+
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(run).result()
+
+
+def _record(finding: str, name: str, call: Call) -> Path:
+    device = call.device.type
+    card = torch.cuda.get_device_name(call.device) if device == "cuda" else device
+    key = repr((finding, name, card, call[1:], _versions()))
+    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    return home / "attention-zoo" / "kernels" / hashlib.sha256(key.encode()).hexdigest()[:32]
+
+
+def _store(record: Path, text: str) -> None:
+    with suppress(OSError):  # a read-only home only means trying again next time
+        record.parent.mkdir(parents=True, exist_ok=True)
+        record.write_text(text)
+
+
+@cache
+def _versions() -> list[str]:
+    source = b"".join(file.read_bytes() for file in sorted(Path(__file__).parent.rglob("*.py")))
+    libraries = [
+        f"{name} {found.version}"
+        for name in ("triton", "xformers")
+        for found in metadata.distributions(name=name)
+    ]
+    return [torch.__version__, *libraries, hashlib.sha256(source).hexdigest()]
