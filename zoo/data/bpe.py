@@ -1,0 +1,65 @@
+"""Train a byte-level BPE. `tokenizers` has had no trainer since 1.0, so `rustbpe` learns it."""
+
+import json
+from collections.abc import Iterable
+
+from zoo.data.tokenizer import END_TOKENS, JsonTokenizer
+from zoo.errors import ZooError
+
+# GPT-2's words, which the ByteLevel pre-tokenizer also splits on.
+WORDS = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+SIZES = range(257, 1_000_001)  # every byte and the end token, at least
+
+
+def bpe_size(spec: str) -> int | None:
+    """The size in `bpe:SIZE`, or None for any other kind of tokenizer."""
+    kind, _, size = spec.partition(":")
+    if kind != "bpe":
+        return None
+    if not size.isdecimal() or int(size) not in SIZES:
+        raise ZooError(
+            f"data.tokenizer: '{spec}' needs a size from {SIZES[0]} to {SIZES[-1]}, as in bpe:4096."
+        )
+    return int(size)
+
+
+def train_bpe(texts: Iterable[str], size: int) -> JsonTokenizer:
+    """A tokenizer of exactly `size` ids, of which the last ends a document."""
+    import rustbpe  # type: ignore[import-not-found, import-untyped, unused-ignore]
+
+    trainer = rustbpe.Tokenizer()
+    trainer.train_from_iterator(iter(texts), size - 1, buffer_size=256, pattern=WORDS)
+    letters = _byte_letters()
+    tokens = [
+        token.decode("latin-1").translate(letters) for token, _ in trainer.get_mergeable_ranks()
+    ]
+    vocab = {token: i for i, token in enumerate(dict.fromkeys(tokens))}
+    if len(tokens) < size - 1:
+        raise ZooError(
+            f"data.tokenizer: the training text is too short for bpe:{size}. "
+            f"It fills bpe:{len(tokens) + 1}."
+        )
+    # Any two tokens that spell a third may merge, in the order in which the third was learnt.
+    merges = [
+        (token[:cut], token[cut:])
+        for token in vocab
+        for cut in range(1, len(token))
+        if token[:cut] in vocab and token[cut:] in vocab
+    ]
+    byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False}
+    end = {"id": len(vocab), "content": END_TOKENS[0], "special": True}
+    matching = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+    spec = {
+        "version": "1.0",
+        "added_tokens": [end | matching],
+        "pre_tokenizer": byte_level,
+        "decoder": byte_level,
+        "model": {"type": "BPE", "vocab": vocab, "merges": merges},
+    }
+    return JsonTokenizer(f"bpe:{size}", json.dumps(spec))
+
+
+def _byte_letters() -> dict[int, int]:
+    """A byte-level vocabulary writes the bytes that print as blanks with letters from U+0100."""
+    blanks = [byte for byte in range(256) if byte == 32 or not chr(byte).isprintable()]
+    return {byte: 256 + i for i, byte in enumerate(blanks)}

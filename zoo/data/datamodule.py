@@ -1,0 +1,187 @@
+"""The one datamodule. Its arguments are a recipe's `data:` section."""
+
+from collections.abc import Iterable
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from lightning.pytorch import LightningDataModule
+from torch.utils.data import DataLoader
+
+from zoo.data.batch import Batch
+from zoo.data.corpus import Corpus, paths_by_split, sets_of, setting_of
+from zoo.data.prepare import default_cache, prepare
+from zoo.data.splits import TRAIN
+from zoo.data.store import Prepared
+from zoo.data.tokenizer import Tokenizer
+from zoo.data.windows import HeldOutWindows, TrainingOrder, Windows
+from zoo.errors import ZooError, require_positive
+
+
+class TextData(LightningDataModule):
+    """Text, packed into sequences of equal length. It is tokenised once, when first needed.
+
+    Args:
+        path: Files, folders, globs or hf:// paths of text, JSON Lines, Parquet or token shards;
+            a folder of prepared data; or `stdlib`, the source of Python's standard library.
+        tokenizer: `bytes`, a tokenizer.json, a hub name, or `bpe:SIZE` to train one.
+        seq_len: Tokens per sequence.
+        batch_size: Sequences per optimiser step, over all devices.
+        micro_batch_size: Sequences that a device runs at once. It changes only memory use.
+        mask_documents: Keep attention within each document.
+        num_workers: Loader processes per device. They help only on slow storage.
+        seed: Decides the order of the training sequences, and nothing else.
+        text_field: The field that holds the text in JSON Lines and Parquet.
+        val: Validation text, like `path`, or several sets by name. It replaces `val_share`.
+        test: Test text, in the same way. It replaces `test_share`.
+        val_share: The share of `path` to hold out for validation.
+        test_share: The share of `path` to hold out for testing.
+        eval_tokens: The most tokens to score from each validation or test set.
+        cache_dir: Where prepared data is kept. By default ~/.cache/attention-zoo/data.
+    """
+
+    def __init__(
+        self,
+        path: str | list[str] | None = None,
+        tokenizer: str = Corpus.tokenizer,
+        seq_len: int = 512,
+        batch_size: int = 8,
+        micro_batch_size: int | None = None,
+        mask_documents: bool = False,
+        num_workers: int = 0,
+        seed: int = 0,
+        text_field: str = Corpus.text_field,
+        val: dict[str, str | list[str]] | str | list[str] | None = None,
+        test: dict[str, str | list[str]] | str | list[str] | None = None,
+        val_share: float = Corpus.val_share,
+        test_share: float = Corpus.test_share,
+        eval_tokens: int = 262_144,
+        cache_dir: str | None = None,
+    ) -> None:
+        super().__init__()
+        require_positive(
+            **{
+                "data.seq_len": seq_len,
+                "data.batch_size": batch_size,
+                "data.micro_batch_size": micro_batch_size,
+                "data.eval_tokens": eval_tokens,
+            }
+        )
+        if num_workers < 0:
+            raise ZooError(f"data.num_workers must be at least 0, not {num_workers}.")
+        paths = paths_by_split(path, val=val, test=test)
+        self.corpus = Corpus(paths, tokenizer, text_field, val_share, test_share)
+        self.cache_dir = Path(cache_dir) if cache_dir else default_cache()
+        self.seq_len, self.batch_size, self.micro_batch_size = seq_len, batch_size, micro_batch_size
+        self.mask_documents, self.eval_tokens = mask_documents, eval_tokens
+        self.num_workers, self.seed = num_workers, seed
+
+    @cached_property
+    def prepared(self) -> Prepared:
+        prepared = prepare(self.corpus, self.cache_dir)
+        self._require_enough(prepared)
+        return prepared
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        return self.prepared.tokenizer
+
+    @property
+    def fingerprint(self) -> str:
+        """Equal for two corpora just when every split has the same tokens."""
+        return self.prepared.fingerprint
+
+    @property
+    def train_tokens(self) -> int:
+        return self.prepared.splits[TRAIN].tokens
+
+    @property
+    def val_names(self) -> list[str]:
+        return sets_of("val", self.prepared.splits)
+
+    @property
+    def test_names(self) -> list[str]:
+        return sets_of("test", self.prepared.splits)
+
+    def summary(self) -> dict[str, Any]:
+        """What a run records about its data."""
+        return {
+            "fingerprint": self.fingerprint,
+            "tokenizer": self.tokenizer.name,
+            "vocab_size": self.tokenizer.vocab_size,
+            "splits": {
+                name: {"tokens": split.tokens, "documents": split.documents}
+                for name, split in self.prepared.splits.items()
+            },
+            "prepared": str(self.prepared.folder),
+        }
+
+    def train_dataloader(self) -> DataLoader[Batch]:
+        """Without end, this rank's share of each optimiser step from the trainer's current one."""
+        order = TrainingOrder(
+            (self.train_tokens - 1) // self.seq_len,
+            self.seed,
+            self.batch_size,
+            *self._rank_of_ranks(),
+            first_step=lambda: self.trainer.global_step if self.trainer else 0,
+        )
+        split = self.prepared.splits[TRAIN]
+        windows = Windows(split, self.tokenizer, self.seq_len, self.mask_documents)
+        return self._loader(windows, order)
+
+    def val_dataloader(self) -> list[DataLoader[Batch]]:
+        return [self._held_out_loader(f"val/{name}") for name in self.val_names]
+
+    def test_dataloader(self) -> list[DataLoader[Batch]]:
+        return [self._held_out_loader(f"test/{name}") for name in self.test_names]
+
+    def _held_out_loader(self, name: str) -> DataLoader[Batch]:
+        rank, ranks = self._rank_of_ranks()
+        rows = min(self.micro_batch_size or self.batch_size, self.batch_size // ranks)
+        split = self.prepared.splits[name]
+        windows = HeldOutWindows(split, self.tokenizer, self.seq_len, self.mask_documents)
+        return self._loader(windows, windows.sample(self.eval_tokens, rows, rank, ranks))
+
+    def _loader(self, windows: Windows, order: Iterable[np.ndarray]) -> DataLoader[Batch]:
+        return DataLoader(
+            windows,
+            batch_size=None,
+            sampler=order,
+            num_workers=self.num_workers,
+            pin_memory=bool(self.trainer and self.trainer.strategy.root_device.type == "cuda"),
+            generator=torch.Generator(),  # or each iteration would draw from the global one
+        )
+
+    def _rank_of_ranks(self) -> tuple[int, int]:
+        rank, ranks = (
+            (self.trainer.global_rank, self.trainer.world_size) if self.trainer else (0, 1)
+        )
+        if self.batch_size % ranks:
+            raise ZooError(
+                f"data.batch_size is {self.batch_size}, which {ranks} devices cannot share equally."
+            )
+        return rank, ranks
+
+    def _require_enough(self, prepared: Prepared) -> None:
+        sources = ", ".join(self.corpus.paths[TRAIN])
+        if not any(split.tokens for split in prepared.splits.values()):
+            raise ZooError(f"data.path: {sources} is empty.")
+        if (tokens := prepared.splits[TRAIN].tokens) <= self.seq_len:
+            raise ZooError(
+                f"data.path: {sources} is too short. Without its held-out text it has {tokens} "
+                f"tokens, and data.seq_len {self.seq_len} needs {self.seq_len + 1}."
+            )
+        for name, split in prepared.splits.items():
+            if split.tokens >= 2:
+                continue
+            if name in self.corpus.paths:
+                raise ZooError(
+                    f"{setting_of(name)}: {', '.join(self.corpus.paths[name])} is empty."
+                )
+            role = name.partition("/")[0]
+            raise ZooError(
+                f"data.path: {sources} leaves the {role} set empty. "
+                f"Raise data.{role}_share, or give data.{role}."
+            )

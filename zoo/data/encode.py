@@ -1,0 +1,136 @@
+"""Stream a corpus through a tokenizer into token files, resuming where an earlier try stopped."""
+
+import logging
+import os
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from itertools import accumulate, islice
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from rich.console import Console
+from rich.progress import Progress
+
+from zoo.data import store
+from zoo.data.formats import Block
+from zoo.data.sources import File
+from zoo.data.splits import Splitter
+from zoo.data.tokenizer import Tokenizer, UnbrokenText
+
+log = logging.getLogger(__name__)
+
+BATCH = 1 << 22  # characters handed to the tokenizer at once
+CHUNK_COST = 64  # in characters, so that a batch of tiny documents takes no more memory
+SHARD = 1 << 28  # characters between the points from which preparation can resume
+
+Chunk = tuple[str, Block, int]  # a split, its next text or ids, and leading tokens to drop
+
+
+class Batch(NamedTuple):
+    chunks: list[Chunk]
+    size: int
+    end: tuple[int, int]  # the last file, and how many of its chunks are now done
+    done: int  # about how many of that file's bytes they cover
+
+
+def encode_corpus(folder: Path, splitter: Splitter, tokenizer: Tokenizer) -> None:
+    """Write one token file per split. A journal records how much of each is safely on disk."""
+    journal = folder / "journal.json"
+    start, sizes = (0, 0), [0] * len(splitter.names)
+    if journal.exists():
+        start, sizes = store.read_json(journal)
+        log.info("Resuming the preparation in %s", folder)
+    offsets = [0, *accumulate(file.size for _, file in splitter.files)]
+    with ExitStack() as stack:
+        outputs = {}
+        for index, name in enumerate(splitter.names):
+            outputs[name] = stack.enter_context(store.token_file(folder, index).open("ab"))
+            outputs[name].truncate(sizes[index])
+        progress = stack.enter_context(progress_bar())
+        task = progress.add_task("Tokenising", total=offsets[-1])
+
+        def sync() -> list[int]:
+            for output in outputs.values():
+                output.flush()
+                os.fsync(output.fileno())
+            return [os.fstat(output.fileno()).st_size for output in outputs.values()]
+
+        unsaved = 0
+        for batch, encoded in _encoded(_batches(splitter, tokenizer, *start), tokenizer):
+            for name, ids in encoded.items():
+                outputs[name].write(ids.data)
+            done = offsets[batch.end[0]] + batch.done
+            progress.update(task, completed=done)
+            unsaved += batch.size
+            if unsaved >= SHARD:
+                store.write_json(journal, [batch.end, sync()])
+                log.info("Tokenised %.0f%%", 100 * done / offsets[-1])
+                unsaved = 0
+        sync()
+
+
+def progress_bar() -> Progress:
+    console = Console(stderr=True)
+    return Progress(console=console, transient=True, disable=not console.is_terminal)
+
+
+def _encoded(
+    batches: Iterator[Batch], tokenizer: Tokenizer
+) -> Iterator[tuple[Batch, dict[str, np.ndarray]]]:
+    """Each batch with its ids by split. Reading and writing go on while the tokenizer works."""
+    with ThreadPoolExecutor(2) as pool:
+        pending = []
+        for batch in batches:
+            pending.append((batch, pool.submit(_encode, batch.chunks, tokenizer)))
+            if len(pending) > 2:
+                oldest, result = pending.pop(0)
+                yield oldest, result.result()
+        for oldest, result in pending:
+            yield oldest, result.result()
+
+
+def _encode(chunks: list[Chunk], tokenizer: Tokenizer) -> dict[str, np.ndarray]:
+    encoded = iter(tokenizer.encode_batch([text for _, text, _ in chunks if isinstance(text, str)]))
+    arrays: dict[str, list[np.ndarray]] = {}
+    for split, content, drop in chunks:
+        ids = next(encoded) if isinstance(content, str) else content
+        arrays.setdefault(split, []).append(ids[drop:] if drop else ids)
+    dtype = store.id_type(tokenizer)
+    return {
+        split: np.concatenate(ids, dtype=dtype, casting="unsafe") for split, ids in arrays.items()
+    }
+
+
+def _batches(
+    splitter: Splitter, tokenizer: Tokenizer, first_file: int, first_chunk: int
+) -> Iterator[Batch]:
+    chunks, size = [], 0
+    for index, (split, file) in islice(enumerate(splitter.files), first_file, None):
+        done = 0
+        for count, chunk in enumerate(_chunks(splitter, tokenizer, split, file), 1):
+            done += len(chunk[1])
+            if index == first_file and count <= first_chunk:
+                continue
+            chunks.append(chunk)
+            size += len(chunk[1]) + CHUNK_COST
+            if size >= BATCH:
+                yield Batch(chunks, size, (index, count), min(done, file.size))
+                chunks, size = [], 0
+    yield Batch(chunks, size, (len(splitter.files), 0), 0)
+
+
+def _chunks(splitter: Splitter, tokenizer: Tokenizer, source: str, file: File) -> Iterator[Chunk]:
+    end = np.array([tokenizer.eos_id])
+    is_text = file.kind != "tokens"
+    try:
+        for split, blocks in splitter.parts(source, file):
+            if is_text:
+                for text, drop in tokenizer.chunks(blocks):
+                    yield split, text, drop
+                yield split, end, 0
+            else:  # a shard brings its own end tokens
+                yield from ((split, ids, 0) for ids in blocks)
+    except UnbrokenText as error:
+        raise file.error(str(error)) from error

@@ -1,0 +1,152 @@
+"""The cache of prepared data: find a corpus in it, or put it there."""
+
+import hashlib
+import logging
+import os
+import shutil
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict, fields
+from pathlib import Path
+
+from filelock import FileLock
+
+from zoo.data import store
+from zoo.data.bpe import bpe_size, train_bpe
+from zoo.data.corpus import Corpus, setting_of
+from zoo.data.encode import encode_corpus, progress_bar
+from zoo.data.formats import Reader
+from zoo.data.sources import File, MissingSource, absolute, find
+from zoo.data.splits import TRAIN, Splitter
+from zoo.data.store import MANIFEST, Prepared
+from zoo.data.tokenizer import Tokenizer, load_tokenizer
+from zoo.errors import ZooError
+
+log = logging.getLogger(__name__)
+
+BPE_SAMPLE = 1 << 28  # characters of training text that a BPE learns from
+
+
+def default_cache() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "attention-zoo", "data")
+
+
+def prepare(corpus: Corpus, cache: Path) -> Prepared:
+    """The corpus as tokens. Any number of processes may ask at once: one works, the rest wait."""
+    first, *others = corpus.paths[TRAIN]
+    if not others and (folder := Path(absolute(first))).joinpath(MANIFEST).is_file():
+        return _open_as_given(folder, corpus)
+    cache = cache.expanduser().absolute()
+    where = {split: [absolute(path) for path in paths] for split, paths in corpus.paths.items()}
+    latest = cache / "latest" / f"{store.digest(asdict(corpus) | {'paths': where})}.json"
+    try:
+        files = corpus.files(ignore=cache)
+    except MissingSource:
+        folder = cache / store.read_json(latest) if latest.exists() else latest
+        if not folder.is_dir() or any(_exists(path, cache) for path in corpus.paths[TRAIN]):
+            raise
+        log.warning("data.path is out of reach. Using what was last prepared from it: %s", folder)
+        return Prepared(folder)
+    tokenizer = None if bpe_size(corpus.tokenizer) else load_tokenizer(corpus.tokenizer)
+    try:
+        memo = cache / "digests" / f"{store.digest(where[TRAIN])}.json"
+        contents = {split: _contents(found, memo) for split, found in files.items()}
+        vocabulary = tokenizer.state() | {"name": None} if tokenizer else corpus.tokenizer
+        key = [store.FORMAT, contents, corpus.shares(files), corpus.text_field, vocabulary]
+        folder = cache / store.digest(key)
+        if not folder.exists():
+            with FileLock(folder.with_suffix(".lock")):
+                if not folder.exists():
+                    _build(folder, corpus, files, tokenizer)
+        if not latest.exists() or store.read_json(latest) != folder.name:
+            store.write_json(latest, folder.name)
+    except OSError as error:
+        raise ZooError(f"data.cache_dir: cannot prepare data in {cache}: {error}") from error
+    return Prepared(folder)
+
+
+def _open_as_given(folder: Path, corpus: Corpus) -> Prepared:
+    """Prepared data brings its own settings, so a recipe may only repeat them or leave them."""
+    prepared = Prepared(folder)
+    for field in fields(corpus)[1:]:
+        asked, used = getattr(corpus, field.name), prepared.settings[field.name]
+        if asked not in (field.default, used):
+            raise ZooError(f"data.{field.name} is {asked}, but {folder} was prepared with {used}.")
+    for split, paths in corpus.paths.items():
+        if split != TRAIN and paths != prepared.settings["paths"].get(split):
+            raise ZooError(f"{setting_of(split)} cannot be added to the prepared data in {folder}.")
+    return prepared
+
+
+def _exists(path: str, cache: Path) -> bool:
+    try:
+        return bool(find([path], "data.path", cache))
+    except MissingSource:
+        return False
+
+
+def _contents(files: Sequence[File], memo: Path) -> list[tuple[str, str, str]]:
+    """What the files hold. Each is hashed once, and then recognised by its size and times."""
+    with FileLock(memo.with_suffix(".lock")):
+        known = store.read_json(memo) if memo.exists() else {}
+        if new := [file for file in files if known.get(str(file), [None])[0] != file.stamp]:
+            pool = ThreadPoolExecutor(os.cpu_count())
+            try:
+                with progress_bar() as progress:
+                    digests = progress.track(pool.map(_hash, new), len(new), description="Hashing")
+                    for file, digest in zip(new, digests, strict=True):
+                        known[str(file)] = [file.stamp, digest]
+            finally:
+                pool.shutdown(cancel_futures=True)
+                store.write_json(memo, known)
+    return sorted((known[str(file)][1], file.kind, file.codec or "") for file in files)
+
+
+def _hash(file: File) -> str:
+    if file.remote_digest:
+        return file.remote_digest
+    try:
+        with file.fs.open(file.path, "rb") as stream:
+            return hashlib.file_digest(stream, "sha256").hexdigest()
+    except OSError as error:
+        raise file.error(f"cannot be read: {error}") from error
+
+
+def _build(
+    folder: Path, corpus: Corpus, files: Mapping[str, list[File]], tokenizer: Tokenizer | None
+) -> None:
+    """Work under another name, so that a folder with the final name is always whole."""
+    every_file = [file for found in files.values() for file in found]
+    size = tokenizer.vocab_size if tokenizer else bpe_size(corpus.tokenizer)
+    assert size is not None
+    if not tokenizer and (shards := [file for file in every_file if file.kind == "tokens"]):
+        raise shards[0].error(f"holds tokens, and data.tokenizer {corpus.tokenizer} needs text.")
+    splitter = Splitter(Reader(corpus.text_field, size), files, corpus.shares(files))
+    draft = folder.with_suffix(".partial")
+    draft.mkdir(exist_ok=True)
+    try:
+        tokenizer = tokenizer or store.saved_tokenizer(draft) or train_bpe(_sample(splitter), size)
+        store.save_tokenizer(draft, tokenizer)
+        encode_corpus(draft, splitter, tokenizer)
+    finally:
+        if changed := next((file for file in every_file if file.changed()), None):
+            shutil.rmtree(draft)
+            raise changed.error("changed while it was being prepared. Try again.")
+    store.seal(draft, splitter.names, tokenizer, asdict(corpus))
+    draft.rename(folder)
+
+
+def _sample(splitter: Splitter) -> Iterator[str]:
+    """Up to BPE_SAMPLE characters of the training split, from the start of each of its files."""
+    files = [file for split, file in splitter.files if split == TRAIN]
+    left = BPE_SAMPLE
+    for index, file in enumerate(files):
+        stop = left - min(left, max(left // (len(files) - index), BPE_SAMPLE >> 8))
+        parts = splitter.parts(TRAIN, file)
+        for block in (block for split, blocks in parts if split == TRAIN for block in blocks):
+            yield block
+            left -= len(block)
+            if left <= stop:
+                break
+        if left <= 0:
+            return

@@ -1,0 +1,122 @@
+"""Cut a split into windows of tokens, and choose which ones each batch holds."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import count
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import Dataset
+
+from zoo.data.batch import IGNORE, Batch
+from zoo.data.store import Split
+from zoo.data.tokenizer import Tokenizer
+
+ROUNDS = 8
+STEPS_AT_ONCE = 64  # shuffling costs about the same for one step as for many
+
+
+class Windows(Dataset[Batch]):
+    """Window `w` is tokens `w * seq_len` to `(w + 1) * seq_len`; an array of them is a batch."""
+
+    def __init__(
+        self, split: Split, tokenizer: Tokenizer, seq_len: int, mask_documents: bool
+    ) -> None:
+        self.split, self.eos_id = split, tokenizer.eos_id
+        self.seq_len, self.mask_documents = seq_len, mask_documents
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A worker maps the file itself: pickling the map would copy it.
+        return {name: value for name, value in vars(self).items() if name != "_ids"}
+
+    @cached_property
+    def _ids(self) -> np.ndarray:
+        return self.split.open()
+
+    def __getitem__(self, windows: np.ndarray) -> Batch:
+        columns = np.arange(self.seq_len + 1)
+        at = windows[:, None] * self.seq_len + columns
+        ids = self._ids.take(at, mode="clip")
+        tokens, targets = ids[:, :-1].astype(np.int64), ids[:, 1:].astype(np.int64)
+        targets[at[:, 1:] >= self.split.tokens] = IGNORE
+        batch = Batch(tokens=torch.from_numpy(tokens), targets=torch.from_numpy(targets))
+        if self.mask_documents:
+            starts = np.zeros_like(tokens)
+            starts[:, 1:] = (tokens[:, :-1] == self.eos_id) * columns[1:-1]
+            batch["positions"] = torch.from_numpy(columns[:-1] - np.maximum.accumulate(starts, 1))
+        return batch
+
+
+class HeldOutWindows(Windows):
+    """Windows that also say how many bytes of text each target stands for."""
+
+    def __init__(
+        self, split: Split, tokenizer: Tokenizer, seq_len: int, mask_documents: bool
+    ) -> None:
+        super().__init__(split, tokenizer, seq_len, mask_documents)
+        self.token_bytes, self.prefix_bytes = tokenizer.token_bytes, tokenizer.prefix_bytes
+
+    def __getitem__(self, windows: np.ndarray) -> Batch:
+        batch = super().__getitem__(windows)
+        tokens, targets = batch["tokens"].numpy(), batch["targets"].numpy()
+        sizes = self.token_bytes[targets.clip(0)] - self.prefix_bytes * (tokens == self.eos_id)
+        batch["target_bytes"] = torch.from_numpy(sizes.clip(0) * (targets != IGNORE))
+        return batch
+
+    def sample(self, max_tokens: int, rows: int, rank: int, ranks: int) -> list[np.ndarray]:
+        """This rank's batches of evenly spaced windows. All ranks get as many, of one shape."""
+        total = -(-(self.split.tokens - 1) // self.seq_len)
+        kept = min(total, max(1, max_tokens // self.seq_len))
+        rows = min(rows, -(-kept // ranks))
+        windows = (2 * np.arange(kept) + 1) * total // (2 * kept)
+        filler = np.full(-kept % (rows * ranks), total)  # past the end, so wholly ignored
+        return list(np.concatenate([windows, filler]).reshape(-1, ranks, rows)[:, rank])
+
+
+@dataclass(frozen=True)
+class TrainingOrder:
+    """One rank's windows for each step, without end. It has no state to save."""
+
+    windows: int
+    seed: int
+    batch_size: int
+    rank: int
+    ranks: int
+    first_step: Callable[[], int]
+
+    def __iter__(self) -> Iterator[np.ndarray]:
+        rows = np.arange(self.batch_size).reshape(self.ranks, -1)[self.rank]
+        for step in count(self.first_step(), STEPS_AT_ONCE):
+            samples = np.arange(step, step + STEPS_AT_ONCE)[:, None] * self.batch_size + rows
+            yield from shuffle(samples, self.windows, self.seed)
+
+
+def shuffle(samples: np.ndarray, size: int, seed: int) -> np.ndarray:
+    """The window for each sample index: every `size` samples are a new permutation of them.
+
+    A Feistel network permutes the integers of some even number of bits. Applying it again to
+    results that are too large restricts it to those below `size`. No table is needed.
+    """
+    passes, values = np.divmod(samples.astype(np.uint64), np.uint64(size))
+    keys = _mix(_mix(np.full_like(passes, seed % 2**64)) + passes)
+    half = np.uint64(max(1, ((size - 1).bit_length() + 1) // 2))
+    mask = np.uint64(2 ** int(half) - 1)
+    todo = np.ones(values.shape, bool)
+    while todo.any():
+        left, right, key = values[todo] >> half, values[todo] & mask, keys[todo]
+        for _ in range(ROUNDS):
+            key = _mix(key)
+            left, right = right, left ^ (_mix(right ^ key) & mask)
+        values[todo] = left << half | right
+        todo = values >= size
+    return values.astype(np.int64)
+
+
+def _mix(x: np.ndarray) -> np.ndarray:
+    """SplitMix64's step: each bit of the result depends on every bit of x."""
+    x = x + np.uint64(0x9E3779B97F4A7C15)
+    x = (x ^ x >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
+    x = (x ^ x >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
+    return x ^ x >> np.uint64(31)
