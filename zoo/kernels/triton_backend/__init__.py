@@ -1,0 +1,50 @@
+"""The `triton` back end: flash attention and MoBA, forward and backward."""
+
+import torch
+from torch import Tensor
+
+from zoo.kernels.call import Call, Operands
+from zoo.kernels.operators import attention_operator, routing_operator
+from zoo.kernels.triton_backend import backward, choice, forward
+from zoo.kernels.triton_backend.launch import capability, padded_width
+from zoo.kernels.triton_backend.tiles import INTERPRETED
+from zoo.kernels.triton_backend.tilings import SMALLEST
+
+__all__ = ["attend", "choose_blocks", "decline"]
+
+_attend = attention_operator("triton_attention", forward.forward, backward.backward)
+choose_blocks = routing_operator("triton_choose_blocks", choice.choose_blocks)
+
+
+def decline(call: Call) -> str | None:
+    if call.dtype not in (torch.bfloat16, torch.float16, torch.float32):
+        return f"it computes in bfloat16, float16 and float32, not in {call.dtype}"
+    if INTERPRETED:
+        wrong = call.dtype == torch.bfloat16
+        return "Triton's interpreter computes bfloat16 wrongly" if wrong else None
+    if call.device.type != "cuda" or torch.version.hip:
+        return "it needs an NVIDIA GPU, or TRITON_INTERPRET=1 to run slowly on a CPU"
+    if (generation := capability(call.device)) < 80:
+        return f"it needs an Ampere GPU (sm_80) or newer, not sm_{generation}"
+    if call.routing is not None and torch.are_deterministic_algorithms_enabled():
+        return "its routed backward pass adds in no fixed order, and determinism was asked for"
+    needed = least_shared_memory(call)
+    available = torch.cuda.get_device_properties(call.device).shared_memory_per_block_optin
+    if needed > available:
+        return (
+            f"{call.k_dim + call.shared_dim}-wide keys and {call.v_dim}-wide values need "
+            f"{needed // 1024} KiB of shared memory, and this GPU has {available // 1024}"
+        )
+    return None
+
+
+def least_shared_memory(call: Call) -> int:
+    """Bytes that the smallest tiling needs at most: both sides' tiles, and room to transpose."""
+    width = padded_width(call.k_dim, call.shared_dim, call.v_dim)
+    return (SMALLEST.rows + SMALLEST.step) * width * call.dtype.itemsize + 8192
+
+
+def attend(x: Operands) -> Tensor:
+    if x.scale <= 0:  # the kernels find a row's largest score before they scale it
+        x = x._replace(q=x.q * x.scale, scale=1.0)
+    return _attend(x)

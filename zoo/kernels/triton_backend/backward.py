@@ -1,0 +1,249 @@
+"""The backward pass, which recomputes the weights from the final log-sum-exp.
+
+One kernel holds queries and one holds keys, so dense attention needs no atomics and repeats bit
+for bit. With routing, `_chosen_backward` runs first, and those two start from its gradients.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from zoo.kernels.call import Operands
+from zoo.kernels.triton_backend.launch import Launch, key_matrix, query_matrix, tilings_for
+from zoo.kernels.triton_backend.plan import plan_routes, unpack
+from zoo.kernels.triton_backend.softmax import LOG2_E, weights_and_slopes
+from zoo.kernels.triton_backend.sweep import (
+    extent,
+    first_keys,
+    keys_of,
+    place,
+    queries_of,
+    reader_ends,
+    span,
+    streamed,
+)
+from zoo.kernels.triton_backend.tiles import (
+    Matrix,
+    accumulate,
+    add_atomically,
+    added,
+    inlined,
+    inner,
+    joined,
+    load,
+    matrix,
+    scaled,
+    store,
+    zeros,
+)
+from zoo.kernels.triton_backend.tilings import Tiling
+
+_ENOUGH_LANES = 32  # over the batch: with fewer, the longest sweep outlasts the rest of a launch
+
+
+def backward(x: Operands, out: Tensor, lse: Tensor, d_out: Tensor) -> list[Tensor]:
+    (batch, queries, heads, _), (_, keys, kv_heads, _) = x.q.shape, x.k.shape
+    lanes, firsts, upstream = _lanes(x), first_keys(x), matrix(d_out)
+    statistics = _statistics(out, lse, upstream)
+    inputs = query_matrix(x), key_matrix(x), matrix(x.v), upstream, *statistics
+    sizes = {"HEADS": heads, "GROUP": heads // kv_heads}
+    dq_chosen, dk_chosen, dv_chosen = _chosen_gradients(x, inputs, lanes)
+
+    dq = x.q.new_empty(x.q.shape)
+    Launch(
+        _query_backward,
+        (*inputs, firsts, dq_chosen, query_matrix(x, dq), queries, keys, x.scale),
+        sizes,
+        lambda rows: batch * heads * triton.cdiv(queries, rows),
+        tilings_for("query_backward", x),
+    ).run(x.q.device, x)
+    del dq_chosen  # before more is allocated: this is the pass's peak of memory
+
+    dk, dv, dk_shared = _per_lane(x, lanes)
+    outputs = joined(dk, dk_shared), matrix(dv)
+    Launch(
+        _key_backward,
+        (*inputs, reader_ends(firsts), dk_chosen, dv_chosen, *outputs, queries, keys, x.scale),
+        sizes | {"LANES": lanes},
+        lambda rows: batch * lanes * triton.cdiv(keys, rows),
+        tilings_for("key_backward", x),
+    ).run(x.q.device, x)
+    if lanes > kv_heads:
+        dk, dv = (grad.unflatten(2, (kv_heads, -1)).sum(dim=3) for grad in (dk, dv))
+    return [dq, dk, dv] if dk_shared is None else [dq, dk, dv, dk_shared.sum(2, keepdim=True)]
+
+
+def _lanes(x: Operands) -> int:
+    """How many runs of query heads get programs of their own: one for each key head, or more."""
+    (batch, _, heads, _), kv_heads = x.q.shape, x.k.size(2)
+    divisors = (n for n in range(kv_heads, heads, kv_heads) if heads % n == 0)
+    return next((n for n in divisors if batch * n >= _ENOUGH_LANES), heads)
+
+
+def _per_lane(x: Operands, lanes: int) -> tuple[Tensor, Tensor, Tensor | None]:
+    """Room for each lane's gradients of k, v and `k_shared`."""
+    shape = *x.k.shape[:2], lanes
+    shared = None if x.k_shared is None else x.k.new_empty(*shape, x.k_shared.size(3))
+    return x.k.new_empty(*shape, x.k.size(3)), x.v.new_empty(*shape, x.v.size(3)), shared
+
+
+def _statistics(out: Tensor, lse: Tensor, d_out: Matrix) -> tuple[Tensor, Tensor]:
+    """Each query's log-sum-exp in base 2 and its `out · d_out`, as `[B, H, T]`."""
+    batch, queries, heads = lse.shape
+    lse_2, delta = lse.new_empty(batch, heads, queries), lse.new_empty(batch, heads, queries)
+    Launch(
+        _row_statistics,
+        (matrix(out), d_out, lse.contiguous(), lse_2, delta, queries),
+        {"HEADS": heads},
+        lambda rows: batch * heads * triton.cdiv(queries, rows),
+        [Tiling(32, 0, 4, 1)],
+    ).run(out.device)
+    return lse_2, delta
+
+
+def _chosen_gradients(x: Operands, inputs: tuple[object, ...], lanes: int) -> tuple[Matrix, ...]:
+    """What the chosen blocks add to the gradients of q, k and v, if there are any."""
+    if (plan := plan_routes(x, lanes)) is None:
+        return None, None, None
+    _, queries, heads, picks = plan.chosen.shape
+    dq = x.q.new_zeros(x.q.shape, dtype=torch.float32)
+    dk, dv, dk_shared = (None if grad is None else grad.zero_() for grad in _per_lane(x, lanes))
+    gradients = query_matrix(x, dq), joined(dk, dk_shared), joined(dv)
+    sizes = {"HEADS": heads, "GROUP": heads // x.k.size(2), "LANES": lanes, "PICKS": picks}
+    Launch(
+        _chosen_backward,
+        (*inputs, *plan, *gradients, queries, x.k.size(1) // x.block_size, x.scale),
+        sizes | {"BLOCK": x.block_size},
+        lambda rows: len(plan.starts) * triton.cdiv(x.block_size, rows),
+        [tiling.within(rows=x.block_size) for tiling in tilings_for("chosen_backward", x)],
+        adds_to=dq,
+    ).run(x.q.device, x)
+    return gradients
+
+
+@triton.jit(do_not_specialize=["queries"])
+def _row_statistics(
+    out, d_out, lse, lse_2, delta, queries,
+    HEADS: tl.constexpr, ROWS: tl.constexpr, STEP: tl.constexpr,
+):  # fmt: skip
+    batch, head, rows, real = place(queries, HEADS, ROWS, LAST_FIRST=False)
+    out_tile, d_out_tile = load(out, batch, head, rows, real), load(d_out, batch, head, rows, real)
+    total = tl.full((ROWS,), 0.0, tl.float32)
+    for i in tl.static_range(len(out)):
+        total += tl.sum(out_tile[i].to(tl.float32) * d_out_tile[i].to(tl.float32), 1)
+    natural = tl.load(lse + (batch * queries + rows) * HEADS + head, real)
+    here = (batch * HEADS + head) * queries + rows
+    tl.store(lse_2 + here, natural * LOG2_E, real)
+    tl.store(delta + here, total, real)
+
+
+@inlined
+def _load_queries(inputs, batch, head, rows, real, queries, HEADS: tl.constexpr):
+    """All that the backward pass needs of some queries. Padding has no gradient."""
+    q, d_out, lse, delta = inputs
+    here = (batch * HEADS + head) * queries + rows
+    q_tile, d_out_tile = load(q, batch, head, rows, real), load(d_out, batch, head, rows, real)
+    return q_tile, d_out_tile, tl.load(lse + here, real, 0.0), tl.load(delta + here, real, 0.0)
+
+
+@inlined
+def _absorb_queries(dk, dv, k, v, readers, visible, scale):
+    """Add a tile of queries to the unscaled gradients of the keys that a program holds."""
+    q, d_out, lse, delta = readers
+    weights, slopes = weights_and_slopes(
+        inner(k, q), inner(v, d_out), lse[None, :], delta[None, :], visible, scale
+    )
+    return accumulate(dk, slopes, q), accumulate(dv, weights, d_out), slopes
+
+
+@inlined
+def _finish(target, batch, head, rows, real, tile, chosen_share):
+    if chosen_share is not None:
+        tile = added(tile, load(chosen_share, batch, head, rows, real))
+    store(target, batch, head, rows, real, tile)
+
+
+@triton.jit(do_not_specialize=["queries", "keys"])
+def _query_backward(
+    q, k, v, d_out, lse, delta, firsts, dq_chosen, dq, queries, keys, scale,
+    HEADS: tl.constexpr, GROUP: tl.constexpr, ROWS: tl.constexpr, STEP: tl.constexpr,
+):  # fmt: skip
+    batch, head, rows, real = place(queries, HEADS, ROWS, LAST_FIRST=True)
+    q_tile, d_out_tile, lse_tile, delta_tile = _load_queries(
+        (q, d_out, lse, delta), batch, head, rows, real, queries, HEADS
+    )
+    dq_tile = zeros(q, ROWS)
+    low, high = keys_of(rows, firsts, batch, queries, keys)
+    sweep = span(low, high, STEP)
+    for masked in tl.static_range(2):
+        for offset in range(0, extent(sweep, masked), STEP):
+            index, there, visible = streamed(sweep, offset, low, high, STEP, masked)
+            k_tile = load(k, batch, head // GROUP, index, there)
+            v_tile = load(v, batch, head // GROUP, index, there)
+            products, d_weights = inner(q_tile, k_tile), inner(d_out_tile, v_tile)
+            slopes = weights_and_slopes(
+                products, d_weights, lse_tile[:, None], delta_tile[:, None], visible, scale
+            )[1]
+            dq_tile = accumulate(dq_tile, slopes, k_tile)
+    _finish(dq, batch, head, rows, real, scaled(dq_tile, scale), dq_chosen)
+
+
+@triton.jit(do_not_specialize=["queries", "keys"])
+def _key_backward(
+    q, k, v, d_out, lse, delta, ends, dk_chosen, dv_chosen, dk, dv, queries, keys, scale,
+    HEADS: tl.constexpr, GROUP: tl.constexpr, LANES: tl.constexpr,
+    ROWS: tl.constexpr, STEP: tl.constexpr,
+):  # fmt: skip
+    batch, lane, rows, real = place(keys, LANES, ROWS, LAST_FIRST=False)
+    first_head = lane * (HEADS // LANES)
+    k_tile = load(k, batch, first_head // GROUP, rows, real)
+    v_tile = load(v, batch, first_head // GROUP, rows, real)
+    dk_tile, dv_tile = zeros(k, ROWS), zeros(v, ROWS)
+    low, high = queries_of(rows, ends, batch, queries, keys)
+    sweep = span(low, high, STEP)
+    for masked in tl.static_range(2):
+        # One flat loop over tiles and heads keeps the pipeline of loads full.
+        for turn in range((extent(sweep, masked) + STEP - 1) // STEP * (HEADS // LANES)):
+            offset, head = turn // (HEADS // LANES) * STEP, first_head + turn % (HEADS // LANES)
+            index, there, visible = streamed(sweep, offset, low, high, STEP, masked)
+            readers = _load_queries(
+                (q, d_out, lse, delta), batch, head, index, there, queries, HEADS
+            )
+            dk_tile, dv_tile, _ = _absorb_queries(
+                dk_tile, dv_tile, k_tile, v_tile, readers, visible, scale
+            )
+    _finish(dk, batch, lane, rows, real, scaled(dk_tile, scale), dk_chosen)
+    _finish(dv, batch, lane, rows, real, dv_tile, dv_chosen)
+
+
+@triton.jit(do_not_specialize=["queries", "slots"])
+def _chosen_backward(
+    q, k, v, d_out, lse, delta, chosen, pairs, starts, stops, dq, dk, dv, queries, slots, scale,
+    HEADS: tl.constexpr, GROUP: tl.constexpr, LANES: tl.constexpr,
+    PICKS: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr, STEP: tl.constexpr,
+):  # fmt: skip
+    """One tile of a block's keys, against all the queries of a lane that chose the block."""
+    bucket = tl.program_id(0) // ((BLOCK + ROWS - 1) // ROWS)
+    start, stop = tl.load(starts + bucket), tl.load(stops + bucket)
+    if start < stop:
+        batch, lane = (bucket // slots // LANES).to(tl.int64), bucket // slots % LANES
+        within = tl.program_id(0) % ((BLOCK + ROWS - 1) // ROWS) * ROWS + tl.arange(0, ROWS)
+        rows = tl.load(chosen + tl.load(pairs + start)) + within
+        real = (within < BLOCK) | (BLOCK % ROWS == 0)  # which folds to a constant if it can
+        k_tile = load(k, batch, lane * (HEADS // LANES) // GROUP, rows, real)
+        v_tile = load(v, batch, lane * (HEADS // LANES) // GROUP, rows, real)
+        dk_tile, dv_tile = zeros(k, ROWS), zeros(v, ROWS)
+        for first in range(start, stop, STEP):
+            pair = tl.load(pairs + first + tl.arange(0, STEP))
+            index, head = unpack(pair, batch, queries, HEADS, PICKS)
+            readers = _load_queries(
+                (q, d_out, lse, delta), batch, head, index, pair >= 0, queries, HEADS
+            )
+            dk_tile, dv_tile, slopes = _absorb_queries(
+                dk_tile, dv_tile, k_tile, v_tile, readers, real[:, None], scale
+            )
+            dq_tile = accumulate(zeros(q, STEP), tl.trans(slopes), k_tile)
+            add_atomically(dq, batch, head, index, pair >= 0, scaled(dq_tile, scale))
+        store(dk, batch, lane, rows, real, scaled(dk_tile, scale))
+        store(dv, batch, lane, rows, real, dv_tile)

@@ -1,0 +1,111 @@
+"""Launch a kernel with the fastest of its tilings.
+
+`triton.autotune` sees neither the dtypes nor the outputs inside our tuples of strips, and would
+tune for good on the short sequence with which a back end is first checked.
+"""
+
+from collections.abc import Callable, Hashable, Sequence
+from functools import cache, partial
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.testing
+from torch import Tensor
+
+from zoo.kernels.call import Operands
+from zoo.kernels.triton_backend.tiles import INTERPRETED, Matrix, cut, joined, matrix
+from zoo.kernels.triton_backend.tilings import SMALLEST, Tiling, shortlist
+
+_TUNED_FROM = 1024, 4096  # queries: each of these ranges is tuned once, and shorter calls never
+_INTERPRETED_TILING = Tiling(64, 32, 4, 1)
+_fastest: dict[Hashable, Tiling] = {}
+
+
+class Launch(NamedTuple):
+    kernel: Any
+    arguments: tuple[Any, ...]
+    constants: dict[str, int]
+    programs: Callable[[int], int]  # how many, given a tiling's rows
+    tilings: Sequence[Tiling]
+    adds_to: Tensor | None = None  # an output that starts as zeros, and that trials would spoil
+
+    def run(self, device: torch.device, x: Operands | None = None) -> None:
+        """Launch on `device`. Calls like `x` share a tuning; without it nothing is tuned."""
+        with torch.cuda.device(device if device.type == "cuda" else -1):
+            if x is None or INTERPRETED:
+                self.start(self.tilings[0])
+                return
+            size = sum(x.q.size(1) >= least for least in _TUNED_FROM)
+            options = x.k.size(3), x.positions is None, x.block_size, *self.constants.values()
+            key = self.kernel, device, x.q.dtype, x.q.size(3), x.v.size(3), options, size
+            if key not in _fastest:
+                _fastest[key] = self._tune(timed=size > 0 and _may_time())
+            self.start(_fastest[key])
+
+    def start(self, tiling: Tiling, compile_only: bool = False) -> Any:
+        return self.kernel.run(
+            *self.arguments,
+            **self.constants,
+            ROWS=tiling.rows,
+            STEP=tiling.step,
+            num_warps=tiling.warps,
+            num_stages=tiling.stages,
+            grid=(self.programs(tiling.rows),),
+            warmup=compile_only,
+        )
+
+    def _tune(self, timed: bool) -> Tiling:
+        fitting = filter(self._fits, dict.fromkeys(self.tilings))
+        tilings = list(fitting) if timed else [next(fitting, SMALLEST)]
+        best = min(tilings, key=self._time) if len(tilings) > 1 else [*tilings, SMALLEST][0]
+        if self.adds_to is not None:
+            self.adds_to.zero_()
+        return best
+
+    def _fits(self, tiling: Tiling) -> bool:
+        try:
+            self.start(tiling)
+        except triton.OutOfResources:
+            return False
+        return True
+
+    def _time(self, tiling: Tiling) -> float:
+        return triton.testing.do_bench(partial(self.start, tiling), return_mode="median")
+
+
+def _may_time() -> bool:
+    """Timing waits for the device, and its verdict can change the last bits of the results."""
+    capturing = torch.cuda.is_current_stream_capturing()
+    return not capturing and not torch.are_deterministic_algorithms_enabled()
+
+
+def tilings_for(kernel: str, x: Operands) -> list[Tiling]:
+    if INTERPRETED:
+        return [_INTERPRETED_TILING]
+    width = padded_width(*_key_parts(x), x.v.size(3))
+    return shortlist(kernel, capability(x.q.device), width, x.q.element_size())
+
+
+@cache
+def capability(device: torch.device) -> int:
+    """90 for sm_90."""
+    major, minor = torch.cuda.get_device_capability(device)
+    return 10 * major + minor
+
+
+def padded_width(*widths: int) -> int:
+    return sum(sum(cut(width)) for width in widths if width)
+
+
+def key_matrix(x: Operands) -> Matrix:
+    return joined(x.k, x.k_shared)
+
+
+def query_matrix(x: Operands, like_q: Tensor | None = None) -> Matrix:
+    """The queries, or a tensor as wide, in strips that match the key's."""
+    return matrix(x.q if like_q is None else like_q, _key_parts(x))
+
+
+def _key_parts(x: Operands) -> list[int]:
+    return [part.size(3) for part in (x.k, x.k_shared) if part is not None]

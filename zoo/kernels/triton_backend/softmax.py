@@ -1,0 +1,56 @@
+"""The mathematics of one tile of scores, for the dense and the routed kernels alike.
+
+A running softmax is `(values, total, peak)`: the weighted sum of values and the sum of weights,
+both relative to `2 ** peak`. Kernels work in base 2, which the hardware has an instruction for.
+"""
+
+import math
+
+import triton.language as tl
+
+from zoo.kernels.triton_backend.tiles import accumulate, added, inlined, inner, scaled, zeros
+
+LOG2_E = tl.constexpr(math.log2(math.e))
+
+
+@inlined
+def empty_softmax(v, ROWS: tl.constexpr):
+    # The peak is finite, so that a row which has met no key yet makes no NaN.
+    return zeros(v, ROWS), tl.full((ROWS,), 0.0, tl.float32), tl.full((ROWS,), -1e38, tl.float32)
+
+
+@inlined
+def absorb_keys(softmax, q, k, v, visible, scale):
+    """Extend a running softmax by a tile of keys and values. `scale` is positive."""
+    values, total, peak = softmax
+    scale *= LOG2_E
+    products = tl.where(visible, inner(q, k), -float("inf"))
+    new_peak = tl.maximum(peak, tl.max(products, 1) * scale)
+    weights = tl.exp2(products * scale - new_peak[:, None])
+    fade = tl.exp2(peak - new_peak)
+    total = total * fade + tl.sum(weights, 1)
+    return accumulate(scaled(values, fade[:, None]), weights, v), total, new_peak
+
+
+@inlined
+def absorb_result(softmax, out, lse):
+    """Extend a running softmax by a `finished` one over other keys."""
+    values, total, peak = softmax
+    new_peak = tl.maximum(peak, lse)
+    fade, weight = tl.exp2(peak - new_peak), tl.exp2(lse - new_peak)
+    values = added(scaled(values, fade[:, None]), scaled(out, weight[:, None]))
+    return values, total * fade + weight, new_peak
+
+
+@inlined
+def finished(softmax):
+    """The output, and the log-sum-exp in base 2."""
+    values, total, peak = softmax
+    return scaled(values, 1 / total[:, None]), peak + tl.log2(total)
+
+
+@inlined
+def weights_and_slopes(products, d_weights, lse, delta, visible, scale):
+    """The softmax's weights, and the gradient of the scaled scores. Either side may be the rows."""
+    weights = tl.where(visible, tl.exp2(products * (scale * LOG2_E) - lse), 0.0)
+    return weights, weights * (d_weights - delta)
