@@ -1,0 +1,107 @@
+"""The `xformers` back end: its dense kernels, with documents and routing composed on top."""
+
+import ctypes
+import importlib
+from functools import cache
+from importlib import metadata
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from zoo.kernels.call import Call, Operands
+from zoo.kernels.composed import Composed
+from zoo.kernels.operators import attention_operator
+from zoo.kernels.routing import choose_blocks
+
+__all__ = ["attend", "choose_blocks", "decline"]
+
+_INSTALL = "pip install 'attention-zoo[xformers]'"
+_WIDEST_FLASH = 256
+
+
+def decline(call: Call) -> str | None:
+    if call.device.type != "cuda":
+        return "it needs a CUDA GPU"
+    if call.dtype == torch.float64:
+        return "it has no float64 kernel"
+    try:
+        ops = _ops()
+    except Exception as error:  # a wheel built for another PyTorch can raise anything
+        if isinstance(error, ModuleNotFoundError) and error.name == "xformers":
+            return f"it is not installed ({_INSTALL})"
+        return f"importing it raised {type(error).__name__}: {str(error).partition(chr(10))[0]}"
+    if not hasattr(ops, "memory_efficient_attention_forward_requires_grad"):
+        return f"this release has no attention operators, which 0.0.35 has ({_INSTALL})"
+
+    widths = _widths(call.k_dim + call.shared_dim, call.v_dim, call.dtype)
+    q, v = (torch.empty(1, 1, 1, width, dtype=call.dtype, device=call.device) for width in widths)
+    fmha = ops.fmha
+    inputs = fmha.Inputs(q, q, v, ops.LowerTriangularMask(), scale=1.0)
+    for name in ("FwOp", "BwOp"):
+        flash, general = getattr(fmha.flash, name), getattr(fmha.cutlass, name)
+        if not flash.supports(inputs) and (reasons := general.not_supported_reasons(inputs)):
+            return f"its operators refuse the call: {'; '.join(reasons)}"
+    return None
+
+
+def attend(x: Operands) -> Tensor:
+    v_dim = x.v.size(3)
+    return _attend(x.padded(*_widths(x.q.size(3), v_dim, x.q.dtype)))[..., :v_dim]
+
+
+def _widths(qk_dim: int, v_dim: int, dtype: torch.dtype) -> tuple[int, int]:
+    """Multiples of 8, and equal where that lets the flash operator run instead of the slow one."""
+    qk_dim, v_dim = qk_dim + -qk_dim % 8, v_dim + -v_dim % 8
+    wider = max(qk_dim, v_dim)
+    return (wider, wider) if dtype != torch.float32 and wider <= _WIDEST_FLASH else (qk_dim, v_dim)
+
+
+def _dense(q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float) -> tuple[Tensor, Tensor]:
+    out, lse = _ops().memory_efficient_attention_forward_requires_grad(
+        *_inputs(q, k, v, causal), scale=scale
+    )
+    return out, lse[..., : q.size(1)].transpose(1, 2)  # the general operator pads it
+
+
+def _dense_backward(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    lse: Tensor,
+    d_out: Tensor,
+    causal: bool,
+    scale: float,
+) -> tuple[Tensor, Tensor, Tensor]:
+    dq, dk, dv = _ops().memory_efficient_attention_backward(
+        d_out, out, lse.transpose(1, 2).contiguous(), *_inputs(q, k, v, causal), scale=scale
+    )
+    if k.size(2) < q.size(2):
+        dk, dv = (grad.unflatten(2, (k.size(2), -1)).sum(dim=3) for grad in (dk, dv))
+    return dq, dk, dv
+
+
+def _inputs(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> tuple[Tensor, Tensor, Tensor, Any]:
+    if (group := q.size(2) // k.size(2)) > 1:  # xformers' grouped layout has no backward pass
+        k, v = k.repeat_interleave(group, dim=2), v.repeat_interleave(group, dim=2)
+    return q, k, v, _ops().LowerTriangularMask() if causal else None
+
+
+@cache
+def _ops() -> Any:
+    _load_cuda_12_runtime()
+    return importlib.import_module("xformers.ops")
+
+
+def _load_cuda_12_runtime() -> None:
+    """xformers links to libcudart.so.12, which a PyTorch built for CUDA 13 does not load."""
+    for wheel in metadata.distributions(name="nvidia-cuda-runtime-cu12"):
+        library = wheel.locate_file("nvidia/cuda_runtime/lib/libcudart.so.12")
+        if library.exists():
+            ctypes.CDLL(str(library))  # privately, so that PyTorch keeps its own runtime
+            return
+
+
+_composed = Composed(_dense, _dense_backward)
+_attend = attention_operator("xformers_attention", _composed.forward, _composed.backward)
