@@ -1,5 +1,6 @@
 """The settings that decide a corpus's tokens and splits."""
 
+import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,9 +10,12 @@ from zoo.data.sources import File, find, named_splits
 from zoo.data.splits import TRAIN
 from zoo.errors import ZooError
 
+log = logging.getLogger(__name__)
+
 HELD_OUT = ("val", "test")
 
 Paths = str | Sequence[str]
+Files = Mapping[str, list[File]]  # by split
 
 
 @dataclass(frozen=True)
@@ -38,17 +42,18 @@ class Corpus:
             raise ZooError("data.val_share and data.test_share leave nothing to train on.")
         bpe_size(self.tokenizer)
 
-    def files(self, ignore: Path) -> dict[str, list[File]]:
+    def files(self, ignore: Path) -> Files:
         """The files of `train`, and of every held-out set that has its own."""
         files = {name: find(paths, setting_of(name), ignore) for name, paths in self.paths.items()}
         for role, named in named_splits(files[TRAIN]).items():
             if role == TRAIN:
                 files[TRAIN] = named
             elif not sets_of(role, self.paths):
+                log.info("Files named like %s are the %s set.", named[0], role)
                 files[f"{role}/{role}"] = named
         return files
 
-    def shares(self, files: Mapping[str, list[File]]) -> dict[str, float]:
+    def shares(self, files: Files) -> dict[str, float]:
         """The held-out sets to take from the training files, because they have no files."""
         shares = zip(HELD_OUT, (self.val_share, self.test_share), strict=True)
         return {f"{role}/{role}": n for role, n in shares if n and not sets_of(role, files)}

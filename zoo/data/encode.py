@@ -2,12 +2,12 @@
 
 import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from itertools import accumulate, islice
 from pathlib import Path
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
 import numpy as np
 from rich.console import Console
@@ -21,54 +21,65 @@ from zoo.data.tokenizer import Tokenizer, UnbrokenText
 
 log = logging.getLogger(__name__)
 
+JOURNAL = "journal.json"
 BATCH = 1 << 22  # characters handed to the tokenizer at once
 CHUNK_COST = 64  # in characters, so that a batch of tiny documents takes no more memory
 SHARD = 1 << 28  # characters between the points from which preparation can resume
 
 Chunk = tuple[str, Block, int]  # a split, its next text or ids, and leading tokens to drop
 
+Position = tuple[int, int]  # a file's index, and how many of its chunks are done
 
-class Batch(NamedTuple):
+
+class Work(NamedTuple):
+    """One batch for the tokenizer."""
+
     chunks: list[Chunk]
     size: int
-    end: tuple[int, int]  # the last file, and how many of its chunks are now done
-    done: int  # about how many of that file's bytes they cover
+    end: Position
+    done: int  # about how many bytes of the last file are read
 
 
 def encode_corpus(folder: Path, splitter: Splitter, tokenizer: Tokenizer) -> None:
     """Write one token file per split. A journal records how much of each is safely on disk."""
-    journal = folder / "journal.json"
-    start, sizes = (0, 0), [0] * len(splitter.names)
-    if journal.exists():
-        start, sizes = store.read_json(journal)
-        log.info("Resuming the preparation in %s", folder)
+    paths = [store.token_file(folder, index) for index in range(len(splitter.names))]
+    start = _rewind(folder / JOURNAL, paths)
     offsets = [0, *accumulate(file.size for _, file in splitter.files)]
-    with ExitStack() as stack:
-        outputs = {}
-        for index, name in enumerate(splitter.names):
-            outputs[name] = stack.enter_context(store.token_file(folder, index).open("ab"))
-            outputs[name].truncate(sizes[index])
-        progress = stack.enter_context(progress_bar())
+    with ExitStack() as stack, progress_bar() as progress:
+        outputs = [stack.enter_context(path.open("ab")) for path in paths]
         task = progress.add_task("Tokenising", total=offsets[-1])
-
-        def sync() -> list[int]:
-            for output in outputs.values():
-                output.flush()
-                os.fsync(output.fileno())
-            return [os.fstat(output.fileno()).st_size for output in outputs.values()]
-
         unsaved = 0
         for batch, encoded in _encoded(_batches(splitter, tokenizer, *start), tokenizer):
             for name, ids in encoded.items():
-                outputs[name].write(ids.data)
+                outputs[splitter.names.index(name)].write(ids.data)
             done = offsets[batch.end[0]] + batch.done
             progress.update(task, completed=done)
             unsaved += batch.size
             if unsaved >= SHARD:
-                store.write_json(journal, [batch.end, sync()])
+                _commit(folder / JOURNAL, batch.end, outputs)
                 log.info("Tokenised %.0f%%", 100 * done / offsets[-1])
                 unsaved = 0
-        sync()
+        _commit(folder / JOURNAL, batch.end, outputs)
+
+
+def _commit(journal: Path, end: Position, outputs: Sequence[IO[bytes]]) -> None:
+    for output in outputs:
+        output.flush()
+        os.fsync(output.fileno())
+    store.write_json(journal, [end, [output.tell() for output in outputs]])
+
+
+def _rewind(journal: Path, paths: Sequence[Path]) -> Position:
+    """Cut the token files back to the last commit, and return where to go on from."""
+    fresh = (0, 0), [0] * len(paths)
+    start, sizes = store.read_json(journal) if journal.exists() else fresh
+    for path in paths:
+        path.touch()
+    if any(path.stat().st_size < size for path, size in zip(paths, sizes, strict=True)):
+        start, sizes = fresh  # something else has deleted from them
+    for path, size in zip(paths, sizes, strict=True):
+        os.truncate(path, size)
+    return start
 
 
 def progress_bar() -> Progress:
@@ -77,8 +88,8 @@ def progress_bar() -> Progress:
 
 
 def _encoded(
-    batches: Iterator[Batch], tokenizer: Tokenizer
-) -> Iterator[tuple[Batch, dict[str, np.ndarray]]]:
+    batches: Iterator[Work], tokenizer: Tokenizer
+) -> Iterator[tuple[Work, dict[str, np.ndarray]]]:
     """Each batch with its ids by split. Reading and writing go on while the tokenizer works."""
     with ThreadPoolExecutor(2) as pool:
         pending = []
@@ -105,7 +116,7 @@ def _encode(chunks: list[Chunk], tokenizer: Tokenizer) -> dict[str, np.ndarray]:
 
 def _batches(
     splitter: Splitter, tokenizer: Tokenizer, first_file: int, first_chunk: int
-) -> Iterator[Batch]:
+) -> Iterator[Work]:
     chunks, size = [], 0
     for index, (split, file) in islice(enumerate(splitter.files), first_file, None):
         done = 0
@@ -116,9 +127,9 @@ def _batches(
             chunks.append(chunk)
             size += len(chunk[1]) + CHUNK_COST
             if size >= BATCH:
-                yield Batch(chunks, size, (index, count), min(done, file.size))
+                yield Work(chunks, size, (index, count), min(done, file.size))
                 chunks, size = [], 0
-    yield Batch(chunks, size, (len(splitter.files), 0), 0)
+    yield Work(chunks, size, (len(splitter.files), 0), 0)
 
 
 def _chunks(splitter: Splitter, tokenizer: Tokenizer, source: str, file: File) -> Iterator[Chunk]:

@@ -4,17 +4,18 @@ import hashlib
 import logging
 import os
 import shutil
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, fields
+from itertools import chain
 from pathlib import Path
 
 from filelock import FileLock
 
 from zoo.data import store
 from zoo.data.bpe import bpe_size, train_bpe
-from zoo.data.corpus import Corpus, setting_of
-from zoo.data.encode import encode_corpus, progress_bar
+from zoo.data.corpus import Corpus, Files, setting_of
+from zoo.data.encode import JOURNAL, encode_corpus, progress_bar
 from zoo.data.formats import Reader
 from zoo.data.sources import File, MissingSource, absolute, find
 from zoo.data.splits import TRAIN, Splitter
@@ -33,33 +34,25 @@ def default_cache() -> Path:
 
 def prepare(corpus: Corpus, cache: Path) -> Prepared:
     """The corpus as tokens. Any number of processes may ask at once: one works, the rest wait."""
-    first, *others = corpus.paths[TRAIN]
-    if not others and (folder := Path(absolute(first))).joinpath(MANIFEST).is_file():
-        return _open_as_given(folder, corpus)
     cache = cache.expanduser().absolute()
     where = {split: [absolute(path) for path in paths] for split, paths in corpus.paths.items()}
-    latest = cache / "latest" / f"{store.digest(asdict(corpus) | {'paths': where})}.json"
+    if len(where[TRAIN]) == 1 and Path(where[TRAIN][0], MANIFEST).is_file():
+        return _open_as_given(Path(where[TRAIN][0]), corpus)
+    latest = cache / "latest" / store.digest(asdict(corpus) | {"paths": where})
     try:
         files = corpus.files(ignore=cache)
     except MissingSource:
-        folder = cache / store.read_json(latest) if latest.exists() else latest
-        if not folder.is_dir() or any(_exists(path, cache) for path in corpus.paths[TRAIN]):
+        if not latest.exists() or any(_exists(path, cache) for path in where[TRAIN]):
+            raise
+        if not (folder := cache / store.read_json(latest)).exists():
             raise
         log.warning("data.path is out of reach. Using what was last prepared from it: %s", folder)
         return Prepared(folder)
     tokenizer = None if bpe_size(corpus.tokenizer) else load_tokenizer(corpus.tokenizer)
     try:
-        memo = cache / "digests" / f"{store.digest(where[TRAIN])}.json"
-        contents = {split: _contents(found, memo) for split, found in files.items()}
-        vocabulary = tokenizer.state() | {"name": None} if tokenizer else corpus.tokenizer
-        key = [store.FORMAT, contents, corpus.shares(files), corpus.text_field, vocabulary]
-        folder = cache / store.digest(key)
-        if not folder.exists():
-            with FileLock(folder.with_suffix(".lock")):
-                if not folder.exists():
-                    _build(folder, corpus, files, tokenizer)
-        if not latest.exists() or store.read_json(latest) != folder.name:
-            store.write_json(latest, folder.name)
+        contents = _contents(files, memo=cache / "digests" / store.digest(where[TRAIN]))
+        folder = _find_or_build(cache, corpus, files, contents, tokenizer)
+        store.write_json(latest, folder.name)
     except OSError as error:
         raise ZooError(f"data.cache_dir: cannot prepare data in {cache}: {error}") from error
     return Prepared(folder)
@@ -85,11 +78,12 @@ def _exists(path: str, cache: Path) -> bool:
         return False
 
 
-def _contents(files: Sequence[File], memo: Path) -> list[tuple[str, str, str]]:
-    """What the files hold. Each is hashed once, and then recognised by its size and times."""
+def _contents(files: Files, memo: Path) -> dict[File, str]:
+    """What each file holds. It is hashed once, and then recognised by its size and times."""
+    every_file = list(chain(*files.values()))
     with FileLock(memo.with_suffix(".lock")):
         known = store.read_json(memo) if memo.exists() else {}
-        if new := [file for file in files if known.get(str(file), [None])[0] != file.stamp]:
+        if new := [file for file in every_file if known.get(str(file), [""])[0] != file.stamp]:
             pool = ThreadPoolExecutor(os.cpu_count())
             try:
                 with progress_bar() as progress:
@@ -99,7 +93,7 @@ def _contents(files: Sequence[File], memo: Path) -> list[tuple[str, str, str]]:
             finally:
                 pool.shutdown(cancel_futures=True)
                 store.write_json(memo, known)
-    return sorted((known[str(file)][1], file.kind, file.codec or "") for file in files)
+    return {file: f"{known[str(file)][1]} {file.kind} {file.codec}" for file in every_file}
 
 
 def _hash(file: File) -> str:
@@ -112,20 +106,43 @@ def _hash(file: File) -> str:
         raise file.error(f"cannot be read: {error}") from error
 
 
-def _build(
-    folder: Path, corpus: Corpus, files: Mapping[str, list[File]], tokenizer: Tokenizer | None
-) -> None:
-    """Work under another name, so that a folder with the final name is always whole."""
-    every_file = [file for found in files.values() for file in found]
+def _find_or_build(
+    cache: Path,
+    corpus: Corpus,
+    files: Files,
+    contents: Mapping[File, str],
+    tokenizer: Tokenizer | None,
+) -> Path:
+    """A folder named after the content and settings. It gets that name only once it is whole."""
+    files = {split: sorted(found, key=contents.__getitem__) for split, found in files.items()}
+    key = [
+        store.FORMAT,
+        {split: [contents[file] for file in found] for split, found in files.items()},
+        corpus.shares(files),
+        corpus.text_field,
+        tokenizer.state() | {"name": None} if tokenizer else corpus.tokenizer,
+    ]
+    folder = cache / store.digest(key)
+    if not folder.exists():
+        log.info("Preparing %s in %s", ", ".join(corpus.paths[TRAIN]), folder)
+        with FileLock(folder.with_suffix(".lock")):
+            if not folder.exists():
+                draft = folder.with_suffix(".partial")
+                _build(draft, corpus, files, tokenizer)
+                draft.rename(folder)
+                (folder / JOURNAL).unlink()
+    return folder
+
+
+def _build(draft: Path, corpus: Corpus, files: Files, tokenizer: Tokenizer | None) -> None:
+    every_file = list(chain(*files.values()))
     size = tokenizer.vocab_size if tokenizer else bpe_size(corpus.tokenizer)
     assert size is not None
     if not tokenizer and (shards := [file for file in every_file if file.kind == "tokens"]):
         raise shards[0].error(f"holds tokens, and data.tokenizer {corpus.tokenizer} needs text.")
     splitter = Splitter(Reader(corpus.text_field, size), files, corpus.shares(files))
-    draft = folder.with_suffix(".partial")
-    draft.mkdir(exist_ok=True)
+    tokenizer = tokenizer or store.saved_tokenizer(draft) or train_bpe(_sample(splitter), size)
     try:
-        tokenizer = tokenizer or store.saved_tokenizer(draft) or train_bpe(_sample(splitter), size)
         store.save_tokenizer(draft, tokenizer)
         encode_corpus(draft, splitter, tokenizer)
     finally:
@@ -133,7 +150,6 @@ def _build(
             shutil.rmtree(draft)
             raise changed.error("changed while it was being prepared. Try again.")
     store.seal(draft, splitter.names, tokenizer, asdict(corpus))
-    draft.rename(folder)
 
 
 def _sample(splitter: Splitter) -> Iterator[str]:

@@ -5,7 +5,7 @@ import os
 import re
 import sysconfig
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from glob import has_magic
 from pathlib import Path, PurePosixPath
 from typing import Any, Literal
@@ -42,7 +42,7 @@ class MissingSource(ZooError):
 
 @dataclass(frozen=True)
 class File:
-    fs: Any
+    fs: Any = field(compare=False)
     path: str
     size: int
     stamp: str  # changes whenever the content may have
@@ -72,7 +72,8 @@ class File:
         return KINDS.get(self.suffix, "text")
 
     def changed(self) -> bool:
-        return File.at(self.fs, self.fs.info(self.path), self.setting).stamp != self.stamp
+        exists = self.fs.exists(self.path)
+        return not exists or File.at(self.fs, self.fs.info(self.path), self.setting) != self
 
     def error(self, problem: str, place: str | None = None) -> ZooError:
         return ZooError(f"{self.setting}: {self}{f', {place}' if place else ''}: {problem}")
@@ -87,7 +88,7 @@ def find(paths: Sequence[str], setting: str, ignore: Path) -> list[File]:
     """The files that the paths stand for, each once, apart from those under `ignore`."""
     files: dict[str, File] = {}
     for path in paths:
-        found = _stdlib(setting) if path == STDLIB else _expand(path, setting, f"{ignore}/")
+        found = _stdlib(setting) if path == STDLIB else _expand(path, setting, ignore.as_posix())
         files |= {str(file): file for file in found}
     return [files[name] for name in sorted(files)]
 
@@ -111,45 +112,43 @@ def named_splits(files: Sequence[File]) -> dict[str, list[File]]:
 def _expand(path: str, setting: str, ignore: str) -> list[File]:
     try:
         fs, root = fsspec.url_to_fs(absolute(path))
-        if fs.isfile(root):
-            return [File.at(fs, fs.info(root), setting)]
-        is_folder = fs.isdir(root)
-        if not is_folder and not has_magic(root):
-            fs.info(root)  # raises the reason
-        matches = [root] if is_folder else fs.glob(root)
-        named = [fs.info(match) for match in matches]
-        inside = [
-            found
-            for info in named
-            if info["type"] == "directory"
-            for found in _walk(fs, info["name"])
-        ]
+        # A name such as "notes [draft].txt" is a glob only if no file has it.
+        is_glob = has_magic(root) and not fs.exists(root)
+        matches = [fs.info(match) for match in (fs.glob(root) if is_glob else [root])]
+    except FileNotFoundError as error:
+        raise MissingSource(f"{setting}: {path} does not exist.") from error
     except Exception as error:  # each file system has its own
-        reason = "does not exist." if isinstance(error, FileNotFoundError) else f"failed: {error}"
-        raise MissingSource(f"{setting}: {path} {reason}") from error
+        raise MissingSource(f"{setting}: cannot reach {path}: {error}") from error
     if not matches:
         raise MissingSource(f"{setting}: no file matches {path}.")
-    files = [
-        File.at(fs, info, setting) for info in named if info["type"] == "file" and not _hidden(info)
-    ]
-    files += _corpus([File.at(fs, i, setting) for i in inside if not i["name"].startswith(ignore)])
-    if not files:
-        raise ZooError(
-            f"{setting}: {path} has no {', '.join(KINDS)} files. "
-            "To read other files as text, name them with a glob such as '**/*.py'."
-        )
-    return files
+    named, inside = [], []
+    try:
+        for info in matches:
+            if is_glob and _hidden(info):
+                continue
+            if info["type"] == "file":
+                named.append(File.at(fs, info, setting))
+            else:
+                inside += [File.at(fs, found, setting) for found in _walk(fs, info["name"], ignore)]
+    except OSError as error:
+        raise ZooError(f"{setting}: cannot list {path}: {error}") from error
+    if files := named + _corpus(inside):
+        return files
+    raise ZooError(
+        f"{setting}: {path} has no {', '.join(KINDS)} files. "
+        "To read other files as text, name them with a glob such as '**/*.py'."
+    )
 
 
-def _walk(fs: Any, folder: str) -> Iterator[Mapping[str, Any]]:
+def _walk(fs: Any, folder: str, ignore: str) -> Iterator[Mapping[str, Any]]:
     """Every visible file below the folder. Unlike `fs.find`, this follows links to folders."""
     for info in fs.ls(folder, detail=True):
-        if _hidden(info):
+        if _hidden(info) or info["name"] == ignore:
             continue
         if info.get("islink"):
             info = fs.info(info["name"])
         if info["type"] == "directory":
-            yield from _walk(fs, info["name"])
+            yield from _walk(fs, info["name"], ignore)
         else:
             yield info
 

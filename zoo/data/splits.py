@@ -9,6 +9,7 @@ from zoo.data.sources import File
 
 TRAIN = "train"
 FEW = 100  # with fewer documents, whole ones would be a poor sample
+DOMINANT = 0.1  # a document with more of the corpus than this is too large to hold out whole
 ENOUGH = 20  # expected documents in the smallest split, beyond which chance is fair enough
 MAX_SURVEY = 1_000_000
 DRAWS = 1 << 32
@@ -36,17 +37,19 @@ class Splitter:
             for split, files in sources.items()
             for file in sorted(files, key=self._first_key)
         ]
+        self._train_bytes = sum(file.size for file in sources[TRAIN])
         self._held_out = set(self._keys(held_out=True))
         self._limits = self._draw_limits() if shares else {}
 
     def parts(self, split: str, file: File) -> Iterator[Part]:
         """The file's text, by split. Each part must be used up before the next is taken."""
+        dominates = file.kind in ("text", "tokens") and file.size > DOMINANT * self._train_bytes
         for document in self.reader.documents(file):
             if split != TRAIN:
                 yield split, document.blocks
             elif document.key in self._held_out:
                 continue
-            elif self._limits is None:
+            elif self._limits is None or (dominates and self.shares):
                 for name, pieces in groupby(self._cut(document), itemgetter(0)):
                     yield name, map(itemgetter(1), pieces)
             else:

@@ -17,6 +17,7 @@ from zoo.errors import ZooError
 
 FORMAT = 1
 MANIFEST = "zoo-data.json"
+TOKENIZER = "tokenizer-state.json"
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,7 @@ class Prepared:
                 name: Split(token_file(folder, i), manifest["dtype"], **counts)
                 for i, (name, counts) in enumerate(manifest["splits"].items())
             }
-            self._tokenizer_state = read_json(folder / "tokenizer-state.json")
+            self._tokenizer_state = read_json(folder / TOKENIZER)
             for split in self.splits.values():
                 size = split.tokens * np.dtype(split.dtype).itemsize
                 if (found := split.path.stat().st_size) != size:
@@ -75,11 +76,11 @@ def id_type(tokenizer: Tokenizer) -> np.dtype:
 
 
 def save_tokenizer(folder: Path, tokenizer: Tokenizer) -> None:
-    write_json(folder / "tokenizer-state.json", tokenizer.state())
+    write_json(folder / TOKENIZER, tokenizer.state())
 
 
 def saved_tokenizer(folder: Path) -> Tokenizer | None:
-    path = folder / "tokenizer-state.json"
+    path = folder / TOKENIZER
     return restore_tokenizer(read_json(path)) if path.exists() else None
 
 
