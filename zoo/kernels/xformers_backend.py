@@ -4,6 +4,7 @@ import ctypes
 import importlib
 from functools import cache
 from importlib import metadata
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -97,7 +98,7 @@ def _ops() -> Any:
 def _load_cuda_12_runtime() -> None:
     """xformers links to libcudart.so.12, which a PyTorch built for CUDA 13 does not load."""
     for wheel in metadata.distributions(name="nvidia-cuda-runtime-cu12"):
-        library = wheel.locate_file("nvidia/cuda_runtime/lib/libcudart.so.12")
+        library = Path(str(wheel.locate_file("nvidia/cuda_runtime/lib/libcudart.so.12")))
         if library.exists():
             ctypes.CDLL(str(library))  # privately, so that PyTorch keeps its own runtime
             return

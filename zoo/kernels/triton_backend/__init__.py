@@ -6,7 +6,7 @@ from torch import Tensor
 from zoo.kernels.call import Call, Operands
 from zoo.kernels.operators import attention_operator, routing_operator
 from zoo.kernels.triton_backend import backward, choice, forward
-from zoo.kernels.triton_backend.launch import capability, padded_width
+from zoo.kernels.triton_backend.launch import capability, padded_width, shared_memory
 from zoo.kernels.triton_backend.tiles import INTERPRETED
 from zoo.kernels.triton_backend.tilings import SMALLEST
 
@@ -29,7 +29,7 @@ def decline(call: Call) -> str | None:
     if call.routing is not None and torch.are_deterministic_algorithms_enabled():
         return "its routed backward pass adds in no fixed order, and determinism was asked for"
     needed = least_shared_memory(call)
-    available = torch.cuda.get_device_properties(call.device).shared_memory_per_block_optin
+    available = shared_memory(call.device)
     if needed > available:
         return (
             f"{call.k_dim + call.shared_dim}-wide keys and {call.v_dim}-wide values need "
@@ -41,7 +41,9 @@ def decline(call: Call) -> str | None:
 def least_shared_memory(call: Call) -> int:
     """Bytes that the smallest tiling needs at most: both sides' tiles, and room to transpose."""
     width = padded_width(call.k_dim, call.shared_dim, call.v_dim)
-    return (SMALLEST.rows + SMALLEST.step) * width * call.dtype.itemsize + 8192
+    if call.routing is not None and call.dtype != torch.float32:  # a query and three terms
+        width = max(width, 2 * padded_width(call.k_dim, call.shared_dim))
+    return (SMALLEST.rows + SMALLEST.step) * width * call.dtype.itemsize + 12 * 1024
 
 
 def attend(x: Operands) -> Tensor:

@@ -10,9 +10,16 @@ import triton.language as tl
 from torch import Tensor
 
 from zoo.kernels.call import Operands
-from zoo.kernels.triton_backend.launch import Launch, key_matrix, query_matrix, tilings_for
+from zoo.kernels.triton_backend.launch import (
+    Launch,
+    key_matrix,
+    query_matrix,
+    tilings_for,
+    total_width,
+)
 from zoo.kernels.triton_backend.plan import plan_routes, unpack
-from zoo.kernels.triton_backend.softmax import LOG2_E, weights_and_slopes
+from zoo.kernels.triton_backend.softmax import weights_and_slopes
+from zoo.kernels.triton_backend.summary import load_summary, summarise
 from zoo.kernels.triton_backend.sweep import (
     extent,
     first_keys,
@@ -37,16 +44,15 @@ from zoo.kernels.triton_backend.tiles import (
     store,
     zeros,
 )
-from zoo.kernels.triton_backend.tilings import Tiling
 
 _ENOUGH_LANES = 32  # over the batch: with fewer, the longest sweep outlasts the rest of a launch
+_WIDEST_TOGETHER = 320  # registers cannot hold the gradients of wider keys and values at once
 
 
 def backward(x: Operands, out: Tensor, lse: Tensor, d_out: Tensor) -> list[Tensor]:
     (batch, queries, heads, _), (_, keys, kv_heads, _) = x.q.shape, x.k.shape
     lanes, firsts, upstream = _lanes(x), first_keys(x), matrix(d_out)
-    statistics = _statistics(out, lse, upstream)
-    inputs = query_matrix(x), key_matrix(x), matrix(x.v), upstream, *statistics
+    inputs = query_matrix(x), key_matrix(x), matrix(x.v), upstream, summarise(out, lse, upstream)
     sizes = {"HEADS": heads, "GROUP": heads // kv_heads}
     dq_chosen, dk_chosen, dv_chosen = _chosen_gradients(x, inputs, lanes)
 
@@ -61,14 +67,16 @@ def backward(x: Operands, out: Tensor, lse: Tensor, d_out: Tensor) -> list[Tenso
     del dq_chosen  # before more is allocated: this is the pass's peak of memory
 
     dk, dv, dk_shared = _per_lane(x, lanes)
-    outputs = joined(dk, dk_shared), matrix(dv)
-    Launch(
-        _key_backward,
-        (*inputs, reader_ends(firsts), dk_chosen, dv_chosen, *outputs, queries, keys, x.scale),
-        sizes | {"LANES": lanes},
-        lambda rows: batch * lanes * triton.cdiv(keys, rows),
-        tilings_for("key_backward", x),
-    ).run(x.q.device, x)
+    ends, both = reader_ends(firsts), (joined(dk, dk_shared), matrix(dv))
+    in_turn = (both[0], None), (None, both[1])
+    for outputs in in_turn if total_width(x) > _WIDEST_TOGETHER else [both]:
+        Launch(
+            _key_backward,
+            (*inputs, ends, dk_chosen, dv_chosen, *outputs, queries, keys, x.scale),
+            sizes | {"LANES": lanes},
+            lambda rows: batch * lanes * triton.cdiv(keys, rows),
+            tilings_for("key_backward", x),
+        ).run(x.q.device, x)
     if lanes > kv_heads:
         dk, dv = (grad.unflatten(2, (kv_heads, -1)).sum(dim=3) for grad in (dk, dv))
     return [dq, dk, dv] if dk_shared is None else [dq, dk, dv, dk_shared.sum(2, keepdim=True)]
@@ -86,20 +94,6 @@ def _per_lane(x: Operands, lanes: int) -> tuple[Tensor, Tensor, Tensor | None]:
     shape = *x.k.shape[:2], lanes
     shared = None if x.k_shared is None else x.k.new_empty(*shape, x.k_shared.size(3))
     return x.k.new_empty(*shape, x.k.size(3)), x.v.new_empty(*shape, x.v.size(3)), shared
-
-
-def _statistics(out: Tensor, lse: Tensor, d_out: Matrix) -> tuple[Tensor, Tensor]:
-    """Each query's log-sum-exp in base 2 and its `out · d_out`, as `[B, H, T]`."""
-    batch, queries, heads = lse.shape
-    lse_2, delta = lse.new_empty(batch, heads, queries), lse.new_empty(batch, heads, queries)
-    Launch(
-        _row_statistics,
-        (matrix(out), d_out, lse.contiguous(), lse_2, delta, queries),
-        {"HEADS": heads},
-        lambda rows: batch * heads * triton.cdiv(queries, rows),
-        [Tiling(32, 0, 4, 1)],
-    ).run(out.device)
-    return lse_2, delta
 
 
 def _chosen_gradients(x: Operands, inputs: tuple[object, ...], lanes: int) -> tuple[Matrix, ...]:
@@ -122,31 +116,6 @@ def _chosen_gradients(x: Operands, inputs: tuple[object, ...], lanes: int) -> tu
     return gradients
 
 
-@triton.jit(do_not_specialize=["queries"])
-def _row_statistics(
-    out, d_out, lse, lse_2, delta, queries,
-    HEADS: tl.constexpr, ROWS: tl.constexpr, STEP: tl.constexpr,
-):  # fmt: skip
-    batch, head, rows, real = place(queries, HEADS, ROWS, LAST_FIRST=False)
-    out_tile, d_out_tile = load(out, batch, head, rows, real), load(d_out, batch, head, rows, real)
-    total = tl.full((ROWS,), 0.0, tl.float32)
-    for i in tl.static_range(len(out)):
-        total += tl.sum(out_tile[i].to(tl.float32) * d_out_tile[i].to(tl.float32), 1)
-    natural = tl.load(lse + (batch * queries + rows) * HEADS + head, real)
-    here = (batch * HEADS + head) * queries + rows
-    tl.store(lse_2 + here, natural * LOG2_E, real)
-    tl.store(delta + here, total, real)
-
-
-@inlined
-def _load_queries(inputs, batch, head, rows, real, queries, HEADS: tl.constexpr):
-    """All that the backward pass needs of some queries. Padding has no gradient."""
-    q, d_out, lse, delta = inputs
-    here = (batch * HEADS + head) * queries + rows
-    q_tile, d_out_tile = load(q, batch, head, rows, real), load(d_out, batch, head, rows, real)
-    return q_tile, d_out_tile, tl.load(lse + here, real, 0.0), tl.load(delta + here, real, 0.0)
-
-
 @inlined
 def _absorb_queries(dk, dv, k, v, readers, visible, scale):
     """Add a tile of queries to the unscaled gradients of the keys that a program holds."""
@@ -159,20 +128,20 @@ def _absorb_queries(dk, dv, k, v, readers, visible, scale):
 
 @inlined
 def _finish(target, batch, head, rows, real, tile, chosen_share):
-    if chosen_share is not None:
-        tile = added(tile, load(chosen_share, batch, head, rows, real))
-    store(target, batch, head, rows, real, tile)
+    if target is not None:  # otherwise the compiler drops all the work on this tile
+        if chosen_share is not None:
+            tile = added(tile, load(chosen_share, batch, head, rows, real))
+        store(target, batch, head, rows, real, tile)
 
 
 @triton.jit(do_not_specialize=["queries", "keys"])
 def _query_backward(
-    q, k, v, d_out, lse, delta, firsts, dq_chosen, dq, queries, keys, scale,
+    q, k, v, d_out, summary, firsts, dq_chosen, dq, queries, keys, scale,
     HEADS: tl.constexpr, GROUP: tl.constexpr, ROWS: tl.constexpr, STEP: tl.constexpr,
 ):  # fmt: skip
     batch, head, rows, real = place(queries, HEADS, ROWS, LAST_FIRST=True)
-    q_tile, d_out_tile, lse_tile, delta_tile = _load_queries(
-        (q, d_out, lse, delta), batch, head, rows, real, queries, HEADS
-    )
+    q_tile, d_out_tile = load(q, batch, head, rows, real), load(d_out, batch, head, rows, real)
+    lse, delta = load_summary(summary + (batch * queries + rows) * HEADS + head, real)
     dq_tile = zeros(q, ROWS)
     low, high = keys_of(rows, firsts, batch, queries, keys)
     sweep = span(low, high, STEP)
@@ -183,7 +152,7 @@ def _query_backward(
             v_tile = load(v, batch, head // GROUP, index, there)
             products, d_weights = inner(q_tile, k_tile), inner(d_out_tile, v_tile)
             slopes = weights_and_slopes(
-                products, d_weights, lse_tile[:, None], delta_tile[:, None], visible, scale
+                products, d_weights, lse[:, None], delta[:, None], visible, scale
             )[1]
             dq_tile = accumulate(dq_tile, slopes, k_tile)
     _finish(dq, batch, head, rows, real, scaled(dq_tile, scale), dq_chosen)
@@ -191,7 +160,7 @@ def _query_backward(
 
 @triton.jit(do_not_specialize=["queries", "keys"])
 def _key_backward(
-    q, k, v, d_out, lse, delta, ends, dk_chosen, dv_chosen, dk, dv, queries, keys, scale,
+    q, k, v, d_out, summary, ends, dk_chosen, dv_chosen, dk, dv, queries, keys, scale,
     HEADS: tl.constexpr, GROUP: tl.constexpr, LANES: tl.constexpr,
     ROWS: tl.constexpr, STEP: tl.constexpr,
 ):  # fmt: skip
@@ -207,9 +176,8 @@ def _key_backward(
         for turn in range((extent(sweep, masked) + STEP - 1) // STEP * (HEADS // LANES)):
             offset, head = turn // (HEADS // LANES) * STEP, first_head + turn % (HEADS // LANES)
             index, there, visible = streamed(sweep, offset, low, high, STEP, masked)
-            readers = _load_queries(
-                (q, d_out, lse, delta), batch, head, index, there, queries, HEADS
-            )
+            readers = load(q, batch, head, index, there), load(d_out, batch, head, index, there)
+            readers += load_summary(summary + (batch * queries + index) * HEADS + head, there)
             dk_tile, dv_tile, _ = _absorb_queries(
                 dk_tile, dv_tile, k_tile, v_tile, readers, visible, scale
             )
@@ -219,7 +187,7 @@ def _key_backward(
 
 @triton.jit(do_not_specialize=["queries", "slots"])
 def _chosen_backward(
-    q, k, v, d_out, lse, delta, chosen, pairs, starts, stops, dq, dk, dv, queries, slots, scale,
+    q, k, v, d_out, summary, chosen, pairs, starts, stops, dq, dk, dv, queries, slots, scale,
     HEADS: tl.constexpr, GROUP: tl.constexpr, LANES: tl.constexpr,
     PICKS: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr, STEP: tl.constexpr,
 ):  # fmt: skip
@@ -236,14 +204,14 @@ def _chosen_backward(
         dk_tile, dv_tile = zeros(k, ROWS), zeros(v, ROWS)
         for first in range(start, stop, STEP):
             pair = tl.load(pairs + first + tl.arange(0, STEP))
+            there, pair = pair >= 0, tl.maximum(pair, 0)  # without a sign, division is cheaper
             index, head = unpack(pair, batch, queries, HEADS, PICKS)
-            readers = _load_queries(
-                (q, d_out, lse, delta), batch, head, index, pair >= 0, queries, HEADS
-            )
+            readers = load(q, batch, head, index, there), load(d_out, batch, head, index, there)
+            readers += load_summary(summary + pair // PICKS, there)
             dk_tile, dv_tile, slopes = _absorb_queries(
                 dk_tile, dv_tile, k_tile, v_tile, readers, real[:, None], scale
             )
             dq_tile = accumulate(zeros(q, STEP), tl.trans(slopes), k_tile)
-            add_atomically(dq, batch, head, index, pair >= 0, scaled(dq_tile, scale))
+            add_atomically(dq, batch, head, index, there, scaled(dq_tile, scale))
         store(dk, batch, lane, rows, real, scaled(dk_tile, scale))
         store(dv, batch, lane, rows, real, dv_tile)

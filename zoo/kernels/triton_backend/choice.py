@@ -85,10 +85,7 @@ def _top_blocks(
     ranks = tl.broadcast_to(tl.arange(0, SEATS)[None, :], (ROWS, SEATS))
     for first in range(tl.min(low), stop, STEP):
         slot = first + tl.arange(0, STEP)
-        scores = tl.full((ROWS, STEP), 0.0, tl.float32)
-        for term in tl.static_range(TERMS):
-            mean = load(means, batch, head // GROUP * TERMS + term, slot, slot < stop)
-            scores += inner(q_tile, mean)
+        scores = _score(q_tile, means, batch, head // GROUP, slot, slot < stop, TERMS)
         # Only what beats a row's last pick matters, and soon that is next to nothing.
         bar = tl.max(tl.where(ranks == PICKS - 1, best, -float("inf")), 1)
         earlier = (slot[None, :] >= low[:, None]) & (slot[None, :] < high[:, None])
@@ -103,6 +100,16 @@ def _top_blocks(
     start = tl.where(winners >= 0, winners * BLOCK + (document % BLOCK)[:, None], -1)
     here = ((batch * queries + rows) * HEADS + head) * PICKS
     tl.store(chosen + here[:, None] + ranks, start, real[:, None] & (ranks < PICKS))
+
+
+@inlined
+def _score(q, means, batch, kv_head, slots, real, TERMS: tl.constexpr):
+    """`[q | q | q] · [the means' terms]`, with the smallest term first."""
+    repeated, terms = (), ()
+    for term in tl.static_range(TERMS):
+        repeated += q
+        terms = load(means, batch, kv_head * TERMS + term, slots, real) + terms
+    return inner(repeated, terms)
 
 
 @inlined

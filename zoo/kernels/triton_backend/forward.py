@@ -21,9 +21,9 @@ from zoo.kernels.triton_backend.softmax import (
     finished,
 )
 from zoo.kernels.triton_backend.sweep import extent, first_keys, keys_of, place, span, streamed
-from zoo.kernels.triton_backend.tiles import load, matrix, store
+from zoo.kernels.triton_backend.tiles import Matrix, load, matrix, store
 
-_PARTIALS_PER_OUTPUT = 1.5  # how much memory the partial results may take, beside the output's
+_PARTIALS_PER_OUTPUT = 2  # how much memory the partial results may take, beside the output's
 _FEW_PARTIALS = 2**25  # numbers: these are not worth another round of launches
 
 
@@ -37,7 +37,7 @@ def forward(x: Operands) -> tuple[Tensor, Tensor]:
 
     # A stretch of queries at a time, so that memory does not grow with top-k.
     allowed = max(_PARTIALS_PER_OUTPUT * out.numel(), _FEW_PARTIALS)
-    step = triton.cdiv(queries, int(-(-out.numel() * x.chosen.size(3) // allowed)))
+    step = triton.cdiv(queries, triton.cdiv(out.numel() * x.chosen.size(3), allowed))
     for first in range(0, queries, step):
         now, seen = slice(first, first + step), slice(past + first + step)
         so_far = (None if tensor is None else tensor[:, seen] for tensor in x[1:5])
@@ -61,7 +61,7 @@ def _attend(x: Operands, out: Tensor, lse: Tensor) -> None:
     ).run(x.q.device, x)
 
 
-def _attend_chosen(x: Operands, plan: Plan) -> tuple[object, Tensor]:
+def _attend_chosen(x: Operands, plan: Plan) -> tuple[Matrix, Tensor]:
     """Each pair's output and log-sum-exp. That of a pick left empty is minus infinity."""
     batch, queries, heads, picks = plan.chosen.shape
     out = matrix(x.q.new_empty(batch, queries, heads * picks, x.v.size(3)))

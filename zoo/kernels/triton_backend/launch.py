@@ -37,8 +37,9 @@ class Launch(NamedTuple):
                 self.start(self.tilings[0])
                 return
             size = sum(x.q.size(1) >= least for least in _TUNED_FROM)
-            options = x.k.size(3), x.positions is None, x.block_size, *self.constants.values()
-            key = self.kernel, device, x.q.dtype, x.q.size(3), x.v.size(3), options, size
+            widths = x.q.size(3), x.k.size(3), x.v.size(3)
+            options = *self.constants.values(), *(given is None for given in self.arguments)
+            key = self.kernel.fn, device, x.q.dtype, widths, x.block_size, options, size
             if key not in _fastest:
                 _fastest[key] = self._tune(timed=size > 0 and _may_time())
             self.start(_fastest[key])
@@ -51,14 +52,17 @@ class Launch(NamedTuple):
             STEP=tiling.step,
             num_warps=tiling.warps,
             num_stages=tiling.stages,
+            enable_fp_fusion=True,
             grid=(self.programs(tiling.rows),),
             warmup=compile_only,
         )
 
     def _tune(self, timed: bool) -> Tiling:
         fitting = filter(self._fits, dict.fromkeys(self.tilings))
-        tilings = list(fitting) if timed else [next(fitting, SMALLEST)]
-        best = min(tilings, key=self._time) if len(tilings) > 1 else [*tilings, SMALLEST][0]
+        if timed and len(self.tilings) > 1:
+            best = min(fitting, key=self._time, default=SMALLEST)
+        else:
+            best = next(fitting, SMALLEST)
         if self.adds_to is not None:
             self.adds_to.zero_()
         return best
@@ -83,8 +87,13 @@ def _may_time() -> bool:
 def tilings_for(kernel: str, x: Operands) -> list[Tiling]:
     if INTERPRETED:
         return [_INTERPRETED_TILING]
-    width = padded_width(*_key_parts(x), x.v.size(3))
-    return shortlist(kernel, capability(x.q.device), width, x.q.element_size())
+    card, routed = capability(x.q.device), x.chosen is not None
+    return shortlist(kernel, card, total_width(x), x.q.element_size(), routed)
+
+
+def total_width(x: Operands) -> int:
+    """Of a key and a value, in strips."""
+    return padded_width(*_key_parts(x), x.v.size(3))
 
 
 @cache
@@ -92,6 +101,12 @@ def capability(device: torch.device) -> int:
     """90 for sm_90."""
     major, minor = torch.cuda.get_device_capability(device)
     return 10 * major + minor
+
+
+def shared_memory(device: torch.device) -> int:
+    """The bytes that Triton lets one program have."""
+    index = torch.cuda.current_device() if device.index is None else device.index
+    return triton.runtime.driver.active.utils.get_device_properties(index)["max_shared_mem"]
 
 
 def padded_width(*widths: int) -> int:

@@ -17,6 +17,8 @@ from zoo.kernels.triton_backend.launch import Launch
 from zoo.kernels.triton_backend.tiles import inlined
 from zoo.kernels.triton_backend.tilings import TALLEST, Tiling
 
+_INT32_ROOM = 2**31 - 1024  # less one tile of `_deal`
+
 
 class Plan(NamedTuple):
     chosen: Tensor  # contiguous
@@ -34,7 +36,7 @@ def plan_routes(x: Operands, lanes: int) -> Plan | None:
     slots = x.k.size(1) // x.block_size
     buckets = batch * lanes * slots
     room = (chosen.numel() // TALLEST + min(buckets, chosen.numel())) * TALLEST
-    dtype = torch.int32 if room < 2**31 else torch.int64
+    dtype = torch.int32 if room < _INT32_ROOM else torch.int64
 
     def deal(cursors: Tensor, pairs: Tensor | None) -> None:
         Launch(

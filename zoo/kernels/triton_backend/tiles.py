@@ -2,7 +2,7 @@
 
 Triton's tiles have power-of-two sides, so a matrix is a tuple of column strips: 192 is 128 + 64.
 Strips may come from different tensors, which is all that the two-part key needs: its shared part
-is one more strip, whose stride between heads is zero.
+is one more strip, whose stride between heads is zero. A tile is a tuple too, one block per strip.
 """
 
 from collections.abc import Sequence
@@ -15,9 +15,9 @@ from torch import Tensor
 
 INTERPRETED = triton.knobs.runtime.interpret
 _NARROWEST = 16  # what tl.dot accepts
+_WIDEST = 128  # a wider strip takes too many registers while its layout changes
 
 Matrix = Any  # a tuple of `Strip`
-Tile = Any  # a tuple of tl.tensor, one for each strip
 
 
 class Strip(NamedTuple):
@@ -34,7 +34,9 @@ class Strip(NamedTuple):
 
 @cache
 def cut(width: int) -> tuple[int, ...]:
-    """The sides of the one or two strips that cover `width` columns with the least padding."""
+    """The sides of the strips that cover `width` columns. Only the last is padded."""
+    if width > _WIDEST:
+        return _WIDEST, *cut(width - _WIDEST)
     whole = max(1 << (width - 1).bit_length(), _NARROWEST)
     rest = max(1 << (width - whole // 2 - 1).bit_length(), _NARROWEST)
     return (whole // 2, rest) if rest < whole // 2 else (whole,)
@@ -111,7 +113,7 @@ def zeros(like, ROWS: tl.constexpr):
     """A float32 tile as wide as the matrix `like`."""
     tile = ()
     for i in tl.static_range(len(like)):
-        tile += (tl.full((ROWS, like[i].padded), 0.0, tl.float32),)
+        tile += (tl.full((ROWS, like[i].padded), 0.0, tl.float32),)  # type: ignore[assignment]
     return tile
 
 

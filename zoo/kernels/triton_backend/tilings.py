@@ -1,4 +1,8 @@
-"""The tile shapes that the tuner tries."""
+"""The tile shapes that the tuner tries. `benchmarks/triton_resources.py` compiles and checks them.
+
+The tables are for half precision, by the padded width of a key and a value together. In each list
+the first is the best guess and the last is the lightest.
+"""
 
 from typing import NamedTuple
 
@@ -18,8 +22,103 @@ class Tiling(NamedTuple):
         return Tiling(min(self.rows, rows), min(self.step, step), warps, self.stages)
 
 
-SMALLEST = Tiling(16, 16, 4, 1)
+SMALLEST = Tiling(16, 16, 4, 1)  # the last resort
+
+Table = dict[str, dict[int, list[tuple[int, int, int, int]]]]
+
+_HOPPER: Table = {
+    "forward": {
+        128: [(128, 64, 8, 3), (128, 128, 8, 3), (64, 64, 4, 3)],
+        256: [(128, 128, 8, 3), (128, 64, 8, 3), (64, 64, 4, 2)],
+        320: [(128, 128, 8, 2), (128, 64, 8, 3), (64, 64, 4, 2)],
+        512: [(128, 64, 8, 2), (64, 64, 8, 2)],
+    },
+    "query_backward": {
+        128: [(128, 64, 8, 3), (64, 64, 4, 3)],
+        256: [(128, 64, 8, 3), (64, 64, 4, 2)],
+        320: [(128, 64, 8, 3), (64, 32, 4, 2)],
+        512: [(128, 32, 8, 2), (64, 32, 8, 2)],
+    },
+    "key_backward": {
+        128: [(128, 64, 8, 3), (64, 64, 4, 3)],
+        256: [(128, 64, 8, 3), (128, 32, 8, 3), (64, 32, 4, 3)],
+        320: [(128, 32, 8, 3), (64, 32, 8, 3)],
+        512: [(128, 32, 8, 2), (64, 32, 8, 2)],
+    },
+    "top_blocks": {
+        256: [(64, 64, 4, 1), (128, 64, 8, 1)],
+        512: [(128, 32, 8, 1), (64, 32, 4, 1)],
+    },
+    "chosen_forward": {
+        128: [(64, 128, 4, 2), (128, 128, 8, 2)],
+        256: [(128, 128, 8, 2), (64, 128, 4, 2), (64, 64, 4, 2)],
+        320: [(128, 64, 8, 2), (64, 64, 4, 2)],
+        512: [(128, 32, 8, 2), (64, 64, 8, 2)],
+    },
+    "chosen_backward": {
+        128: [(128, 64, 8, 3), (64, 64, 4, 3)],
+        256: [(128, 32, 8, 3), (64, 64, 8, 3)],
+        320: [(128, 16, 8, 3), (64, 64, 8, 2)],
+        512: [(64, 16, 8, 3)],
+    },
+}
+
+_BLACKWELL: Table = {
+    "forward": {
+        256: [(128, 64, 8, 3), (64, 64, 4, 2)],
+        320: [(128, 64, 8, 3), (64, 32, 8, 2)],
+        512: [(128, 32, 8, 3), (64, 32, 8, 2)],
+    },
+    "query_backward": {
+        256: [(128, 64, 8, 3), (64, 64, 4, 2)],
+        320: [(128, 32, 8, 3), (64, 32, 4, 2)],
+        512: [(128, 32, 8, 2), (64, 32, 8, 2)],
+    },
+    "key_backward": {320: [(128, 32, 8, 3), (64, 32, 8, 3)], 512: [(64, 32, 8, 2)]},
+    "top_blocks": {256: [(64, 64, 4, 1)], 512: [(128, 32, 8, 1)]},
+    "chosen_forward": {320: [(128, 64, 8, 2), (64, 64, 4, 2)], 512: [(128, 32, 8, 2)]},
+    "chosen_backward": {320: [(128, 32, 8, 2), (64, 32, 8, 3)], 512: [(64, 16, 8, 3)]},
+}
+
+# Within 99 KiB of shared memory, so that it also serves Ada and the smaller Ampere cards.
+_AMPERE: Table = {
+    "forward": {
+        128: [(128, 64, 8, 3), (64, 64, 4, 3)],
+        320: [(128, 32, 8, 3), (64, 32, 4, 3)],
+        512: [(64, 32, 8, 2), (32, 32, 8, 2)],
+    },
+    "query_backward": {
+        128: [(128, 64, 8, 3), (64, 64, 4, 3)],
+        256: [(128, 32, 8, 2), (64, 32, 4, 3)],
+        320: [(64, 16, 4, 2), (32, 32, 4, 2)],
+        512: [(32, 32, 4, 2)],
+    },
+    "key_backward": {
+        128: [(128, 32, 8, 3), (64, 32, 4, 3)],
+        320: [(64, 32, 8, 2), (32, 32, 4, 2)],
+        512: [(32, 32, 8, 2)],
+    },
+    "top_blocks": {128: [(64, 32, 4, 1)], 512: [(64, 16, 4, 1)]},
+    "chosen_forward": {
+        128: [(128, 64, 4, 2), (64, 64, 4, 2)],
+        320: [(128, 32, 8, 2), (64, 32, 4, 2)],
+        512: [(64, 32, 8, 2)],
+    },
+    "chosen_backward": {
+        128: [(128, 32, 8, 3), (64, 32, 4, 3)],
+        256: [(64, 32, 8, 2), (64, 16, 4, 2)],
+        512: [(32, 32, 8, 2)],
+    },
+}
 
 
-def shortlist(kernel: str, capability: int, width: int, itemsize: int) -> list[Tiling]:
-    return [Tiling(64, 32, 4, 2)]
+def shortlist(
+    kernel: str, capability: int, width: int, itemsize: int, routed: bool
+) -> list[Tiling]:
+    if itemsize == 4:  # true float32 uses no matrix units, and small tiles are all that fit
+        return [Tiling(32, 32, 4, 2) if width <= 128 else SMALLEST]
+    by_width = {9: _HOPPER, 10: _BLACKWELL}.get(capability // 10, _AMPERE)[kernel]
+    rows = next((rows for most, rows in by_width.items() if width <= most), [SMALLEST])
+    # Under routing the dense kernels sweep just one block, and carry the chosen blocks' share.
+    own_block = routed and kernel in ("forward", "query_backward", "key_backward")
+    return [Tiling(*row) for row in (rows[-1:] if own_block else rows)]
