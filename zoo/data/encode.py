@@ -22,12 +22,11 @@ from zoo.data.tokenizer import Tokenizer, UnbrokenText
 log = logging.getLogger(__name__)
 
 JOURNAL = "journal.json"
-BATCH = 1 << 22  # characters handed to the tokenizer at once
+BATCH = min(os.cpu_count() or 1, 32) << 19  # characters handed to the tokenizer at once
 CHUNK_COST = 64  # in characters, so that a batch of tiny documents takes no more memory
 SHARD = 1 << 28  # characters between the points from which preparation can resume
 
 Chunk = tuple[str, Block, int]  # a split, its next text or ids, and leading tokens to drop
-
 Position = tuple[int, int]  # a file's index, and how many of its chunks are done
 
 
