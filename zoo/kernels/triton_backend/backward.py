@@ -10,6 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from zoo.kernels.call import Operands
+from zoo.kernels.routing import slot_starts
 from zoo.kernels.triton_backend.launch import (
     Launch,
     key_matrix,
@@ -17,7 +18,7 @@ from zoo.kernels.triton_backend.launch import (
     tilings_for,
     total_width,
 )
-from zoo.kernels.triton_backend.plan import plan_routes, unpack
+from zoo.kernels.triton_backend.plan import any_chosen, plan_routes, unpack
 from zoo.kernels.triton_backend.softmax import weights_and_slopes
 from zoo.kernels.triton_backend.summary import load_summary, summarise
 from zoo.kernels.triton_backend.sweep import (
@@ -98,17 +99,18 @@ def _per_lane(x: Operands, lanes: int) -> tuple[Tensor, Tensor, Tensor | None]:
 
 def _chosen_gradients(x: Operands, inputs: tuple[object, ...], lanes: int) -> tuple[Matrix, ...]:
     """What the chosen blocks add to the gradients of q, k and v, if there are any."""
-    if (plan := plan_routes(x, lanes)) is None:
+    if (chosen := any_chosen(x)) is None:
         return None, None, None
-    _, queries, heads, picks = plan.chosen.shape
+    _, queries, heads, _ = x.q.shape
+    plan = plan_routes(x, chosen, lanes, list_pairs=False)
+    blocks = slot_starts(x.key_positions(), x.block_size).clamp(min=0).contiguous()
     dq = x.q.new_zeros(x.q.shape, dtype=torch.float32)
     dk, dv, dk_shared = (None if grad is None else grad.zero_() for grad in _per_lane(x, lanes))
     gradients = query_matrix(x, dq), joined(dk, dk_shared), joined(dv)
-    sizes = {"HEADS": heads, "GROUP": heads // x.k.size(2), "LANES": lanes, "PICKS": picks}
     Launch(
         _chosen_backward,
-        (*inputs, *plan, *gradients, queries, x.k.size(1) // x.block_size, x.scale),
-        sizes | {"BLOCK": x.block_size},
+        (*inputs, blocks, *plan, *gradients, queries, blocks.size(1), x.scale),
+        {"HEADS": heads, "GROUP": heads // x.k.size(2), "LANES": lanes, "BLOCK": x.block_size},
         lambda rows: len(plan.starts) * triton.cdiv(x.block_size, rows),
         [tiling.within(rows=x.block_size) for tiling in tilings_for("chosen_backward", x)],
         adds_to=dq,
@@ -187,9 +189,9 @@ def _key_backward(
 
 @triton.jit(do_not_specialize=["queries", "slots"])
 def _chosen_backward(
-    q, k, v, d_out, summary, chosen, pairs, starts, stops, dq, dk, dv, queries, slots, scale,
-    HEADS: tl.constexpr, GROUP: tl.constexpr, LANES: tl.constexpr,
-    PICKS: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr, STEP: tl.constexpr,
+    q, k, v, d_out, summary, blocks, entries, starts, stops, dq, dk, dv, queries, slots, scale,
+    HEADS: tl.constexpr, GROUP: tl.constexpr, LANES: tl.constexpr, BLOCK: tl.constexpr,
+    ROWS: tl.constexpr, STEP: tl.constexpr,
 ):  # fmt: skip
     """One tile of a block's keys, against all the queries of a lane that chose the block."""
     bucket = tl.program_id(0) // ((BLOCK + ROWS - 1) // ROWS)
@@ -197,17 +199,17 @@ def _chosen_backward(
     if start < stop:
         batch, lane = (bucket // slots // LANES).to(tl.int64), bucket // slots % LANES
         within = tl.program_id(0) % ((BLOCK + ROWS - 1) // ROWS) * ROWS + tl.arange(0, ROWS)
-        rows = tl.load(chosen + tl.load(pairs + start)) + within
+        rows = tl.load(blocks + batch * slots + bucket % slots) + within
         real = (within < BLOCK) | (BLOCK % ROWS == 0)  # which folds to a constant if it can
         k_tile = load(k, batch, lane * (HEADS // LANES) // GROUP, rows, real)
         v_tile = load(v, batch, lane * (HEADS // LANES) // GROUP, rows, real)
         dk_tile, dv_tile = zeros(k, ROWS), zeros(v, ROWS)
         for first in range(start, stop, STEP):
-            pair = tl.load(pairs + first + tl.arange(0, STEP))
-            there, pair = pair >= 0, tl.maximum(pair, 0)  # without a sign, division is cheaper
-            index, head = unpack(pair, batch, queries, HEADS, PICKS)
+            reader = tl.load(entries + first + tl.arange(0, STEP))
+            there = reader >= 0
+            index, head = unpack(reader, batch, queries, HEADS)
             readers = load(q, batch, head, index, there), load(d_out, batch, head, index, there)
-            readers += load_summary(summary + pair // PICKS, there)
+            readers += load_summary(summary + reader, there)
             dk_tile, dv_tile, slopes = _absorb_queries(
                 dk_tile, dv_tile, k_tile, v_tile, readers, real[:, None], scale
             )

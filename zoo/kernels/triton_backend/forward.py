@@ -12,7 +12,7 @@ from torch import Tensor
 
 from zoo.kernels.call import Operands
 from zoo.kernels.triton_backend.launch import Launch, key_matrix, query_matrix, tilings_for
-from zoo.kernels.triton_backend.plan import Plan, plan_routes, unpack
+from zoo.kernels.triton_backend.plan import any_chosen, plan_routes, unpack
 from zoo.kernels.triton_backend.softmax import (
     LOG2_E,
     absorb_keys,
@@ -48,9 +48,9 @@ def forward(x: Operands) -> tuple[Tensor, Tensor]:
 
 def _attend(x: Operands, out: Tensor, lse: Tensor) -> None:
     (batch, queries, heads, _), (_, keys, kv_heads, _) = x.q.shape, x.k.shape
-    plan = plan_routes(x, kv_heads)
-    picks = 0 if plan is None else plan.chosen.size(3)
-    partials = (None, None) if plan is None else _attend_chosen(x, plan)
+    chosen = any_chosen(x)
+    picks = 0 if chosen is None else chosen.size(3)
+    partials = (None, None) if chosen is None else _attend_chosen(x, chosen)
     inputs = query_matrix(x), key_matrix(x), matrix(x.v), first_keys(x), *partials
     Launch(
         _forward,
@@ -61,17 +61,18 @@ def _attend(x: Operands, out: Tensor, lse: Tensor) -> None:
     ).run(x.q.device, x)
 
 
-def _attend_chosen(x: Operands, plan: Plan) -> tuple[Matrix, Tensor]:
+def _attend_chosen(x: Operands, chosen: Tensor) -> tuple[Matrix, Tensor]:
     """Each pair's output and log-sum-exp. That of a pick left empty is minus infinity."""
-    batch, queries, heads, picks = plan.chosen.shape
+    batch, queries, heads, picks = chosen.shape
+    pairs = plan_routes(x, chosen, x.k.size(2), list_pairs=True).entries
     out = matrix(x.q.new_empty(batch, queries, heads * picks, x.v.size(3)))
-    lse = x.q.new_full(plan.chosen.shape, -torch.inf, dtype=torch.float32)
-    inputs = query_matrix(x), key_matrix(x), matrix(x.v), plan.chosen, plan.pairs
+    lse = x.q.new_full(chosen.shape, -torch.inf, dtype=torch.float32)
+    inputs = query_matrix(x), key_matrix(x), matrix(x.v), chosen, pairs
     Launch(
         _chosen_forward,
         (*inputs, out, lse, queries, x.scale),
         {"HEADS": heads, "GROUP": heads // x.k.size(2), "PICKS": picks, "BLOCK": x.block_size},
-        lambda rows: len(plan.pairs) // rows,
+        lambda rows: len(pairs) // rows,
         [tiling.within(step=x.block_size) for tiling in tilings_for("chosen_forward", x)],
     ).run(x.q.device, x)
     return out, lse
@@ -121,7 +122,7 @@ def _chosen_forward(
         kv_head = leader // PICKS % HEADS // GROUP
         start = tl.load(chosen + leader)
         pair = tl.load(pairs + tl.arange(0, ROWS))
-        rows, head = unpack(pair, batch, queries, HEADS, PICKS)
+        rows, head = unpack(pair // PICKS, batch, queries, HEADS)
         q_tile = load(q, batch, head, rows, pair >= 0)
 
         softmax = empty_softmax(v, ROWS)

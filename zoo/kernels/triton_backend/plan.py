@@ -1,8 +1,9 @@
 """Turn each query's choice of blocks into each block's list of queries, on the device.
 
-A *pair* is an index into the flattened `chosen`: one query head and one of its picks. A *bucket*
-is one slot of one *lane*, a run of query heads that share a key head. A counting sort groups the
-pairs by bucket, so that a block of keys meets dense tiles of queries.
+A *reader* is one head of one query, and a *pair* is a reader with one of its picks: they index
+`chosen` flattened up to its heads, and wholly. A *bucket* is one slot of one *lane*, a run of query
+heads that share a key head. A counting sort groups the pairs by bucket, so that a block of keys
+meets dense tiles of queries.
 """
 
 from typing import NamedTuple
@@ -17,59 +18,67 @@ from zoo.kernels.triton_backend.launch import Launch
 from zoo.kernels.triton_backend.tiles import inlined
 from zoo.kernels.triton_backend.tilings import TALLEST, Tiling
 
-_INT32_ROOM = 2**31 - 1024  # less one tile of `_deal`
+_DEALT_AT_ONCE = 1024
+_INT32_ROOM = 2**31 - _DEALT_AT_ONCE
 
 
 class Plan(NamedTuple):
-    chosen: Tensor  # contiguous
-    pairs: Tensor  # grouped by bucket, with -1 in the gaps
-    starts: Tensor  # [buckets]: multiples of TALLEST, so that no tile of pairs spans two buckets
+    entries: Tensor  # grouped by bucket, with -1 in the gaps
+    starts: Tensor  # [buckets]: multiples of TALLEST, so that no tile spans two buckets
     stops: Tensor  # [buckets]
 
 
-def plan_routes(x: Operands, lanes: int) -> Plan | None:
-    """None if no query can have chosen a block. Every size follows from the shapes alone."""
+def any_chosen(x: Operands) -> Tensor | None:
+    """`x.chosen`, contiguous, unless the shapes show that it can name no block."""
     if x.chosen is None or not x.chosen.numel() or x.k.size(1) <= x.block_size:
         return None
-    chosen = x.chosen.contiguous()
+    return x.chosen.contiguous()
+
+
+def plan_routes(x: Operands, chosen: Tensor, lanes: int, *, list_pairs: bool) -> Plan:
+    """Each bucket's pairs, or only their readers. Every size follows from the shapes alone."""
     batch, queries, heads, picks = chosen.shape
-    slots = x.k.size(1) // x.block_size
+    slots, divisor = x.k.size(1) // x.block_size, 1 if list_pairs else picks
     buckets = batch * lanes * slots
     room = (chosen.numel() // TALLEST + min(buckets, chosen.numel())) * TALLEST
-    dtype = torch.int32 if room < _INT32_ROOM else torch.int64
+    sizes = {"HEADS": heads, "LANES": lanes, "PICKS": picks, "BLOCK": x.block_size}
 
-    def deal(cursors: Tensor, pairs: Tensor | None) -> None:
+    def deal(cursors: Tensor, entries: Tensor | None) -> None:
         Launch(
             _deal,
-            (chosen, cursors, pairs, queries, slots),
-            {"HEADS": heads, "LANES": lanes, "PICKS": picks, "BLOCK": x.block_size},
+            (chosen, cursors, entries, queries, slots),
+            sizes | {"DIVISOR": divisor},
             lambda rows: batch * triton.cdiv(queries * heads * picks, rows),
-            [Tiling(1024, 0, 4, 1)],
+            [Tiling(_DEALT_AT_ONCE, 0, 4, 1)],
         ).run(chosen.device)
 
-    counts = chosen.new_zeros(buckets, dtype=dtype)
+    counts = chosen.new_zeros(buckets, dtype=_counting_to(room))
     deal(counts, None)
     padded = (counts + (TALLEST - 1)) & -TALLEST
-    starts = padded.cumsum(0, dtype=dtype) - padded
-    stops, pairs = starts.clone(), chosen.new_full((room,), -1, dtype=dtype)
-    deal(stops, pairs)
-    return Plan(chosen, pairs, starts, stops)
+    starts = padded.cumsum(0, dtype=counts.dtype) - padded
+    stops = starts.clone()
+    entries = chosen.new_full((room,), -1, dtype=_counting_to(chosen.numel() // divisor))
+    deal(stops, entries)
+    return Plan(entries, starts, stops)
+
+
+def _counting_to(count: int) -> torch.dtype:
+    return torch.int32 if count < _INT32_ROOM else torch.int64
 
 
 @inlined
-def unpack(pairs, batch, queries, HEADS: tl.constexpr, PICKS: tl.constexpr):
-    """The query and the head of pairs that lie in this batch entry."""
-    rows = pairs // PICKS
-    return rows // HEADS - (batch * queries).to(rows.dtype), rows % HEADS
+def unpack(readers, batch, queries, HEADS: tl.constexpr):
+    """The query and the head of readers that lie in this batch entry."""
+    return readers // HEADS - (batch * queries).to(readers.dtype), readers % HEADS
 
 
 @triton.jit(do_not_specialize=["queries", "slots"])
 def _deal(
-    chosen, cursors, pairs, queries, slots,
+    chosen, cursors, entries, queries, slots,
     HEADS: tl.constexpr, LANES: tl.constexpr, PICKS: tl.constexpr, BLOCK: tl.constexpr,
-    ROWS: tl.constexpr, STEP: tl.constexpr,
+    DIVISOR: tl.constexpr, ROWS: tl.constexpr, STEP: tl.constexpr,
 ):  # fmt: skip
-    """Advance each pair's bucket's cursor and, given `pairs`, put the pair where it pointed."""
+    """Advance each pair's bucket's cursor and, given `entries`, enter it where that pointed."""
     size = queries.to(cursors.dtype.element_ty) * (HEADS * PICKS)
     programs = (size + ROWS - 1) // ROWS
     batch = tl.program_id(0) // programs
@@ -79,5 +88,5 @@ def _deal(
     lane = index // PICKS % HEADS // (HEADS // LANES)
     bucket = (batch * LANES + lane) * slots + start // BLOCK
     seat = tl.atomic_add(cursors + bucket, 1, start >= 0, sem="relaxed")
-    if pairs is not None:
-        tl.store(pairs + seat, pair, start >= 0)
+    if entries is not None:
+        tl.store(entries + seat, pair // DIVISOR, start >= 0)

@@ -1,0 +1,112 @@
+"""What only a GPU can show of the Triton back end. The largest tests take most of an 80 GB card."""
+
+import pytest
+import torch
+
+from zoo.kernels import Call, Routing, attention, reference
+from zoo.kernels.backends import backend, run
+from zoo.kernels.trials import disagreement, sample
+
+pytestmark = pytest.mark.gpu
+CUDA = torch.device("cuda", 0)
+PAPERS = {  # query heads, key heads, and the widths of the key, its shared part and the value
+    "64": (2, 2, 64, 0, 64),
+    "128": (2, 2, 128, 0, 128),
+    "GTA": (4, 1, 64, 64, 128),
+    "MLA": (2, 2, 128, 64, 128),
+    "MFA": (2, 1, 256, 0, 256),
+}
+
+
+def needs_gib(amount):
+    torch.cuda.empty_cache()
+    if torch.cuda.mem_get_info()[0] < amount * 2**30:
+        pytest.skip(f"needs {amount} GiB of free GPU memory")
+
+
+def both_passes(x, routing=None):
+    inputs = [tensor.detach().requires_grad_() for tensor in x[:3]]
+    out = run("triton", x._replace(q=inputs[0], k=inputs[1], v=inputs[2]), routing)
+    return out.detach(), *torch.autograd.grad(out, inputs, out.detach())
+
+
+@pytest.mark.parametrize("turn", range(3))
+@pytest.mark.parametrize("routing", [None, Routing(128, 4)], ids=["dense", "routed"])
+@pytest.mark.parametrize("shape", PAPERS)
+def test_every_tiling_at_the_papers_shapes(monkeypatch, shape, routing, turn):
+    from zoo.kernels.triton_backend import launch
+
+    def one_in_turn(self, timed):
+        return self.tilings[turn % len(self.tilings)]
+
+    monkeypatch.setattr(launch, "_fastest", {})
+    monkeypatch.setattr(launch.Launch, "_tune", one_in_turn)
+    x = sample(Call(CUDA, torch.bfloat16, *PAPERS[shape], documents=True), 2, 1111)
+    assert disagreement("triton", x, routing) is None
+
+
+@pytest.mark.parametrize("routing", [None, Routing(16, 64), Routing(512, 3)], ids=str)
+def test_the_call_that_tunes_is_right(monkeypatch, routing):
+    from zoo.kernels.triton_backend import launch
+
+    monkeypatch.setattr(launch, "_fastest", {})
+    x = sample(Call(CUDA, torch.float16, 16, 4, 64, 0, 64), 1, 2100)
+    if routing is not None:  # with 63 picks, rounding reorders some: hold the choice fixed
+        x = x._replace(chosen=reference.choose_blocks(x, routing), block_size=routing.block_size)
+    assert disagreement("triton", x) is None
+
+
+@pytest.mark.parametrize("routing", [None, Routing(128, 8)], ids=["dense", "routed"])
+def test_nothing_waits_on_the_host(routing):
+    x = sample(Call(CUDA, torch.bfloat16, 4, 2, 64, 0, 64, documents=True), 2, 5000)
+    both_passes(x, routing)  # tuning does wait
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        both_passes(x, routing)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+def test_dense_passes_repeat_bit_for_bit():
+    x = sample(Call(CUDA, torch.bfloat16, 8, 2, 64, 0, 64, documents=True), 2, 3000)
+    torch.testing.assert_close(both_passes(x), both_passes(x), atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("routing", [None, Routing(64, 2)], ids=["dense", "routed"])
+def test_offsets_past_32_bits(routing):
+    needs_gib(60)
+    one = sample(Call(CUDA, torch.bfloat16, 16, 16, 128, 0, 128), 1, 256)
+    batch = 2**31 // one.q.numel() + 2
+    many = one._replace(**{name: getattr(one, name).repeat(batch, 1, 1, 1) for name in "qkv"})
+    for got, want in zip(both_passes(many, routing), both_passes(one, routing), strict=True):
+        torch.testing.assert_close(got[-1:], want, atol=2e-2, rtol=2e-2)
+
+
+@pytest.mark.parametrize("routing", [Routing(128, 8), Routing(4096, 12)], ids=str)
+def test_a_million_tokens(routing):
+    needs_gib(30)
+    x = sample(Call(CUDA, torch.float16, 2, 1, 64, 0, 64), 1, 2**20)
+    last = x._replace(q=x.q[:, -8:])
+    chosen = backend("triton").choose_blocks(x, routing)
+    assert torch.equal(chosen[:, -8:], backend("torch").choose_blocks(last, routing))
+
+    # A gradient from the last queries alone is one that the reference can afford.
+    results = []
+    for name, given in ("triton", x), ("reference", last):
+        dtype = torch.float16 if name == "triton" else torch.float32
+        q, k, v = (tensor.detach().to(dtype).requires_grad_() for tensor in given[:3])
+        routed = {"chosen": chosen[:, -q.size(1) :], "block_size": routing.block_size}
+        out = backend(name).attend(given._replace(q=q, k=k, v=v, **routed))[:, -8:]
+        dq, dk, dv = torch.autograd.grad(out.sum() * 64, (q, k, v))
+        results.append([out.detach(), dq[:, -8:], dk, dv])
+    for got, want in zip(*results, strict=True):
+        assert (got - want).abs().max() <= 5e-3 * want.abs().max()
+
+
+def test_inductor_compiles_one_graph_around_the_kernels():
+    x = sample(Call(CUDA, torch.bfloat16, 4, 2, 64, 0, 64), 2, 700)
+
+    def attend(q, k, v):
+        return attention(q, k, v, scale=0.1, routing=Routing(64, 3), kernel="triton")
+
+    torch.testing.assert_close(torch.compile(attend, fullgraph=True)(*x[:3]), attend(*x[:3]))
