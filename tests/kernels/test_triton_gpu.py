@@ -50,7 +50,7 @@ def test_the_call_that_tunes_is_right(monkeypatch, routing):
     from zoo.kernels.triton_backend import launch
 
     monkeypatch.setattr(launch, "_fastest", {})
-    x = sample(Call(CUDA, torch.float16, 16, 4, 64, 0, 64), 1, 2100)
+    x = sample(Call(CUDA, torch.float16, 4, 2, 64, 0, 64), 1, 2100)
     if routing is not None:  # with 63 picks, rounding reorders some: hold the choice fixed
         x = x._replace(chosen=reference.choose_blocks(x, routing), block_size=routing.block_size)
     assert disagreement("triton", x) is None

@@ -22,7 +22,7 @@ from zoo.kernels.triton_backend.plan import any_chosen, plan_routes, unpack
 from zoo.kernels.triton_backend.softmax import weights_and_slopes
 from zoo.kernels.triton_backend.summary import load_summary, summarise
 from zoo.kernels.triton_backend.sweep import (
-    extent,
+    count,
     first_keys,
     keys_of,
     place,
@@ -148,8 +148,8 @@ def _query_backward(
     low, high = keys_of(rows, firsts, batch, queries, keys)
     sweep = span(low, high, STEP)
     for masked in tl.static_range(2):
-        for offset in range(0, extent(sweep, masked), STEP):
-            index, there, visible = streamed(sweep, offset, low, high, STEP, masked)
+        for tile in range(count(sweep, STEP, masked)):
+            index, there, visible = streamed(sweep, tile, low, high, STEP, masked)
             k_tile = load(k, batch, head // GROUP, index, there)
             v_tile = load(v, batch, head // GROUP, index, there)
             products, d_weights = inner(q_tile, k_tile), inner(d_out_tile, v_tile)
@@ -175,9 +175,9 @@ def _key_backward(
     sweep = span(low, high, STEP)
     for masked in tl.static_range(2):
         # One flat loop over tiles and heads keeps the pipeline of loads full.
-        for turn in range((extent(sweep, masked) + STEP - 1) // STEP * (HEADS // LANES)):
-            offset, head = turn // (HEADS // LANES) * STEP, first_head + turn % (HEADS // LANES)
-            index, there, visible = streamed(sweep, offset, low, high, STEP, masked)
+        for turn in range(count(sweep, STEP, masked) * (HEADS // LANES)):
+            tile, head = turn // (HEADS // LANES), first_head + turn % (HEADS // LANES)
+            index, there, visible = streamed(sweep, tile, low, high, STEP, masked)
             readers = load(q, batch, head, index, there), load(d_out, batch, head, index, there)
             readers += load_summary(summary + (batch * queries + index) * HEADS + head, there)
             dk_tile, dv_tile, _ = _absorb_queries(

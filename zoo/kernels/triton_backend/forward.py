@@ -20,7 +20,7 @@ from zoo.kernels.triton_backend.softmax import (
     empty_softmax,
     finished,
 )
-from zoo.kernels.triton_backend.sweep import extent, first_keys, keys_of, place, span, streamed
+from zoo.kernels.triton_backend.sweep import count, first_keys, keys_of, place, span, streamed
 from zoo.kernels.triton_backend.tiles import Matrix, load, matrix, store
 
 _PARTIALS_PER_OUTPUT = 2  # how much memory the partial results may take, beside the output's
@@ -97,8 +97,8 @@ def _forward(
     low, high = keys_of(rows, firsts, batch, queries, keys)
     sweep = span(low, high, STEP)
     for masked in tl.static_range(2):
-        for offset in range(0, extent(sweep, masked), STEP):
-            index, there, visible = streamed(sweep, offset, low, high, STEP, masked)
+        for tile in range(count(sweep, STEP, masked)):
+            index, there, visible = streamed(sweep, tile, low, high, STEP, masked)
             k_tile = load(k, batch, head // GROUP, index, there)
             v_tile = load(v, batch, head // GROUP, index, there)
             softmax = absorb_keys(softmax, q_tile, k_tile, v_tile, visible, scale)

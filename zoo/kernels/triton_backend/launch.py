@@ -18,7 +18,7 @@ from zoo.kernels.triton_backend.tiles import INTERPRETED, Matrix, cut, joined, m
 from zoo.kernels.triton_backend.tilings import SMALLEST, Tiling, shortlist
 
 _TUNED_FROM = 1024, 4096  # queries: each of these ranges is tuned once, and shorter calls never
-_INTERPRETED_TILING = Tiling(64, 32, 4, 1)
+_INTERPRETED_TILING = Tiling(64, 64, 4, 1)
 _fastest: dict[Hashable, Tiling] = {}
 
 

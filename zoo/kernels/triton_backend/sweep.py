@@ -6,11 +6,13 @@ tiles inside all of them, the *clear* ones, are not masked.
 """
 
 import torch
+import triton
 import triton.language as tl
 from torch import Tensor
 
 from zoo.kernels.call import Operands
 from zoo.kernels.triton_backend.tiles import inlined
+from zoo.kernels.triton_backend.tilings import NARROWEST
 
 _HEADS_AT_ONCE = tl.constexpr(8)
 
@@ -78,24 +80,32 @@ def span(low, high, STEP: tl.constexpr):
     return start, stop, clear_start, tl.maximum(tl.min(high) - clear_start, 0) // STEP * STEP
 
 
+@triton.constexpr_function
+def _tile_length(step, masked):
+    """Masks take registers, so masked tiles are half as long as clear ones."""
+    return max(step // 2, NARROWEST) if masked else step
+
+
 @inlined
-def extent(sweep, MASKED: tl.constexpr):
-    """The summed length of the masked tiles, or of the clear ones."""
+def count(sweep, STEP: tl.constexpr, MASKED: tl.constexpr):
+    """How many masked tiles the sweep has, or how many clear ones."""
     start, stop, _, clear = sweep
-    return stop - start - clear if MASKED else clear
+    LENGTH: tl.constexpr = _tile_length(STEP, MASKED)
+    return ((stop - start - clear if MASKED else clear) + LENGTH - 1) // LENGTH
 
 
 @inlined
-def streamed(sweep, offset, low, high, STEP: tl.constexpr, MASKED: tl.constexpr):
-    """The indices `offset` into an `extent`, which of them are real, and which rows meet them."""
+def streamed(sweep, tile, low, high, STEP: tl.constexpr, MASKED: tl.constexpr):
+    """The indices of one of those tiles, which of them are real, and which rows meet them."""
     start, stop, clear_start, clear = sweep
+    LENGTH: tl.constexpr = _tile_length(STEP, MASKED)
     if MASKED:
-        first = start + offset
-        index = tl.where(first < clear_start, first, first + clear) + tl.arange(0, STEP)
+        first = start + tile * LENGTH
+        index = tl.where(first < clear_start, first, first + clear) + tl.arange(0, LENGTH)
         real = index < stop
         visible = (index[None, :] >= low[:, None]) & (index[None, :] < high[:, None])
     else:  # constant masks compile to nothing
-        index = clear_start + offset + tl.arange(0, STEP)
-        real = tl.full((STEP,), 1, tl.int1)
+        index = clear_start + tile * LENGTH + tl.arange(0, LENGTH)
+        real = tl.full((LENGTH,), 1, tl.int1)
         visible = real[None, :]
     return index, real, visible

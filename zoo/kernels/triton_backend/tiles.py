@@ -13,8 +13,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from zoo.kernels.triton_backend.tilings import side_for
+
 INTERPRETED = triton.knobs.runtime.interpret
-_NARROWEST = 16  # what tl.dot accepts
 _WIDEST = 128  # a wider strip takes too many registers while its layout changes
 
 Matrix = Any  # a tuple of `Strip`
@@ -37,8 +38,8 @@ def cut(width: int) -> tuple[int, ...]:
     """The sides of the strips that cover `width` columns. Only the last is padded."""
     if width > _WIDEST:
         return _WIDEST, *cut(width - _WIDEST)
-    whole = max(1 << (width - 1).bit_length(), _NARROWEST)
-    rest = max(1 << (width - whole // 2 - 1).bit_length(), _NARROWEST)
+    whole = side_for(width)
+    rest = side_for(width - whole // 2)
     return (whole // 2, rest) if rest < whole // 2 else (whole,)
 
 

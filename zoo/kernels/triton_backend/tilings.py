@@ -6,7 +6,13 @@ the first is the best guess and the last is the lightest.
 
 from typing import NamedTuple
 
+NARROWEST = 16  # what tl.dot accepts
 TALLEST = 128  # no tile has more rows
+
+
+def side_for(size: int) -> int:
+    """The shortest side of a tile that covers `size`."""
+    return max(1 << (size - 1).bit_length(), NARROWEST)
 
 
 class Tiling(NamedTuple):
@@ -17,7 +23,7 @@ class Tiling(NamedTuple):
 
     def within(self, rows: int = TALLEST, step: int = TALLEST) -> "Tiling":
         """The same, but no larger than a block of keys on either side needs."""
-        rows, step = (max(1 << (size - 1).bit_length(), 16) for size in (rows, step))
+        rows, step = side_for(rows), side_for(step)
         warps = self.warps if self.rows <= rows else min(self.warps, 4)
         return Tiling(min(self.rows, rows), min(self.step, step), warps, self.stages)
 
