@@ -1,0 +1,103 @@
+#!/usr/bin/env bash
+# Run the GPU tests and benchmarks on a host that has PyTorch, Triton and Lightning, and no network.
+#
+#   benchmarks/gpu.sh download        on a connected machine: fill the folder of wheels
+#   benchmarks/gpu.sh list            name the parts
+#   benchmarks/gpu.sh run [PART...]   on the host: install, then run these parts, or all
+#
+# Settings, from the environment:
+#   PYTHON       the interpreter (python3)
+#   WHEELS       the folder of wheels (wheels)
+#   RESULTS      where each part's log and results go (results)
+#   HOST_PYTHON  for `download`, the host's version of Python (3.12)
+#   TINY=1       benchmarks run at toy sizes on a CPU, to try the script
+set -euo pipefail
+cd "$(dirname "$0")/.."
+
+PYTHON=${PYTHON:-python3}
+WHEELS=${WHEELS:-wheels}
+RESULTS=${RESULTS:-results}
+SECONDS_PER_PART=540
+
+# One line for each part: its name, then Python's arguments. @ stands for $RESULTS/NAME.
+PARTS="
+tests        -m pytest -m gpu -n 8 --ignore tests/kernels/test_triton_gpu.py --junitxml @.xml
+large-tests  -m pytest -m gpu -v tests/kernels/test_triton_gpu.py --junitxml @.xml
+dense        -m benchmarks.gpu_kernels dense --out @.jsonl ${TINY:+--tiny}
+moba         -m benchmarks.gpu_kernels moba --out @.jsonl ${TINY:+--tiny}
+latent       -m benchmarks.gpu_kernels latent --out @.jsonl ${TINY:+--tiny}
+"
+
+names() { awk 'NF { print $1 }' <<<"$PARTS"; }
+
+# What pyproject.toml asks of the named packages, one a line.
+requirements() {
+    "$PYTHON" - "$@" <<'PY'
+import re, sys, tomllib
+with open("pyproject.toml", "rb") as file:
+    settings = tomllib.load(file)
+project = settings["project"]
+extras = project["optional-dependencies"]["xformers"]
+for line in project["dependencies"] + extras + settings["build-system"]["requires"]:
+    if re.match(r"[\w-]+", line)[0] in sys.argv[1:]:
+        print(line.partition(";")[0])  # markers would describe this machine, not the host
+PY
+}
+
+download() {
+    local pip=("$PYTHON" -m pip download --quiet --dest "$WHEELS" --only-binary :all:
+        --implementation cp --python-version "${HOST_PYTHON:-3.12}"
+        --platform manylinux2014_x86_64 --platform manylinux_2_17_x86_64
+        --platform manylinux_2_28_x86_64)
+    rm -f "$WHEELS"/*.whl  # two versions of one package would stop the install
+    "${pip[@]}" -r <(requirements jsonargparse omegaconf hatchling)
+    # Their dependencies would bring another PyTorch, and an older jsonargparse.
+    "${pip[@]}" --no-deps litgpt -r <(requirements xformers nvidia-cuda-runtime-cu12)
+    du -sh "$WHEELS"
+}
+
+# Into a folder of its own and without dependencies, so the host's packages stay as they are.
+install() {
+    if ! compgen -G "$WHEELS/*.whl" >/dev/null; then
+        echo "No wheels in $WHEELS. Run '$0 download' on a connected machine first." >&2
+        exit 2
+    fi
+    site=$(mktemp -d)
+    trap 'rm -rf "$site"' EXIT
+    local pip=("$PYTHON" -m pip install --quiet --no-index --no-deps --no-compile --no-cache-dir)
+    export PYTHONPATH="$site/zoo:$site/wheels${PYTHONPATH:+:$PYTHONPATH}"
+    "${pip[@]}" --target "$site/wheels" "$WHEELS"/*.whl
+    "${pip[@]}" --target "$site/zoo" --no-build-isolation .
+}
+
+run() {
+    local name words failed=()
+    (($#)) || set -- $(names)
+    for name; do
+        names | grep -qxF -- "$name" || { echo "No part '$name'. Parts:" $(names) >&2; exit 2; }
+    done
+    install
+    mkdir -p "$RESULTS"
+    export TRITON_INTERPRET=${TINY:-0} PYTHONUNBUFFERED=1
+    if [[ -z ${TINY:-} ]]; then
+        "$PYTHON" -c 'import sys, torch; sys.exit(None if torch.cuda.is_available() else "No GPU.")'
+    fi
+    { "$PYTHON" -m pip list --format freeze; nvidia-smi || true; } >"$RESULTS/host.txt" 2>&1
+    for name; do
+        read -ra words < <(awk -v name="$name" '$1 == name { $1 = ""; print }' <<<"$PARTS")
+        echo "== $name"
+        timeout --kill-after 10 "$SECONDS_PER_PART" "$PYTHON" "${words[@]/#@/$RESULTS/$name}" 2>&1 |
+            tee "$RESULTS/$name.log" || failed+=("$name")
+    done
+    if ((${#failed[@]})); then
+        echo "Failed or ran out of time: ${failed[*]}" >&2
+        exit 1
+    fi
+}
+
+case ${1:-} in
+download) download ;;
+list) names ;;
+run) run "${@:2}" ;;
+*) sed -n '2,/^set /s/^# \?//p' "benchmarks/${0##*/}" >&2 && exit 2 ;;
+esac
