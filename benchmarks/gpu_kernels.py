@@ -48,16 +48,15 @@ def zoo(kernel: str, x: Operands, routing: Routing | None = None) -> Tensor:
 def sdpa(backend: SDPBackend, x: Operands) -> Tensor:
     v_dim = x.v.size(3)
     x = x.padded(x.q.size(3), x.q.size(3) if backend == SDPBackend.FLASH_ATTENTION else v_dim)
+    q, k, v = (t.transpose(1, 2) for t in x[:3])
     with sdpa_kernel(backend):
-        out = F.scaled_dot_product_attention(
-            *(t.transpose(1, 2) for t in x[:3]), is_causal=True, scale=x.scale
-        )
+        out = F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=x.scale)
     return out.transpose(1, 2)[..., :v_dim]
 
 
 def flex(length: int, device: torch.device) -> Contender:
     mask = create_block_mask(lambda b, h, q, k: q >= k, None, None, length, length, device)
-    compiled = flex_attention
+    compiled: Callable[..., Any] = flex_attention
     if device.type == "cuda":
         compiled = torch.compile(flex_attention, mode="max-autotune-no-cudagraphs", dynamic=False)
     return lambda x: compiled(

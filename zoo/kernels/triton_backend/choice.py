@@ -31,7 +31,7 @@ def choose_blocks(x: Operands, routing: Routing) -> Tensor:
         (key_matrix(x), starts, means, slots),
         {"KV_HEADS": kv_heads, "BLOCK": block, "TERMS": terms},
         lambda _: batch * slots * kv_heads,
-        [Tiling(0, 32, 4, 1).within(step=block)],
+        [Tiling(0, 32, 8, 1).within(step=block)],
     ).run(x.q.device)
     sizes = {"HEADS": heads, "GROUP": heads // kv_heads, "BLOCK": block, "TERMS": terms}
     Launch(

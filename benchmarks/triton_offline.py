@@ -1,0 +1,102 @@
+"""Compile the Triton back end's launches for a GPU that is not there, and read the results.
+
+The back end's own host code runs on meta tensors, so each kernel is specialised exactly as a real
+launch would specialise it. This takes over Triton's driver: give it a process of its own.
+"""
+
+import re
+import subprocess
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import SimpleNamespace
+from typing import NamedTuple
+from unittest import mock
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from zoo.kernels import Call
+from zoo.kernels.call import Operands
+from zoo.kernels.triton_backend import backward, choice, forward, launch
+from zoo.kernels.triton_backend.launch import Launch
+from zoo.kernels.triton_backend.tilings import Tiling
+
+SHARED_KIB = {80: 163, 86: 99, 90: 227, 100: 227}  # the most that one program may have
+TENSOR_COLUMNS = 512
+
+
+class Resources(NamedTuple):
+    shared_kib: float
+    registers: int
+    spilled: int  # bytes of stack for each thread
+    matrix_units: str  # the newest family of matrix instructions in the PTX
+    tensor_columns: int  # of Blackwell's tensor memory
+    pipelined: bool  # whether tiles are loaded asynchronously, ahead of their use
+
+
+def launches(call: Call, card: int, batch: int = 2, length: int = 8192) -> list[Launch]:
+    """What routing and both passes of a call launch on a card."""
+
+    def empty(heads: int, width: int) -> torch.Tensor:
+        return torch.empty(batch, length, heads, width, dtype=call.dtype, device="meta")
+
+    x = Operands(
+        q=empty(call.heads, call.k_dim + call.shared_dim),
+        k=empty(call.kv_heads, call.k_dim),
+        v=empty(call.kv_heads, call.v_dim),
+        k_shared=empty(1, call.shared_dim) if call.shared_dim else None,
+        positions=empty(1, 1)[..., 0, 0].int() if call.documents else None,
+        chosen=None,
+        block_size=0,
+        scale=0.1,
+    )
+    seen: list[Launch] = []
+    with (
+        mock.patch.object(Launch, "run", lambda self, *_: seen.append(self)),
+        mock.patch.object(launch, "capability", return_value=card),
+    ):
+        if call.routing is not None:
+            chosen = choice.choose_blocks(x, call.routing)
+            x = x._replace(chosen=chosen, block_size=call.routing.block_size)
+        out, lse = forward.forward(x)
+        backward.backward(x, out, lse, torch.empty_like(out))
+    return seen
+
+
+def distinct(launches: list[Launch]) -> list[Launch]:
+    """Without the repeats of a kernel on further stretches of queries."""
+    kinds = {(x.kernel, *(given is None for given in x.arguments)): x for x in launches}
+    return list(kinds.values())
+
+
+def resources(what: Launch, tiling: Tiling, card: int) -> Resources:
+    with _pretending(card):
+        compiled = what.start(tiling, compile_only=True)
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
+        cubin.write(compiled.asm["cubin"])
+        cubin.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name]
+        usage = dict(re.findall(r"(\w+):(\d+)", subprocess.check_output(command, text=True)))
+    ptx = compiled.asm["ptx"]
+    units = next((name for name in ("tcgen05", "wgmma", "mma") if f"{name}." in ptx), "none")
+    return Resources(
+        shared_kib=compiled.metadata.shared / 1024,
+        registers=int(usage["REG"]),
+        spilled=int(usage["STACK"]),
+        matrix_units=units,
+        tensor_columns=compiled.metadata.tmem_size or 0,
+        pipelined="cp.async" in ptx,
+    )
+
+
+@contextmanager
+def _pretending(card: int) -> Iterator[None]:
+    driver = SimpleNamespace(
+        get_current_device=lambda: card,  # Triton keeps one cache and one target for each device
+        get_current_stream=lambda _: 0,
+        get_current_target=lambda: GPUTarget("cuda", card, 32),
+    )
+    with mock.patch.object(triton.runtime.driver, "_active", driver):
+        yield

@@ -1,0 +1,80 @@
+"""Compile every shipped tiling at the papers' shapes, and check what it takes. Needs no GPU.
+
+python -m benchmarks.triton_resources [--cards 80 86 90 100] [--shapes MLA MFA]
+"""
+
+import argparse
+from itertools import product
+
+import torch
+import triton
+
+from benchmarks.triton_offline import (
+    SHARED_KIB,
+    TENSOR_COLUMNS,
+    Resources,
+    distinct,
+    launches,
+    resources,
+)
+from zoo.kernels import Call, Routing
+
+SHAPES = {  # query heads, key heads, and the widths of the key, its shared part and the value
+    "64": (16, 16, 64, 0, 64),
+    "128": (16, 16, 128, 0, 128),
+    "GTA": (24, 6, 64, 64, 128),
+    "MLA": (24, 24, 128, 64, 128),
+    "MFA": (24, 1, 256, 0, 256),
+}
+MODES = {"dense": (False, None), "documents": (True, None), "routed": (True, Routing(128, 8))}
+MATRIX_UNITS = {80: "mma", 86: "mma", 90: "wgmma", 100: "tcgen05"}
+NO_PRODUCTS = "_block_means", "_deal", "_summarise"
+
+
+def faults(kernel: str, used: Resources, card: int, streams: bool) -> list[str]:
+    """What falls short. Only a kernel that `streams` several tiles has loads to pipeline."""
+    checks = {
+        "shared memory": used.shared_kib <= SHARED_KIB[card],
+        "tensor memory": used.tensor_columns <= TENSOR_COLUMNS,
+        "matrix units": kernel in NO_PRODUCTS or used.matrix_units == MATRIX_UNITS[card],
+        "pipelining": used.pipelined or not streams,
+    }
+    return [name for name, passed in checks.items() if not passed]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--cards", type=int, nargs="+", choices=SHARED_KIB, default=SHARED_KIB)
+    parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=SHAPES)
+    options = parser.parse_args()
+    print("card   shape mode      kernel           tiling         KiB regs spill units   async")
+    spills, faulty = [], 0
+    for card, shape, mode in product(options.cards, options.shapes, MODES):
+        call = Call(torch.device("meta"), torch.bfloat16, *SHAPES[shape], *MODES[mode])
+        for launch in distinct(launches(call, card)):
+            kernel = launch.kernel.__name__
+            usage = {tiling: resources(launch, tiling, card) for tiling in launch.tilings}
+            for tiling, used in usage.items():
+                one_tile = kernel == "_chosen_forward" and tiling.step >= launch.constants["BLOCK"]
+                found = faults(kernel, used, card, streams=tiling.stages > 1 and not one_tile)
+                # A large tile that spills a little may still win, if the tuner has a choice.
+                if all(other.spilled for other in usage.values()):
+                    found.append("every tiling spills")
+                spills.append(used.spilled)
+                faulty += bool(found)
+                print(
+                    f"sm_{card:<3} {shape:5} {mode:9} {kernel:16} {'/'.join(map(str, tiling)):13}",
+                    f"{used.shared_kib:4.0f} {used.registers:4} {used.spilled:5}",
+                    f"{used.matrix_units:7} {'yes' if used.pipelined else 'no':5}",
+                    *(f"FAULT: {name}" for name in found),
+                    flush=True,
+                )
+    print(
+        f"Triton {triton.__version__}: {len(spills)} compiled, {faulty} with faults;",
+        f"{sum(map(bool, spills))} spill, by at most {max(spills)} bytes a thread",
+    )
+    raise SystemExit(faulty > 0)
+
+
+if __name__ == "__main__":
+    main()
