@@ -1,4 +1,7 @@
+import importlib
 import os
+import sys
+import textwrap
 
 import pytest
 import torch
@@ -28,3 +31,35 @@ def _private_cache(tmp_path_factory):
         patch.setenv("HF_HOME", huggingface_hub.constants.HF_HOME)  # keep downloads between runs
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture
+def install(tmp_path, monkeypatch):
+    """Installs a plugin package for this test and its subprocesses."""
+    from tests.helpers import write_plugin
+    from zoo.attention import registry
+
+    site, packages = tmp_path / "site-packages", []
+    site.mkdir()
+    monkeypatch.syspath_prepend(site)
+    monkeypatch.setenv("PYTHONPATH", str(site), prepend=os.pathsep)
+
+    def install(package, source, **entry_points):
+        write_plugin(site, package, textwrap.dedent(source), **entry_points)
+        packages.append(package)
+        importlib.invalidate_caches()
+        registry._entries.cache_clear()
+
+    yield install
+    registry._entries.cache_clear()
+    for package in packages:
+        sys.modules.pop(package, None)
+
+
+@pytest.fixture
+def lab(tmp_path, monkeypatch, capsys):
+    """An empty working folder with a small corpus and a small recipe."""
+    from tests.lab import Lab
+
+    monkeypatch.chdir(tmp_path)
+    return Lab(tmp_path, capsys)

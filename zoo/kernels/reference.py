@@ -19,13 +19,18 @@ def attend(x: Operands) -> Tensor:
 def scores(x: Operands) -> Tensor:
     """`[B, T, H, S]`, and minus infinity where the query may not read the key."""
     products = torch.einsum("bthd,bshd->bths", x.q, _per_query_head(x.joined_keys(), x))
+    return (products * x.scale).masked_fill(~mask(x), -torch.inf)
+
+
+def mask(x: Operands) -> Tensor:
+    """`[B, T, H or 1, S]`: true where the query may read the key."""
     keep = visible(x.key_positions(), x.q.size(1))[:, :, None]
-    if x.chosen is not None:
-        block = _block_starts(x, x.block_size)
-        own = block[:, -x.q.size(1) :, None, None].expand(-1, -1, x.q.size(2), -1)
-        kept = torch.cat([own, x.chosen], dim=-1)
-        keep = keep & (kept[..., None] == block[:, None, None, None]).any(dim=-2)
-    return (products * x.scale).masked_fill(~keep, -torch.inf)
+    if x.chosen is None:
+        return keep
+    block = _block_starts(x, x.block_size)
+    own = block[:, -x.q.size(1) :, None, None].expand(-1, -1, x.q.size(2), -1)
+    kept = torch.cat([own, x.chosen], dim=-1)
+    return keep & (kept[..., None] == block[:, None, None, None]).any(dim=-2)
 
 
 def visible(positions: Tensor, queries: int) -> Tensor:

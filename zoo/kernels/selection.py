@@ -63,7 +63,7 @@ def _choose(
 ) -> Choice:
     timed = auto and any(call.device.type in _TRIED_ON for call in calls)
     passed_over: dict[str, str] = {}
-    able = []
+    able: list[str] = []
     for name in names:
         if auto and not timed and name != "torch":
             passed_over[name] = "it needs a GPU"

@@ -100,5 +100,5 @@ def _both_passes(name: str, x: Operands, routing: Routing | None, d_out: Tensor)
         for key, tensor in tensors.items()
         if tensor is not None
     }
-    out = run(name, Operands(**x._asdict() | leaves), routing)
+    out = run(name, Operands._make((x._asdict() | leaves).values()), routing)
     return [out.detach(), *torch.autograd.grad(out, list(leaves.values()), d_out)]

@@ -1,0 +1,95 @@
+"""The GPU's rules, on a CPU that is told to follow them, with stand-ins for the GPU's back ends."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from zoo.errors import ZooError
+from zoo.kernels import Call, attention, backends, choose, selection, torch_backend, trials
+
+CALL = Call(torch.device("cpu"), torch.float32, 4, 2, 16, 0, 16)
+
+
+@pytest.fixture
+def as_on_a_gpu(monkeypatch, tmp_path):
+    """Gives the stand-ins for triton and xformers, which start out correct."""
+    real = backends.backend
+    fakes = {name: SimpleNamespace(**vars(torch_backend)) for name in ("triton", "xformers")}
+    for module in (backends, selection, trials):
+        monkeypatch.setattr(module, "backend", lambda name: fakes.get(name) or real(name))
+    monkeypatch.setattr(selection, "_TRIED_ON", {"cpu"})
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    selection._choose.cache_clear()
+    yield SimpleNamespace(**fakes)
+    selection._choose.cache_clear()
+
+
+def wrong_gradient(x):
+    return torch_backend.attend(x._replace(k=x.k * 1.01 - x.k.detach() * 0.01))
+
+
+def test_auto_is_torch_on_a_cpu():
+    choice = choose("auto", [CALL])
+    assert (choice.name, set(choice.passed_over)) == ("torch", {"triton", "xformers"})
+
+
+def test_a_single_name_is_never_replaced():
+    with pytest.raises(ZooError, match=r"xformers cannot, as it .*GPU"):
+        choose("xformers", [CALL])
+    assert choose(["xformers", "reference", "torch"], [CALL]).name == "reference"
+
+
+def test_a_list_takes_the_first_that_passes_its_check(as_on_a_gpu):
+    as_on_a_gpu.triton.attend = wrong_gradient
+    with torch.inference_mode(), torch.autocast("cpu"):  # as a first call might be
+        choice = choose(["triton", "xformers"], [CALL])
+    assert choice.name == "xformers"
+    assert "gradient of k is off" in choice.passed_over["triton"]
+    with pytest.raises(ZooError, match="gradient of k is off"):
+        choose("triton", [CALL])
+
+
+def test_auto_takes_the_fastest_that_passes_and_remembers_it(as_on_a_gpu, monkeypatch):
+    as_on_a_gpu.triton.decline = lambda call: 1 / 0
+    monkeypatch.setattr(trials, "seconds", lambda name, *_: {"xformers": 1.0, "torch": 1.5}[name])
+    choice = choose("auto", [CALL])
+    assert choice.name == "xformers"
+    assert choice.passed_over == {
+        "triton": "it raised ZeroDivisionError: division by zero",
+        "torch": "it takes 1.50× as long",
+    }
+    selection._choose.cache_clear()  # as in a new process
+    monkeypatch.setattr(trials, "seconds", None)
+    monkeypatch.setattr(trials, "check", None)
+    assert choose("auto", [CALL]) == choice
+
+
+def test_the_verdict_is_reached_outside_the_compiled_graph(as_on_a_gpu, monkeypatch):
+    checked = []
+    monkeypatch.setattr(trials, "check", lambda *trial: checked.append(trial))
+    monkeypatch.setattr(backends, "backend", lambda name: torch_backend)
+    q, k, v = trials.sample(CALL, 1, 8)[:3]
+    compiled = torch.compile(attention, fullgraph=True, dynamic=True, backend="eager")
+    got = compiled(q, k, v, scale=0.5, kernel="torch")
+    assert checked == [("torch", CALL)]
+    torch.testing.assert_close(got, attention(q, k, v, scale=0.5, kernel="reference"))
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"q": torch.zeros(8, 4, 16)}, r"\[batch, time, heads, width\]"),
+        ({"q": torch.zeros(1, 9, 4, 16)}, "do not fit"),
+        ({"q": torch.zeros(1, 8, 4, 12)}, "12 wide, but keys are 16"),
+        ({"v": torch.zeros(1, 8, 2, 16).half()}, "same dtype"),
+        ({"k_shared": torch.zeros(1, 8, 4)}, "k_shared must be"),
+        ({"positions": torch.zeros(8)}, "positions must be"),
+        ({"kernel": "trition"}, "Did you mean 'triton'"),
+        ({"kernel": []}, "empty list"),
+    ],
+)
+def test_bad_calls_are_refused(change, message):
+    q, k, v = trials.sample(CALL, 1, 8)[:3]
+    with pytest.raises(ZooError, match=message):
+        attention(**{"q": q, "k": k, "v": v, "scale": 1.0} | change)

@@ -1,0 +1,50 @@
+"""Grouped-Tied Attention, arXiv 2505.21487.
+
+Each of `g` value heads also serves as most of its key. The rest, of width `r`, is one rotary vector
+for all heads:
+
+    v = Wkv x      k = [first h - r columns of v | rope(Wr x)]      q = Wq x, RoPE on its last r
+
+Cache: gh + r.
+"""
+
+import torch
+from torch import Tensor
+
+from zoo.attention.context import Context, State
+from zoo.attention.contract import Attention, Site, linear, split_heads
+from zoo.attention.sizes import key_heads, rotary_width
+from zoo.errors import ZooError
+
+
+class GTA(Attention):
+    """Grouped-Tied Attention.
+
+    Args:
+        kv_heads: Tied heads. Default: the largest divisor of n_heads up to n_heads / 4.
+        rope_dim: Width of the shared rotary part of the key. Default: head_dim / 2.
+    """
+
+    paper = "arXiv 2505.21487"
+
+    def __init__(
+        self, site: Site, kv_heads: int | None = None, rope_dim: int | None = None
+    ) -> None:
+        d, h = site.d_model, site.head_dim
+        g, r = key_heads(site, kv_heads), rotary_width(site, rope_dim)
+        if r >= h:
+            raise ZooError(f"attention_args.rope_dim ({r}) must be less than head_dim ({h}).")
+        super().__init__(site, qk_dim=h, v_dim=h, rope_dim=r)
+        self.head_dim, self.tied = h, h - r
+        self.q = linear(d, site.n_heads * h)
+        self.kv = linear(d, g * h)
+        self.k_rope = linear(d, r)
+
+    def project(self, x: Tensor, ctx: Context) -> tuple[Tensor, State]:
+        plain, rotary = split_heads(self.q(x), self.head_dim).split([self.tied, self.rope_dim], -1)
+        v, k_rope = split_heads(self.kv(x), self.head_dim), self.k_rope(x)[:, :, None]
+        return torch.cat([plain, ctx.rope(rotary)], -1), {"v": v, "k_rope": ctx.rope(k_rope)}
+
+    def mix(self, q: Tensor, state: State, ctx: Context) -> Tensor:
+        v = state["v"]
+        return ctx.attend(q, v[..., : self.tied], v, k_shared=state["k_rope"], scale=self.scale)

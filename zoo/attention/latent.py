@@ -1,0 +1,119 @@
+"""Multi-head Latent, Grouped Latent and Multi-Head Low-Rank Attention.
+
+arXiv 2405.04434, 2505.21487 and 2603.02188. They differ in two integers, `n` latents and `b`
+branches. With a latent width `c` and a rotary width `r`:
+
+    q = Wq₂ (norm(Wq₁ x) · √(d / q_rank)), each head [h plain | r rotary]
+    [z | k_rope] = Wkv x, where z is n latents, each normed and multiplied by √(d / (c/n))
+
+There are bH virtual heads. Virtual head j has the query of head j mod H, expands latent
+j div (bH/n) to its own [k | v], and takes its own softmax:
+
+    head = Σ over its b branches of attend(q, [k | rope(k_rope)], v) / √b
+
+Cache: c + r.
+"""
+
+import math
+from typing import ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from zoo.attention.context import Context, State
+from zoo.attention.contract import Attention, Site, linear, split_heads
+from zoo.attention.norm import RMSNorm
+from zoo.attention.sizes import multiple_of_8, option, rotary_width
+from zoo.errors import ZooError
+
+
+class MLA(Attention):
+    """Multi-head Latent Attention.
+
+    Args:
+        kv_rank: Width of all the cached latents together. Default: 4 * head_dim.
+        q_rank: Rank of the query projection. Default: d_model / 2, or / 3 with several latents.
+        rope_dim: Width of the shared rotary key. Default: head_dim / 2.
+        scale_latents: Scale the normed latents up to the variance that d_model inputs would give.
+    """
+
+    paper = "arXiv 2405.04434"
+    latents: ClassVar[int] = 1
+    branches: ClassVar[int] = 1
+
+    def __init__(
+        self,
+        site: Site,
+        kv_rank: int | None = None,
+        q_rank: int | None = None,
+        rope_dim: int | None = None,
+        scale_latents: bool = True,
+    ) -> None:
+        d, heads, h, n, b = site.d_model, site.n_heads, site.head_dim, self.latents, self.branches
+        c, r = option("kv_rank", kv_rank, 4 * h), rotary_width(site, rope_dim)
+        q_rank = option("q_rank", q_rank, multiple_of_8(d / 2 if n == 1 else d / 3))
+        if c % n:
+            raise ZooError(f"attention_args.kv_rank ({c}) must be a multiple of the {n} latents.")
+        if b * heads % n:
+            raise ZooError(f"n_heads ({heads}) must be a multiple of {n // b} for this variant.")
+        super().__init__(site, qk_dim=h + r, v_dim=h, rope_dim=r)
+        self.head_dim, self.kv_rank = h, c
+        self.q_gain = math.sqrt(d / q_rank) if scale_latents else 1.0
+        self.kv_gain = math.sqrt(d / (c / n)) if scale_latents else 1.0
+        self.q_down = linear(d, q_rank)
+        self.q_norm = RMSNorm(q_rank)
+        self.q_up = linear(q_rank, heads * (h + r))
+        self.kv_down = linear(d, c + r)
+        self.kv_norm = RMSNorm(c, groups=n)
+        self.kv_up = nn.Parameter(0.02 * torch.randn(n, b * heads // n * 2 * h, c // n))
+
+    def project(self, x: Tensor, ctx: Context) -> tuple[Tensor, State]:
+        z, k_rope = self.kv_down(x).split([self.kv_rank, self.rope_dim], -1)
+        z = (self.kv_norm(z) * self.kv_gain).unflatten(-1, (self.latents, -1))
+        return self.queries(x, ctx), {"z": z, "k_rope": ctx.rope(k_rope[:, :, None])}
+
+    def queries(self, x: Tensor, ctx: Context) -> Tensor:
+        q = self.q_up(self.q_norm(self.q_down(x)) * self.q_gain)
+        widths = [self.head_dim, self.rope_dim]
+        plain, rotary = split_heads(q, sum(widths)).split(widths, -1)
+        return torch.cat([plain, ctx.rope(rotary)], -1)
+
+    def expand(self, z: Tensor, ctx: Context) -> Tensor:
+        """Every virtual head's [k | v], side by side."""
+        return torch.einsum("btnc,noc->btno", z, self.kv_up).flatten(2)
+
+    def mix(self, q: Tensor, state: State, ctx: Context) -> Tensor:
+        k, v = split_heads(self.expand(state["z"], ctx), 2 * self.head_dim).chunk(2, -1)
+        if self.branches == 1:
+            return ctx.attend(q, k, v, k_shared=state["k_rope"], scale=self.scale)
+        q = q.repeat(1, 1, self.branches, 1)
+        heads = ctx.attend(q, k, v, k_shared=state["k_rope"], scale=self.scale)
+        return heads.unflatten(2, (self.branches, -1)).sum(2) / math.sqrt(self.branches)
+
+
+class GLA2(MLA):
+    """Grouped Latent Attention with two latents."""
+
+    paper = "arXiv 2505.21487"
+    latents = 2
+
+
+class GLA4(MLA):
+    """Grouped Latent Attention with four latents."""
+
+    paper = "arXiv 2505.21487"
+    latents = 4
+
+
+class MLRA2(MLA):
+    """Multi-Head Low-Rank Attention with two branches."""
+
+    paper = "arXiv 2603.02188"
+    latents, branches = 4, 2
+
+
+class MLRA4(MLA):
+    """Multi-Head Low-Rank Attention with four branches."""
+
+    paper = "arXiv 2603.02188"
+    latents, branches = 4, 4

@@ -1,0 +1,44 @@
+"""Multi-matrix Factorization Attention, arXiv 2412.19255.
+
+One wide key and value, of width `w`, serve all heads, and the queries are low-rank:
+
+    attend(rope(Wq₂ norm(Wq₁ x)), rope(Wk x), Wv x)
+
+Cache: 2w.
+"""
+
+from torch import Tensor
+
+from zoo.attention.context import Context, State
+from zoo.attention.contract import Attention, Site, linear, split_heads
+from zoo.attention.norm import RMSNorm
+from zoo.attention.rope import require_even
+from zoo.attention.sizes import multiple_of_8, option
+
+
+class MFA(Attention):
+    """Multi-matrix Factorization Attention.
+
+    Args:
+        width: Width of each head. Default: 2 * head_dim.
+        q_rank: Rank of the query projection. Default: 2 * d_model / 3.
+    """
+
+    paper = "arXiv 2412.19255"
+
+    def __init__(self, site: Site, width: int | None = None, q_rank: int | None = None) -> None:
+        d, w = site.d_model, option("width", width, 2 * site.head_dim)
+        q_rank = option("q_rank", q_rank, multiple_of_8(2 * d / 3))
+        require_even("attention_args.width", w)
+        super().__init__(site, qk_dim=w, v_dim=w)
+        self.width = w
+        self.q_down = linear(d, q_rank)
+        self.q_norm = RMSNorm(q_rank)
+        self.q_up = linear(q_rank, site.n_heads * w)
+        self.k = linear(d, w)
+        self.v = linear(d, w)
+
+    def project(self, x: Tensor, ctx: Context) -> tuple[Tensor, State]:
+        q = self.q_up(self.q_norm(self.q_down(x)))
+        q, k, v = (split_heads(t, self.width) for t in (q, self.k(x), self.v(x)))
+        return ctx.rope(q), {"k": ctx.rope(k), "v": v}

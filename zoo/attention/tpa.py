@@ -1,0 +1,68 @@
+"""Tensor Product Attention, arXiv 2501.06425.
+
+Each of q, k and v is a product of two factors of rank `R`, which both depend on the token:
+
+    A = Wa x as [H, R]      B = Wb x as [R, h]      heads = A B / R
+
+RoPE rotates `B` for q and k. Cache: the factors of k and v, 2R(H + h).
+"""
+
+import math
+
+from torch import Tensor, nn
+
+from zoo.attention.context import Context, State
+from zoo.attention.contract import Attention, Site, linear, split_heads
+from zoo.attention.rope import require_even
+from zoo.errors import require_positive
+
+
+class TPA(Attention):
+    """Tensor Product Attention.
+
+    Args:
+        q_rank: Rank of the queries.
+        kv_rank: Rank of the keys, and of the values.
+    """
+
+    paper = "arXiv 2501.06425"
+
+    def __init__(self, site: Site, q_rank: int = 6, kv_rank: int = 2) -> None:
+        require_positive(**{"attention_args.q_rank": q_rank, "attention_args.kv_rank": kv_rank})
+        require_even("head_dim", site.head_dim)
+        super().__init__(site, qk_dim=site.head_dim, v_dim=site.head_dim)
+        self.q = Factors(site, q_rank)
+        self.k = Factors(site, kv_rank)
+        self.v = Factors(site, kv_rank)
+
+    def init_weights(self) -> None:
+        d, heads, h = self.site.d_model, self.site.n_heads, self.site.head_dim
+        for factors in (self.q, self.k, self.v):
+            a_bound = math.sqrt(6 / (factors.rank * (heads + d)))
+            b_bound = math.sqrt(6 / (h * (factors.rank + d)))
+            nn.init.uniform_(factors.a.weight, -a_bound, a_bound)
+            nn.init.uniform_(factors.b.weight, -b_bound, b_bound)
+
+    def project(self, x: Tensor, ctx: Context) -> tuple[Tensor, State]:
+        (q_a, q_b), (k_a, k_b), (v_a, v_b) = self.q(x), self.k(x), self.v(x)
+        state = {"k_a": k_a, "k_b": ctx.rope(k_b), "v_a": v_a, "v_b": v_b}
+        return product(q_a, ctx.rope(q_b)), state
+
+    def mix(self, q: Tensor, state: State, ctx: Context) -> Tensor:
+        k, v = product(state["k_a"], state["k_b"]), product(state["v_a"], state["v_b"])
+        return ctx.attend(q, k, v, scale=self.scale)
+
+
+class Factors(nn.Module):
+    def __init__(self, site: Site, rank: int) -> None:
+        super().__init__()
+        self.rank, self.head_dim = rank, site.head_dim
+        self.a = linear(site.d_model, site.n_heads * rank)
+        self.b = linear(site.d_model, rank * site.head_dim)
+
+    def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        return split_heads(self.a(x), self.rank), split_heads(self.b(x), self.head_dim)
+
+
+def product(a: Tensor, b: Tensor) -> Tensor:
+    return (a / a.size(-1)) @ b
