@@ -1,0 +1,85 @@
+import pytest
+import torch
+import torch.nn.functional as F
+
+from tests.helpers import every_variant, random_model, random_tokens
+from zoo.model import Architecture, Transformer, loss
+
+SMALL = {"d_model": 64, "n_layers": 2, "n_heads": 8, "ffn_dim": 96}
+
+
+@every_variant
+def test_weights_outside_attention_do_not_depend_on_the_variant(name):
+    ours, mha = (Transformer(Architecture(n, **SMALL), seed=3).state_dict() for n in (name, "mha"))
+    shared = [key for key in mha if ".attention." not in key]
+    assert all(torch.equal(ours[key], mha[key]) for key in shared)
+    other_seed = Transformer(Architecture(name, **SMALL), seed=4).state_dict()
+    assert not torch.equal(ours["embedding.weight"], other_seed["embedding.weight"])
+
+
+def test_the_initial_weights():
+    before = torch.get_rng_state()
+    block = Transformer(Architecture("tpa", d_model=256)).blocks[0]
+    assert torch.equal(torch.get_rng_state(), before)
+    assert block.ffn.up.weight.std().item() == pytest.approx(0.02, rel=0.02)
+    assert not block.ffn.output.weight.any()
+    assert not block.attention.output.weight.any()
+    assert block.attention.q.a.weight.max().item() == pytest.approx(
+        (6 / (6 * 264)) ** 0.5, rel=0.01
+    )
+    assert block.attention.k.b.weight.max().item() == pytest.approx(
+        (6 / (32 * 258)) ** 0.5, rel=0.01
+    )
+    ablation = Transformer(Architecture(d_model=256, zero_init=False)).blocks[0]
+    assert ablation.attention.output.weight.std().item() == pytest.approx(0.02, rel=0.02)
+
+
+def test_recomputation_keeps_the_gradients_of_shared_state():
+    tokens, grads = random_tokens(2, 12), []
+    for recompute in (False, True):
+        model = random_model("eg_mla", n_layers=4, attention_args={"layer_group": 3})
+        model.recompute = recompute
+        model(tokens, targets=tokens)[0].backward()
+        grads.append([weight.grad for weight in model.parameters()])
+    torch.testing.assert_close(*grads)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "tolerance"), [(None, 1e-5), (torch.bfloat16, 0.05), (torch.float16, 0.01)]
+)
+def test_the_sliced_loss_is_cross_entropy(monkeypatch, dtype, tolerance):
+    monkeypatch.setitem(loss._LOGITS_AT_ONCE, "cpu", 1)
+    torch.manual_seed(0)
+    hidden, weight = (
+        torch.randn(3, 101, 16).requires_grad_(),
+        (torch.randn(50, 16) / 4).requires_grad_(),
+    )
+    targets = random_tokens(3, 101)
+    targets[1, 40:] = -100
+    want = F.cross_entropy((hidden @ weight.T).transpose(1, 2), targets, reduction="none")
+    with torch.autocast("cpu", dtype or torch.bfloat16, enabled=dtype is not None):
+        total, each = loss.head_loss(hidden, weight, targets)
+    torch.testing.assert_close(each, want, atol=tolerance, rtol=0)
+    grads = (torch.autograd.grad(value / 7, [hidden, weight]) for value in (total, want.sum()))
+    torch.testing.assert_close(*grads, atol=tolerance, rtol=0)
+
+
+@every_variant
+def test_blocks_compile_whole_and_once_for_any_document_layout(name):
+    torch.compiler.reset()
+    routing = {"block_size": 4, "top_k": 2, "full_layers": [-1]}
+    model, graphs = random_model(name, n_layers=4, routing=routing, output_gate=True), []
+    tokens = random_tokens(2, 16)
+    layouts = [torch.stack([torch.arange(16) % (n + 1), torch.arange(16) % 7]) for n in range(20)]
+    want = model(tokens, layouts[-1])
+
+    def counting(graph, inputs):
+        graphs.append(graph)
+        return graph
+
+    for block in model.blocks:
+        block.compile(fullgraph=True, backend=counting)
+    for positions in layouts:
+        got = model(tokens, positions)
+    assert len(graphs) == 2  # a routed block and a full one
+    torch.testing.assert_close(got, want)

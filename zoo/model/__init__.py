@@ -1,0 +1,6 @@
+"""The transformer that every variant shares. It knows the contract, and never a variant."""
+
+from zoo.model.architecture import Architecture, RoutingPolicy
+from zoo.model.transformer import Transformer
+
+__all__ = ["Architecture", "RoutingPolicy", "Transformer"]

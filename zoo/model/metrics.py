@@ -1,0 +1,37 @@
+"""Language-modelling metrics, weighted by token however batches and ranks divide the text."""
+
+import math
+
+import torch
+from torch import Tensor
+from torchmetrics import Metric
+
+
+class TokenLoss(Metric):
+    """Loss, perplexity, bits per byte, and loss at each position of the sequence."""
+
+    full_state_update = False
+    nats: Tensor
+    tokens: Tensor
+    text_bytes: Tensor
+
+    def __init__(self, seq_len: int) -> None:
+        super().__init__(compute_with_cache=False)
+        for name, shape in {"nats": [seq_len], "tokens": [seq_len], "text_bytes": []}.items():
+            self.add_state(name, torch.zeros(shape, dtype=torch.float64), dist_reduce_fx="sum")
+
+    def update(self, losses: Tensor, targets: Tensor, target_bytes: Tensor | None = None) -> None:
+        self.nats += losses.sum(dim=0, dtype=torch.float64)
+        self.tokens += (targets >= 0).sum(dim=0)
+        if target_bytes is not None:
+            self.text_bytes += target_bytes.sum()
+
+    def compute(self) -> dict[str, Tensor]:
+        loss = self.nats.sum() / self.tokens.sum()
+        return {
+            "loss": loss,
+            "perplexity": loss.exp(),
+            "bits_per_byte": self.nats.sum() / math.log(2) / self.text_bytes,
+            "nats_by_position": self.nats.clone(),
+            "tokens_by_position": self.tokens.clone(),
+        }
