@@ -1,5 +1,6 @@
 """The one datamodule. Its arguments are a recipe's `data:` section."""
 
+import signal
 from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
@@ -150,6 +151,7 @@ class TextData(LightningDataModule):
             batch_size=None,
             sampler=order,
             num_workers=self.num_workers,
+            worker_init_fn=_leave_signals_to_the_trainer,
             pin_memory=bool(self.trainer and self.trainer.strategy.root_device.type == "cuda"),
             generator=torch.Generator(),  # or each iteration would draw from the global one
         )
@@ -185,3 +187,9 @@ class TextData(LightningDataModule):
                 f"data.path: {sources} leaves the {role} set empty. "
                 f"Raise data.{role}_share, or give data.{role}."
             )
+
+
+def _leave_signals_to_the_trainer(worker: int) -> None:
+    """Ctrl-C and schedulers signal the workers too, whose death would end the run unsaved."""
+    for signum in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
+        signal.signal(signum, signal.SIG_IGN)

@@ -1,0 +1,34 @@
+PYTHON ?= python3
+BIN := .venv/bin
+DEMO := logs/demo-$(shell date +%Y%m%d-%H%M%S)
+
+.PHONY: demo test format
+
+demo: .venv/installed
+	@for variant in gqa mla moba; do \
+		$(BIN)/zoo fit --config quickstart --config $$variant --name $(notdir $(DEMO))/$$variant || exit; \
+		echo; \
+	done
+	@$(BIN)/zoo compare $(DEMO)
+	@printf '\nSee the curves with:\n  $(BIN)/tensorboard --logdir $(DEMO)\n'
+
+test: .venv/installed-dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/lint-imports
+	$(BIN)/mypy
+	$(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal
+
+format: .venv/installed-dev
+	$(BIN)/ruff check --fix
+	$(BIN)/ruff format
+
+# The xformers extra installs nothing outside Linux.
+.venv/installed: pyproject.toml constraints.txt
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install -c constraints.txt -e '.[xformers]'
+	touch $@
+
+.venv/installed-dev: .venv/installed
+	$(BIN)/pip install -c constraints.txt -e '.[xformers,dev]'
+	touch $@

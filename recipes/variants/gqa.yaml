@@ -1,0 +1,4 @@
+# Grouped-Query Attention: one key and value for every four heads.
+model:
+  attention: gqa
+  routing: null

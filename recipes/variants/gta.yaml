@@ -1,0 +1,4 @@
+# Grouped-Tied Attention: values double as half of the keys.
+model:
+  attention: gta
+  routing: null

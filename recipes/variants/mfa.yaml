@@ -1,0 +1,4 @@
+# Multi-matrix Factorization Attention: wide heads on one key and value.
+model:
+  attention: mfa
+  routing: null

@@ -1,0 +1,4 @@
+# Multi-Head Attention: the baseline, with the largest cache.
+model:
+  attention: mha
+  routing: null

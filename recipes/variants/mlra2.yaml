@@ -1,0 +1,4 @@
+# Multi-Head Low-Rank Attention with two branches.
+model:
+  attention: mlra2
+  routing: null

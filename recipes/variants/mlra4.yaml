@@ -1,0 +1,4 @@
+# Multi-Head Low-Rank Attention with four branches.
+model:
+  attention: mlra4
+  routing: null

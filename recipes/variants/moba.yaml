@@ -1,0 +1,6 @@
+# Mixture of Block Attention: MHA that reads three blocks, each a sixteenth of the length.
+model:
+  attention: moba
+  routing:
+    block_size: null
+    top_k: 3

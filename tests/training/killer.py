@@ -1,0 +1,39 @@
+"""Start a `zoo fit` over and over, killing it at a random moment of its training each time.
+
+Forking spares each attempt the imports. Prints how many kills struck, and how many in a save.
+"""
+
+import os
+import random
+import signal
+import sys
+import time
+from pathlib import Path
+
+import torch._dynamo  # noqa: F401
+
+from zoo.cli import main
+from zoo.training import launch
+from zoo.training.checkpoints import Checkpoint
+
+kills, args, last = int(sys.argv[1]), sys.argv[2:], Path("checkpoints/killed/version_0/last.ckpt")
+launch.parse("fit", args)
+chance, struck, in_a_save = random.Random(0), 0, 0
+for _ in range(kills):
+    before = last.stat().st_mtime_ns if last.exists() else 0
+    if not (child := os.fork()):
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+        main(["fit", *args])
+        os._exit(0)
+    deadline = time.monotonic() + (chance.uniform(0, 0.5) if chance.random() < 0.2 else 5)
+    while (
+        time.monotonic() < deadline and (last.stat().st_mtime_ns if last.exists() else 0) == before
+    ):
+        time.sleep(0.001)
+    time.sleep(chance.uniform(0, 0.05))
+    os.kill(child, signal.SIGKILL)
+    struck += os.WIFSIGNALED(os.waitpid(child, 0)[1])
+    in_a_save += any(last.parent.glob("*.partial"))
+    if last.exists():
+        assert dict(Checkpoint(last).tensors("optimizer"))
+print(struck, in_a_save)

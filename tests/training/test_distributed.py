@@ -1,0 +1,128 @@
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import torch
+
+import zoo
+from tests.helpers import python
+from zoo import attention
+from zoo.training.checkpoints import Checkpoint
+
+TWO = "--trainer.devices=2"
+
+
+def free_port():
+    with socket.socket() as listener:
+        listener.bind(("127.0.0.1", 0))
+        return listener.getsockname()[1]
+
+
+def torchrun(*options):
+    return ["-m", "torch.distributed.run", "--master-addr=127.0.0.1", *options]
+
+
+def on_two_ranks(commands):
+    script = Path(__file__).with_name("ranks.py")
+    launch = torchrun("--nproc-per-node=2", f"--master-port={free_port()}")
+    python(*launch, script, json.dumps(commands), timeout=400)
+
+
+def fit(name, *args):
+    return ["fit", "--config=small.yaml", f"--name={name}", *args]
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp2"])
+def test_two_processes_train_as_one_does(lab, strategy):
+    """With clipping, accumulation, and five validation sequences or one."""
+    short = (
+        "--trainer.max_steps=4",
+        "--trainer.val_check_interval=2",
+        "--trainer.gradient_clip_val=0.5",
+    )
+    cases = {name: [f"--config={name}", *short] for name in attention.names()}
+    cases["eg_mla"] += [
+        "--model.n_layers=3",
+        "--model.attention_args.layer_group=2",
+        "--model.recompute=true",
+    ]
+    cases["mla"] += ["--data.micro_batch_size=2"]
+    cases["mlra4"] += ["--config=muon"]
+    cases["gqa"] += ["--data.eval_tokens=64"]
+    on_two_ranks(
+        [fit(f"two/{n}", *args, TWO, f"--trainer.strategy={strategy}") for n, args in cases.items()]
+    )
+    for name, args in cases.items():
+        lab.zoo(*fit(f"one/{name}", *args))
+        assert lab.record(f"two/{name}")["devices"] == 2
+        lab.assert_same_run(f"one/{name}", f"two/{name}", tolerance=2e-5)
+
+
+def test_a_run_resumes_on_another_number_of_devices(lab):
+    saving, sharded = "--checkpoint.every_steps=5", [TWO, "--trainer.strategy=fsdp2"]
+    lab.fit("one", saving)
+    middle = str(lab.checkpoint("one", stem="step-5"))
+    on_two_ranks(
+        [
+            ["fit", "--ckpt_path", middle, "--name=to-sharded", *sharded],
+            ["fit", "--ckpt_path", middle, "--name=to-ddp", TWO],
+            fit("sharded", saving, *sharded),
+            ["fit", "--ckpt_path", str(lab.checkpoint("sharded", stem="step-5")), "--name=again"],
+            ["validate", "--ckpt_path", str(lab.checkpoint("sharded"))],
+        ]
+    )
+    one = "--trainer.devices=1", "--trainer.strategy=auto"
+    lab.zoo("fit", "--ckpt_path", lab.checkpoint("sharded", stem="step-5"), "--name=to-one", *one)
+    want = zoo.load(lab.checkpoint("one")).state_dict()
+    for name in ("to-sharded", "to-ddp", "to-one"):
+        torch.testing.assert_close(
+            zoo.load(lab.checkpoint(name)).state_dict(), want, atol=1e-3, rtol=0
+        )
+        got, unbroken = (torch.tensor(lab.curve(n, "train/loss")[-3:]) for n in (name, "one"))
+        torch.testing.assert_close(got, unbroken, atol=2e-5, rtol=0)
+    again, unbroken = (zoo.load(lab.checkpoint(name)).state_dict() for name in ("again", "sharded"))
+    torch.testing.assert_close(again, unbroken, atol=0, rtol=0)
+
+    folder = lab.checkpoint("sharded").parent
+    assert len(list(folder.glob("last.*.shards"))) == 1
+    (folder / "last.ckpt").rename("alone.ckpt")
+    with pytest.raises(zoo.ZooError, match="needs the folder"):
+        zoo.load("alone.ckpt")
+
+
+def test_two_nodes(lab):
+    launch = "--nnodes=2", "--nproc-per-node=1", f"--master-port={free_port()}"
+    command = "-m", "zoo", *fit("two", "--trainer.num_nodes=2", "--trainer.devices=1")
+    nodes = [
+        subprocess.Popen([sys.executable, *torchrun(*launch, f"--node-rank={n}"), *command])
+        for n in (0, 1)
+    ]
+    assert [node.wait(200) for node in nodes] == [0, 0]
+    lab.fit("one")
+    lab.assert_same_run("one", "two", tolerance=2e-5)
+
+
+def test_signalling_one_rank_saves_and_stops_all(lab):
+    endless = fit("run", TWO, "--trainer.max_steps=1000000", "--data.num_workers=1")
+    job = subprocess.Popen(
+        [sys.executable, "-m", "zoo", *endless],
+        stdout=subprocess.PIPE,
+        text=True,
+        start_new_session=True,
+    )
+    try:
+        while job.poll() is None and not lab.curve("run", "train/loss"):
+            time.sleep(0.1)
+        job.send_signal(signal.SIGTERM)
+        printed = job.communicate(timeout=100)[0]
+    finally:
+        if job.poll() is None:
+            os.killpg(job.pid, signal.SIGKILL)
+    assert job.returncode == 128 + signal.SIGTERM
+    assert f"after step {Checkpoint(lab.checkpoint('run')).step}. Resume with" in printed

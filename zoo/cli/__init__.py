@@ -1,0 +1,52 @@
+"""The `zoo` command. Each subcommand is a module with a `main(command, args)`, imported on use."""
+
+import logging
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+from zoo.errors import ZooError, suggest
+
+COMMANDS = {
+    "fit": ("train", "Train a model from a recipe, or resume one"),
+    "validate": ("train", "Score a checkpoint on the validation text"),
+    "test": ("train", "Score a checkpoint on the test text"),
+    "prepare": ("prepare", "Tokenise a corpus ahead of time"),
+    "list": ("listing", "Describe the variants, kernels and recipes"),
+    "compare": ("compare", "Report on runs"),
+}
+
+
+def main(args: Sequence[str] | None = None) -> None:
+    command, *rest = (sys.argv[1:] if args is None else args) or ["--help"]
+    try:
+        if command in ("-h", "--help"):
+            print(_usage())
+        elif command == "--version":
+            print(import_module("importlib.metadata").version("attention-zoo"))
+        elif command in COMMANDS:
+            _show_notes()
+            import_module(f"zoo.cli.{COMMANDS[command][0]}").main(command, rest)
+        else:
+            raise ZooError(f"'{command}' is not a command. {suggest(command, COMMANDS)}")
+    except ZooError as error:
+        print(f"error: {error}", file=sys.stderr)
+        raise SystemExit(2) from None
+    except KeyboardInterrupt:
+        raise SystemExit(130) from None
+
+
+def _show_notes() -> None:
+    notes = logging.getLogger("zoo")
+    notes.setLevel(logging.INFO)
+    notes.handlers = [logging.StreamHandler()]
+
+
+def _usage() -> str:
+    commands = "\n".join(f"  {name:<9} {job}" for name, (_, job) in COMMANDS.items())
+    return (
+        "usage: zoo COMMAND [options]\n\n"
+        "Find out whether an attention design is better, and at what cost.\n\n"
+        f"{commands}\n\n"
+        "Start with `zoo fit --config quickstart`. Every command takes --help."
+    )

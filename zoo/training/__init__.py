@@ -1,0 +1,1 @@
+"""Recipes, run folders, checkpoints and logging around Lightning's Trainer."""

@@ -1,0 +1,135 @@
+"""Find and read recipes, and lay them over one another."""
+
+import copy
+import io
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from zoo.errors import ZooError, suggest
+
+Recipe = dict[str, Any]
+
+MAX_BYTES = 2**20
+MAX_NODES = 10_000  # after aliases are expanded
+MAX_DEPTH = 32
+SECTIONS = "model", "data", "optimizer", "checkpoint", "trainer"
+_OPTIONAL = "model.routing", "model.rope_scaling"  # null turns these off
+SUBSECTIONS = "model.attention_args", *_OPTIONAL
+MERGED_BY_KEY = *SECTIONS, *SUBSECTIONS
+
+
+def bundled(*kinds: str) -> dict[str, Path]:
+    """The recipes that ship with the zoo, by name, from the folders of the given kinds."""
+    package = Path(__file__).parents[1]
+    folder = package / "recipes" if (package / "recipes").is_dir() else package.parent / "recipes"
+    kinds = kinds or (".", "sizes", "variants", "options")
+    return {file.stem: file for kind in kinds for file in sorted((folder / kind).glob("*.yaml"))}
+
+
+def headline(path: Path) -> str:
+    """The comment on a bundled file's first line."""
+    return path.read_text(encoding="utf-8").partition("\n")[0].removeprefix("# ")
+
+
+def locate(name: str, known: Mapping[str, Path], beside: Path = Path()) -> Path:
+    """A file, or else a bundled recipe of that name."""
+    path = beside / Path(name).expanduser()
+    if path.exists() and not path.is_dir():
+        return path
+    if name in known:
+        return known[name]
+    raise ZooError(f"'{name}' is neither a file nor a bundled name. {suggest(path.stem, known)}")
+
+
+def read(path: Path) -> Recipe:
+    """A YAML mapping, with its interpolations not yet resolved."""
+    with path.open("rb") as file:
+        raw = file.read(MAX_BYTES + 1)
+    if len(raw) > MAX_BYTES:
+        raise ZooError(f"{path} is larger than the 1 MiB that a recipe may be.")
+    try:
+        return _mapping(raw.decode("utf-8-sig"), str(path))
+    except UnicodeDecodeError as error:
+        line = raw.count(b"\n", 0, error.start) + 1
+        raise ZooError(f"{path}, line {line}: not UTF-8. Save it as UTF-8.") from error
+
+
+def parse_value(text: str, source: str) -> Any:
+    """A value typed on the command line, read as it would be in a file."""
+    return _mapping(f"value: {text}", source)["value"]
+
+
+def _mapping(text: str, source: str) -> Recipe:
+    try:
+        depth = 0
+        for event in yaml.parse(text, yaml.SafeLoader):  # the loader would recurse without limit
+            depth += isinstance(event, yaml.CollectionStartEvent)
+            depth -= isinstance(event, yaml.CollectionEndEvent)
+            if depth > MAX_DEPTH:
+                raise ZooError(f"{source} is nested more than {MAX_DEPTH} deep.")
+        config = OmegaConf.load(io.StringIO(text), max_yaml_expanded_nodes=MAX_NODES)
+    except (yaml.YAMLError, OmegaConfBaseException, OSError) as error:
+        mark = getattr(error, "problem_mark", None)
+        place = f"{source}, line {mark.line + 1}" if mark else source
+        problem = getattr(error, "problem", None) or str(error)
+        raise ZooError(f"{place}: {problem.splitlines()[0].partition('. ')[0]}.") from error
+    recipe: Any = OmegaConf.to_container(config)
+    if not isinstance(recipe, dict):
+        raise ZooError(f"{source} must hold settings as `key: value`, not a list.")
+    return recipe
+
+
+def leaves(recipe: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Each setting by its dotted name. Keys may be dotted already."""
+    for key, value in recipe.items():
+        name = f"{prefix}{key}"
+        if name in MERGED_BY_KEY and isinstance(value, dict):
+            if name == "model.routing" and not value:  # on, with its defaults
+                yield name, {}
+            yield from leaves(value, f"{name}.")
+        elif name in _OPTIONAL or name not in MERGED_BY_KEY or value is not None:
+            yield name, value
+
+
+def layer(layers: Iterable[Mapping[str, Any]]) -> Recipe:
+    """Later layers win, key by key. Naming another attention drops the old one's options."""
+    recipe: Recipe = {}
+    for settings in (list(leaves(each)) for each in layers):
+        model = recipe.setdefault("model", {})
+        named = dict(settings).get("model.attention")
+        if named is not None and model.get("attention", named) != named:
+            model.pop("attention_args", None)
+        for name, value in settings:
+            *parents, key = name.split(".")
+            section = recipe
+            for parent in parents:
+                if not isinstance(section.get(parent), dict):
+                    section[parent] = {}
+                section = section[parent]
+            if not (name == "model.routing" and value == {} and section.get(key)):
+                section[key] = copy.deepcopy(value)
+    return recipe
+
+
+def interpolate(recipe: Recipe) -> Recipe:
+    """Resolve `${...}` once all layers are in, so that an override reaches all that refer to it."""
+    try:
+        resolved: Any = OmegaConf.to_container(OmegaConf.create(recipe), resolve=True)
+    except OmegaConfBaseException as error:
+        raise ZooError(f"{error.full_key}: {str(error).splitlines()[0]}.") from error
+    return resolved
+
+
+def literal(value: Any) -> Any:
+    """The same value, protected from `interpolate`."""
+    if isinstance(value, dict):
+        return {key: literal(each) for key, each in value.items()}
+    if isinstance(value, list):
+        return [literal(each) for each in value]
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value

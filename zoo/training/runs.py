@@ -1,0 +1,111 @@
+"""A run's folders and its record.
+
+logs/NAME/version_N/         config.yaml, run.json, metrics.jsonl, TensorBoard's events
+checkpoints/NAME/version_N/  last.ckpt, and any step-N.ckpt
+"""
+
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path, PurePath
+from typing import Any
+
+from filelock import BaseFileLock, FileLock, Timeout
+
+from zoo.errors import ZooError
+from zoo.training.files import atomic
+
+FORMAT = 1
+RECORD, METRICS = "run.json", "metrics.jsonl"
+
+
+@dataclass(frozen=True)
+class Run:
+    root: Path
+    name: str
+    version: int
+
+    def __post_init__(self) -> None:
+        path = PurePath(self.name)
+        if path.anchor or not path.parts or ".." in path.parts or "\0" in self.name:
+            raise ZooError(f"name must be a folder's name, such as my-run, not '{self.name}'.")
+
+    @classmethod
+    def existing(cls, root: Path, name: str) -> list["Run"]:
+        """Every version that has logs or checkpoints, newest first."""
+        first = cls(root, name, 0)
+        folders = [
+            *first.logs.parent.glob("version_*"),
+            *first.checkpoints.parent.glob("version_*"),
+        ]
+        matches = filter(None, (re.fullmatch(r"version_(\d+)", folder.name) for folder in folders))
+        return [cls(root, name, n) for n in sorted({int(m[1]) for m in matches}, reverse=True)]
+
+    @classmethod
+    def create(cls, root: Path, name: str) -> "Run":
+        """The next version. Making its folder is what claims it, so racing jobs never share one."""
+        while True:
+            taken = cls.existing(root, name)
+            run = cls(root, name, taken[0].version + 1 if taken else 0)
+            try:
+                run.logs.mkdir(parents=True)
+            except OSError as error:
+                if run.logs.exists():
+                    continue
+                raise ZooError(
+                    f"trainer.default_root_dir: cannot create {run.logs}: {error.strerror}."
+                ) from error
+            return run
+
+    @property
+    def logs(self) -> Path:
+        return self.root / "logs" / self.name / f"version_{self.version}"
+
+    @property
+    def checkpoints(self) -> Path:
+        return self.root / "checkpoints" / self.name / f"version_{self.version}"
+
+    @property
+    def last(self) -> Path:
+        return self.checkpoints / "last.ckpt"
+
+    def lock(self) -> BaseFileLock:
+        """Keep other processes out until released. The system releases it if this one dies."""
+        lock = FileLock(self.logs / ".lock")
+        try:
+            lock.acquire(blocking=False)
+        except Timeout:
+            raise ZooError(f"Another process is writing the run in {self.logs}.") from None
+        return lock
+
+    def record(self) -> dict[str, Any] | None:
+        return read_record(self.logs) if (self.logs / RECORD).exists() else None
+
+    def write_record(self, record: Mapping[str, Any]) -> None:
+        with atomic(self.logs / RECORD) as file:
+            file.write(json.dumps({"format": FORMAT, **record}, indent=2).encode())
+
+
+def read_record(logs: Path) -> dict[str, Any]:
+    try:
+        record = json.loads((logs / RECORD).read_bytes())
+        newer = record["format"] > FORMAT
+    except (ValueError, KeyError, TypeError) as error:
+        raise ZooError(f"{logs / RECORD} is not a run's record.") from error
+    if newer:
+        raise ZooError(f"{logs / RECORD} is from a newer release. Upgrade attention-zoo.")
+    return record
+
+
+def read_metrics(logs: Path) -> list[dict[str, float]]:
+    """One dict for each time that the run logged, without a last line that a kill cut short."""
+    if not (logs / METRICS).exists():
+        return []
+    whole_lines = (logs / METRICS).read_text().split("\n")[:-1]
+    return json.loads(f"[{','.join(whole_lines)}]")
+
+
+def kernel_names(record: Mapping[str, Any]) -> str:
+    names = dict.fromkeys(choice["name"] for choice in record["kernels"].values())
+    return ", ".join(names) or "its own"
