@@ -4,7 +4,7 @@ from typing import Protocol
 
 from torch import Tensor
 
-from zoo.kernels.call import Call, Operands, Routing
+from zoo.kernels.call import Call, Operands, Routing, Step
 
 KERNELS = {
     "triton": "the zoo's flash attention and MoBA kernels, for NVIDIA GPUs",
@@ -23,6 +23,9 @@ class Backend(Protocol):
 
     def attend(self, x: Operands) -> Tensor:
         """The differentiable `[B, T, H, v_dim]` result."""
+
+    def decode(self, x: Step) -> tuple[Tensor, Tensor]:
+        """`[B, H, v_dim]` and the log-sum-exp `[B, H]`: zeros and minus infinity without keys."""
 
 
 def backend(name: str) -> Backend:

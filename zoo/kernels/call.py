@@ -42,6 +42,8 @@ class Call(NamedTuple):
     v_dim: int
     documents: bool = False
     routing: Routing | None = None
+    decoding: bool = False  # a `Step`, and not `Operands`
+    factored: bool = False  # a `Step` with `k_mix` and `v_mix`; `kv_heads` is then their rank
 
 
 class Operands(NamedTuple):
@@ -77,6 +79,34 @@ class Operands(NamedTuple):
             v=_widen(self.v, v_dim),
             k_shared=None,
         )
+
+
+class Step(NamedTuple):
+    """One query per row, over a cache, without gradients. Keys and values have any strides.
+
+    The query reads the keys in its `window` and in its `chosen` blocks, which never overlap. The
+    rest of the cache is finite, and may be far longer. `k` may be a view of `v`'s first columns.
+    """
+
+    q: Tensor  # [B, H, k_dim + shared_dim]
+    k: Tensor  # [B, S, G, k_dim]
+    v: Tensor  # [B, S, G, v_dim]
+    k_shared: Tensor | None  # [B, S, 1, shared_dim]
+    scale: float
+    window: Tensor | None = None  # [B, 2] int32: a first key and an end, maybe empty; None for all
+    # With `chosen`, the window is given, lies after those blocks and is at most a block long.
+    chosen: Tensor | None = None  # [B, H, any number] int32: each block's first key, or -1
+    block_size: int = 0
+    # With these, and no `k_shared` or `chosen`, a head's key is a mix of all G rows of `k`.
+    k_mix: Tensor | None = None  # [B, S, H, G]
+    v_mix: Tensor | None = None  # [B, S, H, G]
+
+    def call(self) -> Call:
+        shared_dim = 0 if self.k_shared is None else self.k_shared.size(3)
+        sizes = self.q.size(1), self.k.size(2), self.k.size(3), shared_dim, self.v.size(3)
+        routing = None if self.chosen is None else Routing(self.block_size, self.chosen.size(2) + 1)
+        windowed, factored = self.window is not None, self.k_mix is not None
+        return Call(self.q.device, self.q.dtype, *sizes, windowed, routing, True, factored)
 
 
 def _widen(x: Tensor, width: int) -> Tensor:

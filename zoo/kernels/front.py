@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from zoo.errors import ZooError
-from zoo.kernels.backends import run
-from zoo.kernels.call import Call, Operands, Routing
+from zoo.kernels.backends import backend, run
+from zoo.kernels.call import Call, Operands, Routing, Step
 from zoo.kernels.selection import Kernel, choose
 
 
@@ -61,6 +61,17 @@ def attention(
         return run(name, Operands(q, k, v, k_shared, positions, None, 0, scale), routing)
 
 
+def decode(x: Step, kernel: Kernel = "auto") -> tuple[Tensor, Tensor]:
+    """One query per row over a cache: the output, and the log-sum-exp that merges outputs."""
+    device = x.q.device.type
+    if not torch.is_autocast_enabled(device):
+        return backend(choose(kernel, [x.call()]).name).decode(x)
+    dtype = torch.get_autocast_dtype(device)
+    cast = (t.to(dtype) if isinstance(t, Tensor) and t.is_floating_point() else t for t in x)
+    with torch.autocast(device, enabled=False):
+        return decode(Step._make(cast), kernel)
+
+
 def describe(
     q: Tensor,
     k: Tensor,
@@ -107,4 +118,6 @@ def _choose_while_tracing(
     rule: tuple[int, int] | None,
 ) -> str:
     routing = None if rule is None else Routing(*rule)
-    return choose(kernel, [Call._make([device, dtype, *sizes, documents, routing])]).name
+    return choose(
+        kernel, [Call._make([device, dtype, *sizes, documents, routing, False, False])]
+    ).name

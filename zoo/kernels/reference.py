@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from zoo.kernels.call import Call, Operands, Routing
+from zoo.kernels.call import Call, Operands, Routing, Step
 
 
 def decline(call: Call) -> str | None:
@@ -53,6 +53,23 @@ def choose_blocks(x: Operands, routing: Routing) -> Tensor:
     gate = F.pad(gate, (0, routing.top_k), value=-torch.inf)
     best, start = gate.sort(dim=-1, descending=True, stable=True)
     return start.where(best > -torch.inf, -1)[..., : routing.top_k - 1].int()
+
+
+def decode(x: Step) -> tuple[Tensor, Tensor]:
+    whole = Operands(x.q[:, None], x.k, x.v, x.k_shared, None, None, 0, x.scale)
+    k = _per_query_head(whole.joined_keys(), whole) if x.k_mix is None else x.k_mix @ x.k
+    v = _per_query_head(x.v, whole) if x.v_mix is None else x.v_mix @ x.v
+    key = torch.arange(k.size(1), device=k.device)
+    keep = key >= 0
+    if x.window is not None:
+        keep = (key >= x.window[:, None, :1]) & (key < x.window[:, None, 1:])
+    if x.chosen is not None:
+        start = x.chosen[..., None]
+        keep = keep | ((start >= 0) & (key >= start) & (key < start + x.block_size)).any(dim=-2)
+    products = torch.einsum("bhd,bshd->bhs", x.q, k).to(torch.promote_types(k.dtype, torch.float32))
+    products = (products * x.scale).masked_fill(~keep, -torch.inf)
+    weights = products.softmax(dim=-1).where(keep, 0).to(v.dtype)
+    return torch.einsum("bhs,bshd->bhd", weights, v), products.logsumexp(dim=-1)
 
 
 def _block_starts(x: Operands, block_size: int) -> Tensor:

@@ -61,12 +61,15 @@ def obstacle(name: str, call: Call) -> str | None:
 def _choose(
     names: tuple[str, ...], auto: bool, calls: frozenset[Call], batch: int, length: int
 ) -> Choice:
-    timed = auto and any(call.device.type in _TRIED_ON for call in calls)
+    on_gpu = any(call.device.type in _TRIED_ON for call in calls)
+    timed = auto and on_gpu and not any(call.decoding for call in calls)
     passed_over: dict[str, str] = {}
     able: list[str] = []
     for name in names:
-        if auto and not timed and name != "torch":
+        if auto and not on_gpu and name != "torch":
             passed_over[name] = "it needs a GPU"
+        elif auto and name == "xformers" and not timed:
+            passed_over[name] = "its decoding cannot be captured in a CUDA graph"
         elif able and not timed:
             passed_over[name] = f"{able[0]} comes first"
         elif reason := next(filter(None, (obstacle(name, call) for call in calls)), None):

@@ -10,8 +10,9 @@ from zoo.kernels.call import Call, Operands
 from zoo.kernels.composed import Composed
 from zoo.kernels.operators import attention_operator
 from zoo.kernels.routing import choose_blocks
+from zoo.kernels.torch_decode import decode
 
-__all__ = ["attend", "choose_blocks", "decline"]
+__all__ = ["attend", "choose_blocks", "decline", "decode"]
 
 _FUSED = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]
 _composed = Composed(aten.dense, aten.dense_backward)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from zoo.kernels import reference
 from zoo.kernels.backends import backend, run
-from zoo.kernels.call import Call, Operands, Routing
+from zoo.kernels.call import Call, Operands, Routing, Step
 
 _RESULTS = "output", "gradient of q", "gradient of k", "gradient of v", "gradient of k_shared"
 
@@ -62,15 +62,64 @@ def disagreement(name: str, x: Operands, routing: Routing | None = None) -> str 
     plain = _both_passes("reference", x, None, d_out)
     ours = _both_passes(name, x, None, d_out)
     for what, truth, baseline, result in zip(_RESULTS, exact, plain, ours, strict=False):
-        rounding = max(torch.finfo(x.q.dtype).eps, 1e-5) * truth.abs().max().clamp(min=1)
-        allowed = 3 * (baseline - truth).abs().max() + rounding
-        if not (error := (result - truth).abs().max()) <= allowed:
-            return f"its {what} is off by {error:.2g}, where {allowed:.2g} is allowed"
+        if fault := _stray(what, result, baseline, truth, x.q.dtype):
+            return fault
     return None
+
+
+def sample_step(call: Call, batch: int, length: int, seed: int = 0) -> Step:
+    """A random decoding step, whose window has cache on both sides if the call has one."""
+    x = sample(call._replace(documents=False), batch, length, queries=1, seed=seed)
+    step = Step(x.q[:, 0], x.k, x.v, x.k_shared, x.scale)
+    generator = torch.Generator().manual_seed(seed)
+    if call.factored:
+        k_mix, v_mix = torch.randn(2, batch, length, call.heads, call.kv_heads, generator=generator)
+        step = step._replace(k_mix=k_mix.to(x.q), v_mix=v_mix.to(x.q))
+    if not (call.documents or call.routing):
+        return step
+    first = torch.randint(length // 4 + 1, (batch, 1), generator=generator)
+    end = length - torch.randint(length // 4 + 1, (batch, 1), generator=generator)
+    if call.routing is not None:
+        size = call.routing.block_size
+        earlier, shape = (
+            (end - 1 - first) // size,
+            (batch, call.heads, length // size + call.routing.top_k),
+        )
+        block = torch.rand(shape, generator=generator).argsort()[..., : call.routing.top_k - 1]
+        chosen = (first[..., None] + block * size).where(block < earlier[..., None], -1)
+        step = step._replace(chosen=chosen.int().to(call.device), block_size=size)
+        first = first + earlier * size
+    return step._replace(window=torch.cat([first, end], dim=1).int().to(call.device))
+
+
+def step_disagreement(name: str, x: Step) -> str | None:
+    """`disagreement`, for a decoding step."""
+    wide = Step._make(
+        t.double() if isinstance(t, Tensor) and t.is_floating_point() else t for t in x
+    )
+    outcomes = backend(name).decode(x), reference.decode(x), reference.decode(wide)
+    for what, *three in zip(("output", "log-sum-exp"), *outcomes, strict=True):
+        result, baseline, truth = (t.where(t != -torch.inf, -1.0) for t in three)
+        if fault := _stray(what, result, baseline, truth, x.q.dtype):
+            return fault
+    return None
+
+
+def _stray(
+    what: str, result: Tensor, baseline: Tensor, truth: Tensor, dtype: torch.dtype
+) -> str | None:
+    rounding = max(torch.finfo(dtype).eps, 1e-5) * truth.abs().max().clamp(min=1)
+    allowed = 3 * (baseline - truth).abs().max() + rounding
+    if (error := (result - truth).abs().max()) <= allowed:
+        return None
+    return f"its {what} is off by {error:.2g}, where {allowed:.2g} is allowed"
 
 
 def check(name: str, call: Call) -> str | None:
     """`disagreement` on a short sequence with the call's dtype, widths, head ratio and options."""
+    if call.decoding:
+        blocks = call.routing.block_size * 4 if call.routing else 0
+        return step_disagreement(name, sample_step(call, 2, max(1333, min(blocks, 5000))))
     kv_heads = min(call.kv_heads, 2)
     call = call._replace(heads=call.heads // call.kv_heads * kv_heads, kv_heads=kv_heads)
     if call.routing is None:

@@ -1,0 +1,53 @@
+"""What every back end's decoding step must do."""
+
+import random
+
+import pytest
+import torch
+
+from tests.kernels.test_backends import dtypes, fast
+from zoo.kernels import Call, Routing, reference
+from zoo.kernels.trials import sample, sample_step, step_disagreement
+
+
+def test_the_reference_step_is_the_last_row_of_attention():
+    call, routing = Call(torch.device("cpu"), torch.float64, 4, 2, 8, 4, 6), Routing(4, 3)
+    x = sample(call, 2, 23)
+    x = x._replace(chosen=reference.choose_blocks(x, routing), block_size=4)
+    window = torch.tensor([[20, 23]] * 2)
+    step = reference.Step(x.q[:, -1], *x[1:4], x.scale, window, x.chosen[:, -1], 4)
+    out, lse = reference.decode(step)
+    torch.testing.assert_close(out, reference.attend(x)[:, -1])
+    torch.testing.assert_close(lse, reference.scores(x)[:, -1].logsumexp(dim=-1))
+
+
+@fast
+@pytest.mark.parametrize("seed", range(30))
+def test_random_steps_match_the_reference(kernel, device, seed):
+    pick = random.Random(seed)
+    form, kv_heads = ["plain", "tied", "factored"][seed % 3], pick.randint(1, 3)
+    k_dim, plain = pick.choice([6, 16, 40]), form != "factored"
+    call = Call(
+        torch.device(device),
+        pick.choice(dtypes(kernel, device)),
+        heads=kv_heads * pick.choice([1, 2, 5]),
+        kv_heads=kv_heads,
+        k_dim=k_dim,
+        shared_dim=pick.choice([0, 4, 16]) * plain,
+        v_dim=pick.choice([k_dim, 2 * k_dim] + [8] * (form != "tied")),
+        documents=pick.random() < 0.5,
+        routing=Routing(pick.choice([4, 24]), pick.randint(1, 4)) if plain and seed % 2 else None,
+        factored=not plain,
+    )
+    x = sample_step(call, pick.randint(1, 2), pick.choice([1, 7, 65, 300]), seed)
+    x = x._replace(v=x.v.transpose(1, 2).contiguous().transpose(1, 2))  # as the cache lays it out
+    assert (
+        step_disagreement(kernel, x._replace(k=x.v[..., :k_dim]) if form == "tied" else x) is None
+    )
+
+
+@fast
+def test_wide_latents_and_an_empty_window(kernel, device):
+    x = sample_step(Call(torch.device(device), torch.float32, 3, 1, 512, 64, 512), 2, 40)
+    window = torch.tensor([[9, 9], [3, 38]], dtype=torch.int32, device=device)
+    assert step_disagreement(kernel, x._replace(k=x.v, window=window)) is None

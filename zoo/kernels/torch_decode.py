@@ -1,0 +1,67 @@
+"""Decoding in PyTorch operations. The heads that share a key are the rows of one matrix product."""
+
+import torch
+from torch import Tensor
+
+from zoo.kernels.call import Step
+
+
+def decode(x: Step) -> tuple[Tensor, Tensor]:
+    if x.chosen is not None:
+        return _routed(x, x.chosen)
+    q = x.q * x.scale
+    if x.k_mix is None:
+        scores = _grouped(q[..., : x.k.size(3)], x.k.permute(0, 2, 3, 1))
+    else:
+        products = q[:, None] @ x.k.permute(0, 2, 3, 1)  # [B, G, H, S]
+        scores = (products * x.k_mix.permute(0, 3, 2, 1)).sum(dim=1)
+    if x.k_shared is not None:
+        scores.baddbmm_(q[..., x.k.size(3) :], x.k_shared[:, :, 0].mT)
+    keep = None
+    if x.window is not None:
+        key = torch.arange(x.k.size(1), device=q.device)
+        keep = (key >= x.window[:, None, :1]) & (key < x.window[:, None, 1:])
+    weights, lse = _softmax(scores, keep)
+    if x.v_mix is None:
+        return _grouped(weights, x.v.transpose(1, 2)), lse
+    mixed = weights[:, None] * x.v_mix.permute(0, 3, 2, 1)
+    return (mixed @ x.v.transpose(1, 2)).sum(dim=1), lse
+
+
+def _routed(x: Step, chosen: Tensor) -> tuple[Tensor, Tensor]:
+    """Gather each head's own few blocks. The window is the query's block, so it is one of them."""
+    assert x.window is not None
+    batch, heads, _ = x.q.shape
+    first, end = x.window[:, None, :1], x.window[:, None, 1:]
+    starts = torch.cat([first.expand(-1, heads, -1), chosen], dim=-1)[..., None]
+    key = starts + torch.arange(x.block_size, device=x.q.device)
+    keep = ((starts >= 0) & (key < end[..., None])).flatten(2)
+    key = key.flatten(2).clamp(0, x.k.size(1) - 1)
+    row = torch.arange(batch, device=key.device)[:, None, None]
+    group = torch.arange(heads, device=key.device)[:, None] // (heads // x.k.size(2))
+
+    v = x.v[row, key, group]  # [B, H, keys, v_dim]
+    tied = x.k.data_ptr() == x.v.data_ptr() and x.k.stride() == x.v.stride()
+    k = v[..., : x.k.size(3)] if tied and x.k.size(3) <= v.size(3) else x.k[row, key, group]
+    q = (x.q * x.scale)[:, :, None]
+    scores = q[..., : k.size(3)] @ k.mT
+    if x.k_shared is not None:
+        scores += q[..., k.size(3) :] @ x.k_shared[row, key, 0].mT
+    weights, lse = _softmax(scores[:, :, 0], keep)
+    return (weights[:, :, None] @ v)[:, :, 0], lse
+
+
+def _grouped(rows: Tensor, matrices: Tensor) -> Tensor:
+    """`[B, H, n]` times `[B, G, n, m]`, each head with its group's matrix."""
+    return (rows.unflatten(1, (matrices.size(1), -1)) @ matrices).flatten(1, 2)
+
+
+def _softmax(scores: Tensor, keep: Tensor | None) -> tuple[Tensor, Tensor]:
+    wide = scores.to(torch.promote_types(scores.dtype, torch.float32))
+    if keep is not None:
+        wide = wide.where(keep, -torch.inf)
+    weights = wide.softmax(dim=-1)
+    lse = wide.amax(dim=-1) - weights.amax(dim=-1).log()
+    if keep is not None:  # a row without keys is all NaN
+        weights, lse = weights.where(keep, 0), lse.where(keep.any(dim=-1), -torch.inf)
+    return weights.to(scores.dtype), lse
