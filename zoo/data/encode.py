@@ -137,6 +137,8 @@ def _chunks(splitter: Splitter, tokenizer: Tokenizer, source: str, file: File) -
     try:
         for split, blocks in splitter.parts(source, file):
             if is_text:
+                if tokenizer.bos_id is not None:
+                    yield split, np.array([tokenizer.bos_id]), 0
                 for text, drop in tokenizer.chunks(blocks):
                     yield split, text, drop
                 yield split, end, 0

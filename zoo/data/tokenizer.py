@@ -24,6 +24,7 @@ END_TOKENS = (
     "[SEP]",
 )
 WORD_END = re.compile(r"(?<=\w)[^\w']")
+STATE_SUFFIX = ".state.json"  # of a file that holds `Tokenizer.state()`
 OVERLAP = 256  # characters on each side of a cut that the tokenizer sees in context
 MAX_UNCUT = 1 << 24  # characters; the library needs many times their size to encode them
 
@@ -33,14 +34,28 @@ class UnbrokenText(ZooError):
 
 
 class Tokenizer(ABC):
-    """Text to ids and back. Text never encodes to `eos_id`, which ends a document."""
+    """Text to ids and back. Text never encodes to `eos_id`, which ends a document.
+
+    A published model may also expect `bos_id` before each document, and end its own text with
+    one of `other_end_ids`.
+    """
 
     name: str
     vocab_size: int
     eos_id: int
+    bos_id: int | None = None
+    other_end_ids: Sequence[int] = ()
+
+    @property
+    def stop_ids(self) -> list[int]:
+        return [self.eos_id, *self.other_end_ids]
 
     def encode(self, text: str) -> list[int]:
         return self.encode_batch([text])[0].tolist()
+
+    def encode_prompt(self, text: str) -> list[int]:
+        """The ids of a document's beginning."""
+        return ([] if self.bos_id is None else [self.bos_id]) + self.encode(text)
 
     @abstractmethod
     def encode_batch(self, texts: Sequence[str]) -> list[np.ndarray]: ...
@@ -96,8 +111,16 @@ class ByteTokenizer(Tokenizer):
 class JsonTokenizer(Tokenizer):
     """A `tokenizer.json`, run by the `tokenizers` library."""
 
-    def __init__(self, name: str, source: str, eos_id: int | None = None) -> None:
+    def __init__(
+        self,
+        name: str,
+        source: str,
+        eos_id: int | None = None,
+        bos_id: int | None = None,
+        other_end_ids: Sequence[int] = (),
+    ) -> None:
         self.name, self._source = name, source
+        self.bos_id, self.other_end_ids = bos_id, other_end_ids
         try:
             spec = json.loads(source)
             special = {t["content"]: t["id"] for t in spec.get("added_tokens", ()) if t["special"]}
@@ -136,7 +159,9 @@ class JsonTokenizer(Tokenizer):
         return self._backend.decode([int(i) for i in ids if i < self._size and i != self.eos_id])
 
     def state(self) -> dict[str, Any]:
-        return {"name": self.name, "json": self._source, "eos_id": self.eos_id}
+        state = {"name": self.name, "json": self._source, "eos_id": self.eos_id}
+        rare = {"bos_id": self.bos_id, "other_end_ids": list(self.other_end_ids) or None}
+        return state | {key: value for key, value in rare.items() if value is not None}
 
     @cached_property
     def token_bytes(self) -> np.ndarray:
@@ -211,6 +236,8 @@ def load_tokenizer(spec: str) -> Tokenizer:
 
             path = Path(hf_hub_download(spec, "tokenizer.json"))
         source = path.read_text(encoding="utf-8-sig")
+        if path.name.endswith(STATE_SUFFIX):
+            return restore_tokenizer(json.loads(source))
     except Exception as error:  # the hub's errors come from several HTTP libraries
         raise ZooError(
             f"data.tokenizer: cannot load '{spec}'. It takes bytes, bpe:SIZE, a tokenizer.json "
@@ -223,4 +250,5 @@ def restore_tokenizer(state: Mapping[str, Any]) -> Tokenizer:
     """The inverse of `Tokenizer.state`."""
     if "json" not in state:
         return ByteTokenizer()
-    return JsonTokenizer(state["name"], state["json"], state["eos_id"])
+    rare = state.get("bos_id"), state.get("other_end_ids", ())
+    return JsonTokenizer(state["name"], state["json"], state["eos_id"], *rare)

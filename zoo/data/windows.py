@@ -57,11 +57,12 @@ class HeldOutWindows(Windows):
     ) -> None:
         super().__init__(split, tokenizer, seq_len, mask_documents)
         self.token_bytes, self.prefix_bytes = tokenizer.token_bytes, tokenizer.prefix_bytes
+        self.start_id = tokenizer.eos_id if tokenizer.bos_id is None else tokenizer.bos_id
 
     def __getitem__(self, windows: np.ndarray) -> Batch:
         batch = super().__getitem__(windows)
         tokens, targets = batch["tokens"].numpy(), batch["targets"].numpy()
-        sizes = self.token_bytes[targets.clip(0)] - self.prefix_bytes * (tokens == self.eos_id)
+        sizes = self.token_bytes[targets.clip(0)] - self.prefix_bytes * (tokens == self.start_id)
         batch["target_bytes"] = torch.from_numpy(sizes.clip(0) * (targets != IGNORE))
         return batch
 

@@ -1,6 +1,6 @@
 """Start a run from stored weights: `model.init_from`."""
 
-import hashlib
+import json
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
@@ -8,7 +8,8 @@ from filelock import FileLock
 from torch import Tensor
 
 from zoo.data.prepare import default_cache
-from zoo.data.tokenizer import Tokenizer
+from zoo.data.store import digest
+from zoo.data.tokenizer import STATE_SUFFIX, Tokenizer
 from zoo.errors import ZooError
 from zoo.model import Architecture
 from zoo.training import recipes
@@ -26,6 +27,9 @@ class Saved:
     weights: Callable[[], Iterable[tuple[str, Tensor]]]
     tokenizer: Callable[[], Tokenizer | None]
     routed: bool = True
+    seq_len: int = 2048  # this and the rest are as in its training
+    mask_documents: bool = False
+    seed: int = 0
 
 
 Reader = Callable[[str], Saved]
@@ -37,7 +41,7 @@ def base_layer(saved: Saved) -> Recipe:
     shape = saved.architecture.to_dict() | ({} if saved.routed else {"routing": None})
     layer: Recipe = {"model": shape}
     if (tokenizer := saved.tokenizer()) is not None:
-        layer["data"] = {"tokenizer": _setting_for(tokenizer)}
+        layer["data"] = {"tokenizer": setting_for(tokenizer)}
     return recipes.literal(layer)
 
 
@@ -51,13 +55,12 @@ def require_fit(saved: Saved, architecture: Architecture, tokenizer: Tokenizer) 
         raise ZooError(f"data.tokenizer is not {own.name}, which model.init_from was trained with.")
 
 
-def _setting_for(tokenizer: Tokenizer) -> str:
+def setting_for(tokenizer: Tokenizer) -> str:
     """A `data.tokenizer` that gives this very tokenizer, which may exist only in a checkpoint."""
-    if (source := tokenizer.state().get("json")) is None:
+    if "json" not in (state := tokenizer.state()):
         return tokenizer.name
-    digest = hashlib.sha256(source.encode()).hexdigest()[:24]
-    path = default_cache().expanduser() / "tokenizers" / f"{digest}.json"
+    path = default_cache().expanduser() / "tokenizers" / f"{digest(state)}{STATE_SUFFIX}"
     if not path.exists():
         with FileLock(f"{path}.lock"), atomic(path) as file:
-            file.write(source.encode())
+            file.write(json.dumps(state).encode())
     return str(path)
