@@ -2,6 +2,7 @@
 
 import ctypes
 import importlib
+from collections.abc import Iterator
 from functools import cache
 from importlib import metadata
 from pathlib import Path
@@ -10,12 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from zoo.kernels.call import Call, Operands
+from zoo.kernels.call import Call, Operands, Step
 from zoo.kernels.composed import Composed
 from zoo.kernels.operators import attention_operator
 from zoo.kernels.routing import choose_blocks
 
-__all__ = ["attend", "choose_blocks", "decline"]
+__all__ = ["attend", "choose_blocks", "decline", "decode"]
 
 _INSTALL = "pip install 'attention-zoo[xformers]'"
 _WIDEST_FLASH = 256
@@ -26,6 +27,8 @@ def decline(call: Call) -> str | None:
         return "it needs a CUDA GPU"
     if call.dtype == torch.float64:
         return "it has no float64 kernel"
+    if call.factored:
+        return "it cannot decode from factors without rebuilding every key and value"
     try:
         ops = _ops()
     except Exception as error:  # a wheel built for another PyTorch can raise anything
@@ -39,7 +42,7 @@ def decline(call: Call) -> str | None:
     q, v = (torch.empty(1, 1, 1, width, dtype=call.dtype, device=call.device) for width in widths)
     fmha = ops.fmha
     inputs = fmha.Inputs(q, q, v, ops.LowerTriangularMask(), scale=1.0)
-    for name in ("FwOp", "BwOp"):
+    for name in ("FwOp",) if call.decoding else ("FwOp", "BwOp"):
         flash, general = getattr(fmha.flash, name), getattr(fmha.cutlass, name)
         if not flash.supports(inputs) and (reasons := general.not_supported_reasons(inputs)):
             return f"its operators refuse the call: {'; '.join(reasons)}"
@@ -49,6 +52,41 @@ def decline(call: Call) -> str | None:
 def attend(x: Operands) -> Tensor:
     v_dim = x.v.size(3)
     return _attend(x.padded(*_widths(x.q.size(3), v_dim, x.q.dtype)))[..., :v_dim]
+
+
+def decode(x: Step) -> tuple[Tensor, Tensor]:
+    """One dense call for each row, or for each head under routing. This waits for the device."""
+    (batch, heads, _), (_, length, kv_heads, _), v_dim = x.q.shape, x.k.shape, x.v.size(3)
+    out = x.q.new_zeros(batch, heads, v_dim)
+    lse = x.q.new_full((batch, heads), -torch.inf, dtype=torch.float32)
+    for row, readers, keys, kv_head in _readings(x, length, heads // kv_heads):
+        k, v = (cache[row, keys, kv_head][None] for cache in (x.k, x.v))
+        if not k.size(1):
+            continue
+        shared = None if x.k_shared is None else x.k_shared[row, keys][None]
+        # The heads that share a key are its queries, so that no key is repeated.
+        q = x.q[row, readers].unflatten(0, (k.size(2), -1)).transpose(0, 1)[None]
+        piece = Operands(q, k, v, shared, None, None, 0, x.scale)
+        piece = piece.padded(*_widths(q.size(3), v_dim, q.dtype))
+        result, result_lse = _dense(piece.q, piece.k, piece.v, False, x.scale)
+        out[row, readers] = result[0, ..., :v_dim].transpose(0, 1).flatten(0, 1)
+        lse[row, readers] = result_lse[0].T.flatten()
+    return out, lse
+
+
+def _readings(
+    x: Step, length: int, group: int
+) -> Iterator[tuple[int, slice, slice | list[int], slice]]:
+    """Rows, each with query heads that read the same keys, those keys, and their key heads."""
+    windows = [(0, length)] * len(x.q) if x.window is None else x.window.tolist()
+    for row, (first, end) in enumerate(windows):
+        if x.chosen is None:
+            yield row, slice(None), slice(first, end), slice(None)
+            continue
+        for head, starts in enumerate(x.chosen[row].tolist()):
+            keys = [start + i for start in starts if start >= 0 for i in range(x.block_size)]
+            kv_head = slice(head // group, head // group + 1)
+            yield row, slice(head, head + 1), [*keys, *range(first, end)], kv_head
 
 
 def _widths(qk_dim: int, v_dim: int, dtype: torch.dtype) -> tuple[int, int]:

@@ -1,16 +1,20 @@
-"""The `triton` back end: flash attention and MoBA, forward and backward."""
+"""The `triton` back end: flash attention and MoBA, forward, backward and decoding."""
+
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
-from zoo.kernels.call import Call, Operands
+from zoo.kernels.call import Call, Operands, Step
 from zoo.kernels.operators import attention_operator, routing_operator
-from zoo.kernels.triton_backend import backward, choice, forward
+from zoo.kernels.triton_backend import backward, choice, decoding, forward
 from zoo.kernels.triton_backend.launch import capability, padded_width, shared_memory
 from zoo.kernels.triton_backend.tiles import INTERPRETED
 from zoo.kernels.triton_backend.tilings import SMALLEST
 
-__all__ = ["attend", "choose_blocks", "decline"]
+__all__ = ["attend", "choose_blocks", "decline", "decode"]
+
+_Tensors = TypeVar("_Tensors", Operands, Step)
 
 _attend = attention_operator("triton_attention", forward.forward, backward.backward)
 choose_blocks = routing_operator("triton_choose_blocks", choice.choose_blocks)
@@ -26,7 +30,7 @@ def decline(call: Call) -> str | None:
         return "it needs an NVIDIA GPU, or TRITON_INTERPRET=1 to run slowly on a CPU"
     if (generation := capability(call.device)) < 80:
         return f"it needs an Ampere GPU (sm_80) or newer, not sm_{generation}"
-    if call.routing is not None and torch.are_deterministic_algorithms_enabled():
+    if _trains_routed(call) and torch.are_deterministic_algorithms_enabled():
         return "its routed backward pass adds in no fixed order, and determinism was asked for"
     needed = least_shared_memory(call)
     available = shared_memory(call.device)
@@ -41,12 +45,24 @@ def decline(call: Call) -> str | None:
 def least_shared_memory(call: Call) -> int:
     """Bytes that the smallest tiling needs at most: both sides' tiles, and room to transpose."""
     width = padded_width(call.k_dim, call.shared_dim, call.v_dim)
-    if call.routing is not None and call.dtype != torch.float32:  # a query and three terms
+    if _trains_routed(call) and call.dtype != torch.float32:  # a query and three terms
         width = max(width, 2 * padded_width(call.k_dim, call.shared_dim))
     return (SMALLEST.rows + SMALLEST.step) * width * call.dtype.itemsize + 12 * 1024
 
 
 def attend(x: Operands) -> Tensor:
-    if x.scale <= 0:  # the kernels find a row's largest score before they scale it
-        x = x._replace(q=x.q * x.scale, scale=1.0)
-    return _attend(x)
+    return _attend(_with_positive_scale(x))
+
+
+def decode(x: Step) -> tuple[Tensor, Tensor]:
+    return decoding.decode(_with_positive_scale(x))
+
+
+def _with_positive_scale(x: _Tensors) -> _Tensors:
+    """The kernels find a row's largest score before they scale it."""
+    return x if x.scale > 0 else x._replace(q=x.q * x.scale, scale=1.0)
+
+
+def _trains_routed(call: Call) -> bool:
+    """A decoding step comes with its blocks chosen, and has no backward pass."""
+    return call.routing is not None and not call.decoding

@@ -13,12 +13,14 @@ import triton
 import triton.testing
 from torch import Tensor
 
-from zoo.kernels.call import Operands
+from zoo.kernels.call import Call, Operands
 from zoo.kernels.triton_backend.tiles import INTERPRETED, Matrix, cut, joined, matrix
-from zoo.kernels.triton_backend.tilings import SMALLEST, Tiling, shortlist
+from zoo.kernels.triton_backend.tilings import SMALLEST, Tiling, decoding_shortlist, shortlist
 
 _TUNED_FROM = 1024, 4096  # queries: each of these ranges is tuned once, and shorter calls never
 _INTERPRETED_TILING = Tiling(64, 64, 4, 1)
+_INTERPRETED_PROCESSORS = 4
+_WIDEST_IN_PAIRS = 384  # columns of cache: with more, one program fills a processor's shared memory
 _fastest: dict[Hashable, Tiling] = {}
 
 
@@ -42,6 +44,13 @@ class Launch(NamedTuple):
             key = self.kernel.fn, device, x.q.dtype, widths, x.block_size, options, size
             if key not in _fastest:
                 _fastest[key] = self._tune(timed=size > 0 and _may_time())
+            self.start(_fastest[key])
+
+    def run_untimed(self, device: torch.device, key: Hashable) -> None:
+        """Launch the first tiling that fits, which never waits for the device."""
+        with torch.cuda.device(device if device.type == "cuda" else -1):
+            if key not in _fastest or INTERPRETED:
+                _fastest[key] = self.tilings[0] if INTERPRETED else self._tune(timed=False)
             self.start(_fastest[key])
 
     def start(self, tiling: Tiling, compile_only: bool = False) -> Any:
@@ -91,6 +100,26 @@ def tilings_for(kernel: str, x: Operands) -> list[Tiling]:
     return shortlist(kernel, card, total_width(x), x.q.element_size(), routed)
 
 
+def decoding_tilings(call: Call, tied: bool, heads: int) -> list[Tiling]:
+    """For programs that serve up to `heads` heads from the same keys."""
+    if INTERPRETED:
+        return [_INTERPRETED_TILING.within(rows=heads)]
+    card, width = capability(call.device), _cached_width(call, tied)
+    return decoding_shortlist(card, width, call.dtype.itemsize, heads)
+
+
+def resident_programs(call: Call, tied: bool) -> int:
+    """How many decoding programs the card is meant to run at once."""
+    each = 2 if _cached_width(call, tied) <= _WIDEST_IN_PAIRS else 1
+    return each * (_INTERPRETED_PROCESSORS if INTERPRETED else processors(call.device))
+
+
+def _cached_width(call: Call, tied: bool) -> int:
+    """Of what a decoding program loads for each token, in strips."""
+    width = padded_width(0 if tied else call.k_dim, call.shared_dim, call.v_dim)
+    return width * call.kv_heads if call.factored else width
+
+
 def total_width(x: Operands) -> int:
     """Of a key and a value, in strips."""
     return padded_width(*_key_parts(x), x.v.size(3))
@@ -101,6 +130,11 @@ def capability(device: torch.device) -> int:
     """90 for sm_90."""
     major, minor = torch.cuda.get_device_capability(device)
     return 10 * major + minor
+
+
+@cache
+def processors(device: torch.device) -> int:
+    return torch.cuda.get_device_properties(device).multi_processor_count
 
 
 def shared_memory(device: torch.device) -> int:

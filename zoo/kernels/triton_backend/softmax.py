@@ -14,22 +14,34 @@ LOG2_E = tl.constexpr(math.log2(math.e))
 
 
 @inlined
-def empty_softmax(v, ROWS: tl.constexpr):
+def empty_weights(ROWS: tl.constexpr):
     # The peak is finite, so that a row which has met no key yet makes no NaN.
-    return zeros(v, ROWS), tl.full((ROWS,), 0.0, tl.float32), tl.full((ROWS,), -1e38, tl.float32)
+    return tl.full((ROWS,), 0.0, tl.float32), tl.full((ROWS,), -1e38, tl.float32)
+
+
+@inlined
+def empty_softmax(v, ROWS: tl.constexpr):
+    total, peak = empty_weights(ROWS)
+    return zeros(v, ROWS), total, peak
+
+
+@inlined
+def weigh(total, peak, products, visible, scale, KEY_AXIS: tl.constexpr):
+    """A tile's weights, how much the earlier ones fade, and the new total and peak."""
+    scale *= LOG2_E
+    products = tl.where(visible, products, -float("inf"))
+    new_peak = tl.maximum(peak, tl.max(products, KEY_AXIS) * scale)
+    weights = tl.exp2(products * scale - tl.expand_dims(new_peak, KEY_AXIS))
+    fade = tl.exp2(peak - new_peak)
+    return weights, fade, total * fade + tl.sum(weights, KEY_AXIS), new_peak
 
 
 @inlined
 def absorb_keys(softmax, q, k, v, visible, scale):
     """Extend a running softmax by a tile of keys and values. `scale` is positive."""
     values, total, peak = softmax
-    scale *= LOG2_E
-    products = tl.where(visible, inner(q, k), -float("inf"))
-    new_peak = tl.maximum(peak, tl.max(products, 1) * scale)
-    weights = tl.exp2(products * scale - new_peak[:, None])
-    fade = tl.exp2(peak - new_peak)
-    total = total * fade + tl.sum(weights, 1)
-    return accumulate(scaled(values, fade[:, None]), weights, v), total, new_peak
+    weights, fade, total, peak = weigh(total, peak, inner(q, k), visible, scale, 1)
+    return accumulate(scaled(values, fade[:, None]), weights, v), total, peak
 
 
 @inlined
@@ -47,6 +59,13 @@ def finished(softmax):
     """The output, and the log-sum-exp in base 2."""
     values, total, peak = softmax
     return scaled(values, 1 / total[:, None]), peak + tl.log2(total)
+
+
+@inlined
+def closed(total, peak):
+    """What normalises the values, and the natural log-sum-exp, of rows that may have met no key."""
+    divisor = tl.where(total == 0, 1.0, total)
+    return 1 / divisor, tl.where(total == 0, -float("inf"), (peak + tl.log2(divisor)) / LOG2_E)
 
 
 @inlined

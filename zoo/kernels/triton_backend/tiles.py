@@ -135,12 +135,26 @@ def added(left, right):
 
 
 @inlined
-def inner(left, right):
-    """`left @ right.T` in float32. "ieee" keeps float32 operands out of TF32."""
-    total = tl.dot(left[0], tl.trans(right[0]), input_precision="ieee")
-    for i in tl.static_range(1, len(left)):
-        total = tl.dot(left[i], tl.trans(right[i]), total, input_precision="ieee")
+def transposed(tile):
+    result = ()
+    for i in tl.static_range(len(tile)):
+        result += (tl.trans(tile[i]),)
+    return result
+
+
+@inlined
+def product(left, right, TRANSPOSE: tl.constexpr):
+    """`left @ right` or `left @ right.T`, in float32. "ieee" keeps float32 operands out of TF32."""
+    total = None
+    for i in tl.static_range(len(left)):
+        strip = tl.trans(right[i]) if TRANSPOSE else right[i]
+        total = tl.dot(left[i], strip, total, input_precision="ieee")
     return total
+
+
+@inlined
+def inner(left, right):
+    return product(left, right, TRANSPOSE=True)
 
 
 @inlined
@@ -150,4 +164,14 @@ def accumulate(total, weights, tile):
     result = ()
     for i in tl.static_range(len(total)):
         result += (tl.dot(weights, tile[i], total[i], input_precision="ieee"),)
+    return result
+
+
+@inlined
+def accumulate_transposed(total, weights, tile):
+    """`total + tile.T @ weights`: `accumulate`, where the total and the weights are transposed."""
+    weights = weights.to(tile[0].dtype)
+    result = ()
+    for i in tl.static_range(len(total)):
+        result += (tl.dot(tl.trans(tile[i]), weights, total[i], input_precision="ieee"),)
     return result

@@ -137,3 +137,27 @@ def shortlist(
     # Under routing the dense kernels sweep just one block, and carry the chosen blocks' share.
     own_block = routed and kernel in ("forward", "query_backward", "key_backward")
     return [Tiling(*row) for row in (rows[-1:] if own_block else rows)]
+
+
+# Decoding, by the columns that a program loads for each token. Rows are query heads, and a program
+# takes no more than it has. The first tiling that fits the card is used.
+_DECODING: dict[int, dict[int, list[tuple[int, int, int, int]]]] = {
+    90: {
+        256: [(32, 64, 4, 3)],
+        384: [(32, 64, 4, 2)],
+        512: [(32, 64, 4, 3)],
+        640: [(32, 64, 4, 2)],
+    },
+    80: {
+        256: [(16, 64, 4, 3)],
+        640: [(16, 32, 4, 3)],
+    },
+}
+
+
+def decoding_shortlist(capability: int, width: int, itemsize: int, heads: int) -> list[Tiling]:
+    if itemsize == 4:
+        return [SMALLEST]
+    by_width = _DECODING[90 if capability // 10 in (9, 10) else 80]
+    rows = next((rows for most, rows in by_width.items() if width <= most), [SMALLEST])
+    return [Tiling(min(most, side_for(heads)), *rest) for most, *rest in rows]
