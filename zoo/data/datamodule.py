@@ -4,7 +4,7 @@ import signal
 from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -40,6 +40,7 @@ class TextData(LightningDataModule):
         val_share: The share of `path` to hold out for validation.
         test_share: The share of `path` to hold out for testing.
         eval_tokens: The most tokens to score from each validation or test set.
+        eval_within: `document` scores only sequences that lie inside one document.
         cache_dir: Where prepared data is kept. By default ~/.cache/attention-zoo/data.
     """
 
@@ -59,6 +60,7 @@ class TextData(LightningDataModule):
         val_share: float = Corpus.val_share,
         test_share: float = Corpus.test_share,
         eval_tokens: int = 262_144,
+        eval_within: Literal["document"] | None = None,
         cache_dir: str | None = None,
     ) -> None:
         super().__init__()
@@ -77,7 +79,7 @@ class TextData(LightningDataModule):
         self.cache_dir = Path(cache_dir) if cache_dir else default_cache()
         self.seq_len, self.batch_size, self.micro_batch_size = seq_len, batch_size, micro_batch_size
         self.mask_documents, self.eval_tokens = mask_documents, eval_tokens
-        self.num_workers, self.seed = num_workers, seed
+        self.num_workers, self.seed, self.eval_within = num_workers, seed, eval_within
 
     @cached_property
     def prepared(self) -> Prepared:
@@ -143,7 +145,8 @@ class TextData(LightningDataModule):
         rows = min(self.micro_batch_size or self.batch_size, self.batch_size // ranks)
         split = self.prepared.splits[name]
         windows = HeldOutWindows(split, self.tokenizer, self.seq_len, self.mask_documents)
-        return self._loader(windows, windows.sample(self.eval_tokens, rows, rank, ranks))
+        among = windows.inside_documents() if self.eval_within else None
+        return self._loader(windows, windows.sample(self.eval_tokens, rows, rank, ranks, among))
 
     def _loader(self, windows: Windows, order: Iterable[np.ndarray]) -> DataLoader[Batch]:
         return DataLoader(

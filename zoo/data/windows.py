@@ -13,6 +13,7 @@ from torch.utils.data import Dataset
 from zoo.data.batch import IGNORE, Batch
 from zoo.data.store import Split
 from zoo.data.tokenizer import Tokenizer
+from zoo.errors import ZooError
 
 ROUNDS = 8
 STEPS_AT_ONCE = 64  # shuffling costs about the same for one step as for many
@@ -66,12 +67,27 @@ class HeldOutWindows(Windows):
         batch["target_bytes"] = torch.from_numpy(sizes.clip(0) * (targets != IGNORE))
         return batch
 
-    def sample(self, max_tokens: int, rows: int, rank: int, ranks: int) -> list[np.ndarray]:
+    def inside_documents(self) -> np.ndarray:
+        """The whole windows in which no document ends."""
+        whole = (self.split.tokens - 1) // self.seq_len
+        rows = self._ids[: whole * self.seq_len].reshape(whole, self.seq_len)
+        inside = np.flatnonzero([self.eos_id not in row for row in rows])
+        if not len(inside):
+            raise ZooError(
+                f"data.eval_within: no held-out sequence of {self.seq_len} tokens lies inside one "
+                "document. Give longer documents as data.val and data.test, or lower data.seq_len."
+            )
+        return inside
+
+    def sample(
+        self, max_tokens: int, rows: int, rank: int, ranks: int, among: np.ndarray | None = None
+    ) -> list[np.ndarray]:
         """This rank's batches of evenly spaced windows. All ranks get as many, of one shape."""
         total = -(-(self.split.tokens - 1) // self.seq_len)
-        kept = min(total, max(1, max_tokens // self.seq_len))
+        among = np.arange(total) if among is None else among
+        kept = min(len(among), max(1, max_tokens // self.seq_len))
         rows = min(rows, -(-kept // ranks))
-        windows = (2 * np.arange(kept) + 1) * total // (2 * kept)
+        windows = among[(2 * np.arange(kept) + 1) * len(among) // (2 * kept)]
         filler = np.full(-kept % (rows * ranks), total)  # past the end, so wholly ignored
         return list(np.concatenate([windows, filler]).reshape(-1, ranks, rows)[:, rank])
 

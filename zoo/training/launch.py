@@ -52,7 +52,7 @@ def parse(command: str, args: Sequence[str], read: Reader | None = None) -> Requ
 
 
 def job(command: str, args: Sequence[str], read: Reader) -> Job:
-    _quieten_lightning()
+    quieten_lightning()
     recipe, checkpoint, initial = parse(command, args, read)
     experiment, run = Experiment(recipe), None
     if checkpoint is not None:
@@ -65,7 +65,7 @@ def job(command: str, args: Sequence[str], read: Reader) -> Job:
     return Job(experiment, command, checkpoint, run, None if checkpoint else initial)
 
 
-def _quieten_lightning() -> None:
+def quieten_lightning() -> None:
     """A run prints its own summary, and Lightning's advice about loaders does not apply to ours."""
     for name in ("lightning.pytorch", "lightning.fabric"):
         logging.getLogger(name).setLevel(logging.WARNING)

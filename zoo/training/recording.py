@@ -12,7 +12,7 @@ from zoo.attention import registry
 from zoo.errors import ZooError
 from zoo.kernels import Choice
 from zoo.model.module import LanguageModel
-from zoo.training import machine, recipes, resuming
+from zoo.training import machine, recipes
 from zoo.training.board import Board
 from zoo.training.checkpoints import Checkpoint
 from zoo.training.experiment import Experiment
@@ -51,8 +51,11 @@ class Recorder:
             raise ZooError(f"{run.last} was replaced while this job was starting.")
         earlier = checkpoint.header["record"] if checkpoint else {}
         recipe = experiment.recipe | {"ckpt_path": None}
-        changes = resuming.differences(earlier["recipe"], recipe) if earlier else {}
+        changes = recipes.differences(earlier["recipe"], recipe) if earlier else {}
         name, cost = experiment.settings.attention, experiment.cost
+        source = machine.source_digest(registry.variant(name))
+        if earlier.get("source", source) != source:
+            changes["source"] = earlier["source"], source
         self.record: dict[str, Any] = {
             "id": earlier["id"] if run and earlier else uuid.uuid4().hex,
             "name": self.run.name,
@@ -74,6 +77,7 @@ class Recorder:
             "device_type": trainer.strategy.root_device.type,
             "devices": trainer.world_size,
             "versions": machine.versions(registry.package(name)),
+            "source": source,
             "results": earlier.get("results", {}),
         }
         with atomic(self.run.logs / "config.yaml") as file:

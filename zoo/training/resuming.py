@@ -1,7 +1,6 @@
 """The rules of resuming: what a checkpoint may set, what may change, and which run goes on."""
 
 import re
-from collections.abc import Mapping
 from glob import glob
 from pathlib import Path
 from typing import Any
@@ -10,22 +9,11 @@ from zoo.errors import ZooError
 from zoo.model import Architecture
 from zoo.training import recipes
 from zoo.training.checkpoints import Checkpoint
-from zoo.training.recipes import Recipe
+from zoo.training.recipes import Recipe, differences
 from zoo.training.runs import Run
 
 _FIXED = "seed_everything", "data.seq_len", "data.batch_size", "optimizer.name"
-_SHAPES_RESULTS = re.compile(
-    r"seed_everything|optimizer\..*|trainer\.(max_steps|precision|gradient_clip_val)"
-    r"|model\.(?!compile$|recompute$).*|data\.(?!micro_batch_size$|num_workers$|cache_dir$).*"
-)
 _PATHS = "data.path", "data.val", "data.test", "data.tokenizer", "data.cache_dir"
-
-
-def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:
-    """The old and new value of each setting that differs and can change a run's results."""
-    before, after = dict(recipes.leaves(old)), dict(recipes.leaves(new))
-    keys = sorted(filter(_SHAPES_RESULTS.fullmatch, before.keys() | after.keys()))
-    return {k: (before.get(k), after.get(k)) for k in keys if before.get(k) != after.get(k)}
 
 
 def stored_layer(checkpoint: Checkpoint) -> tuple[Recipe, list[str]]:
