@@ -1,5 +1,5 @@
-"""Checkpoints in and out, ours and other people's."""
+"""Checkpoints in and out, ours and other people's, and the evaluation of either."""
 
-from zoo.interop.loading import load, read
+from zoo.interop.loading import export, load, read
 
-__all__ = ["load", "read"]
+__all__ = ["export", "load", "read"]

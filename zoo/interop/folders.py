@@ -1,8 +1,13 @@
-"""Model folders as the Hugging Face hub lays them out."""
+"""Model folders as the Hugging Face hub lays them out, on this machine or on the hub."""
 
 import json
+import re
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
+from huggingface_hub import snapshot_download
+from huggingface_hub.utils import tqdm
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
@@ -10,42 +15,84 @@ from torch import Tensor
 from zoo.errors import ZooError
 from zoo.training.checkpoints import load_plain
 
-_WEIGHT_FILES = "model.safetensors", "pytorch_model.bin"  # in order of preference
+CONFIG, TOKENIZER, WEIGHTS = "config.json", "tokenizer.json", "model.safetensors"
+GENERATION = "generation_config.json"
+_WEIGHT_FILES = WEIGHTS, "pytorch_model.bin"  # in order of preference
+_HUB_NAME = re.compile(r"(?P<repository>\w[\w.-]*/\w[\w.-]*)(?P<inside>(/\w[\w.-]*)*)/?")
 
 
-def fetch(name: str) -> Path:
-    """Download `owner/repository[/folder]`: its settings, its tokenizer and one set of weights."""
-    from huggingface_hub import snapshot_download
+class Folder:
+    """A local folder or `owner/repository[/folder]`, whose weights are fetched when first read."""
 
-    owner, repository, folder = [*name.split("/", 2), "", ""][:3]
-    prefix = f"{folder}/" if folder else ""
-    try:
-        for weights in ("model*.safetensors", "pytorch_model*.bin"):
-            wanted = "config.json", "tokenizer.json", weights, f"{weights}.index.json"
-            patterns = [prefix + pattern for pattern in wanted]
-            local = Path(
-                snapshot_download(f"{owner}/{repository}", allow_patterns=patterns), folder
+    def __init__(self, source: str | Path) -> None:
+        self.name, self.path = str(source), Path(source).expanduser()
+        self._hub: re.Match[str] | None = None
+        self._revision: str | None = None
+        if not self.path.is_dir():
+            self._hub = _HUB_NAME.fullmatch(self.name)
+            if self._hub is None:
+                raise ZooError(f"'{source}' is not a file, a folder or a name on the hub.")
+            self._fetch(CONFIG, GENERATION, TOKENIZER)
+
+    def has(self, name: str) -> bool:
+        return (self.path / name).is_file()
+
+    def text(self, name: str) -> str:
+        try:
+            return (self.path / name).read_text(encoding="utf-8-sig")
+        except (OSError, ValueError) as error:
+            raise ZooError(f"{self.name} has no readable {name}.") from error
+
+    def settings(self, name: str) -> dict[str, Any]:
+        try:
+            settings = json.loads(self.text(name))
+        except json.JSONDecodeError as error:
+            raise ZooError(f"{name} in {self.name} is not JSON: {error}.") from error
+        if not isinstance(settings, dict):
+            raise ZooError(f"{name} in {self.name} must hold settings by name.")
+        return settings
+
+    def weights(self) -> Iterator[tuple[str, Tensor]]:
+        """The tensors, mapped from the disk one file at a time."""
+        for file in self._weight_files():
+            yield from _read(self.path / file).items()
+
+    def _weight_files(self) -> list[str]:
+        for name in _WEIGHT_FILES:
+            index = f"{name}.index.json"
+            self._fetch(name, index)
+            if self.has(name):
+                return [name]
+            if self.has(index):
+                if not isinstance(file_of := self.settings(index).get("weight_map"), dict):
+                    raise ZooError(f"{index} in {self.name} has no weight_map.")
+                self._fetch(*(shards := sorted(set(map(str, file_of.values())))))
+                return shards
+        raise ZooError(f"{self.name} has no {' or '.join(_WEIGHT_FILES)}.")
+
+    def _fetch(self, *names: str) -> None:
+        """Download those of the files that exist, all from the commit that was seen first."""
+        if self._hub is None:
+            return
+        inside = self._hub["inside"].lstrip("/")
+        try:
+            snapshot = snapshot_download(
+                self._hub["repository"],
+                revision=self._revision,
+                allow_patterns=[f"{inside}/{name}".lstrip("/") for name in names],
+                tqdm_class=_BarIfSlow,
             )
-            if any(local.glob(weights)):
-                break
-    except Exception as error:  # the hub's errors come from several HTTP libraries
-        cause = str(error).strip().partition("\n")[0]
-        raise ZooError(
-            f"'{name}' is not a file or a folder, and the hub does not give it: {cause}"
-        ) from error
-    return local
+        except Exception as error:  # the hub's errors come from several HTTP libraries
+            cause = str(error).strip().partition("\n")[0]
+            raise ZooError(
+                f"'{self.name}' is not a file or a folder, and the hub does not give it: {cause}"
+            ) from error
+        self.path, self._revision = Path(snapshot, inside), Path(snapshot).name
 
 
-def read_weights(folder: Path) -> dict[str, Tensor]:
-    for name in _WEIGHT_FILES:
-        if (index := folder / f"{name}.index.json").exists():
-            files = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
-        elif (folder / name).exists():
-            files = [name]
-        else:
-            continue
-        return {key: tensor for file in files for key, tensor in _read(folder / file).items()}
-    raise ZooError(f"{folder} has no {' or '.join(_WEIGHT_FILES)}.")
+class _BarIfSlow(tqdm):
+    def __init__(self, *args: Any, **options: Any) -> None:
+        super().__init__(*args, **options | {"delay": 2})
 
 
 def _read(path: Path) -> dict[str, Tensor]:

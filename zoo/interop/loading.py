@@ -1,15 +1,18 @@
 """`zoo.load`: tell what a source holds, and build its model."""
 
-import json
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import nn
+from torch.overrides import TorchFunctionMode
 
 from zoo.data.tokenizer import restore_tokenizer
 from zoo.errors import ZooError
-from zoo.interop import mlra
-from zoo.interop.folders import fetch, read_weights
+from zoo.interop import exported, llama, mlra
+from zoo.interop.folders import CONFIG, Folder
 from zoo.kernels import Kernel
 from zoo.model import Architecture, Transformer
 from zoo.model.weights import load_weights
@@ -17,53 +20,126 @@ from zoo.training.checkpoints import Checkpoint
 from zoo.training.pretrained import Saved
 
 
-def load(source: str | Path, *, kernel: Kernel = "auto", **overrides: Any) -> Transformer:
-    """A model in float32, on the CPU and in eval mode, with its `tokenizer` if it has one.
+def load(
+    source: str | Path,
+    *,
+    kernel: Kernel = "auto",
+    device: torch.device | str = "cpu",
+    dtype: torch.dtype = torch.float32,
+    **overrides: Any,
+) -> Transformer:
+    """A model in eval mode, with its `tokenizer` if it has one.
 
     Args:
         source: A checkpoint, a run's checkpoint folder, or a folder or hub name
             (`owner/repository[/folder]`) in a format that the zoo reads.
         kernel: The model's attention kernel.
-        overrides: Settings of `Architecture` to replace, such as `routing`. `attention_args` is
-            merged by key.
+        device: Where the weights go.
+        dtype: Their type. They are converted one at a time.
+        overrides: Settings of `Architecture` to replace. `attention_args`, `routing` and
+            `rope_scaling` are merged by key, and `routing=None` turns routing off.
     """
-    saved = read(source)
-    settings = saved.architecture.to_dict()
-    if unknown := overrides.keys() - settings.keys():
-        raise ZooError(f"zoo.load cannot override {', '.join(sorted(unknown))}.")
-    args = settings["attention_args"] | overrides.get("attention_args", {})
-    architecture = Architecture.from_dict(settings | overrides | {"attention_args": args})
-    model = Transformer(architecture, kernel=kernel)
-    load_weights(model, saved.weights())
-    if "routing" not in overrides:
-        model.routed &= saved.routed
+    saved = _overridden(read(source), overrides)
+    model = _build(saved, kernel, device, dtype)
     model.tokenizer = saved.tokenizer()
-    return model.to(torch.float32).eval()
+    return model
+
+
+def export(source: str | Path, folder: str | Path, dtype: torch.dtype = torch.float32) -> None:
+    """Write anything that `load` reads to a new folder, as safetensors with a config."""
+    saved = read(source)
+    # Through a model, so that weights which do not fit are refused now and not by their reader.
+    checked = replace(saved, weights=lambda: _build(saved, dtype=dtype).state_dict().items())
+    exported.write(checked, Path(folder).expanduser())
 
 
 def read(source: str | Path) -> Saved:
+    """What a source holds. Its weights are neither downloaded nor read until they are asked for."""
     path = Path(source).expanduser()
     if (path / "last.ckpt").is_file():
         path /= "last.ckpt"
     if path.is_file() or path.suffix == ".ckpt":
         return _from_checkpoint(Checkpoint(path))
-    folder = path if path.is_dir() else fetch(str(source))
+    folder = Folder(source)
+    if not folder.has(CONFIG):
+        raise ZooError(f"{source} has neither a last.ckpt nor a {CONFIG}.")
     try:
-        config = json.loads((folder / "config.json").read_bytes())
-    except (OSError, ValueError) as error:
-        raise ZooError(f"{source} has neither a last.ckpt nor a readable config.json.") from error
-    if config.get("model_type") == "gpt2" and config.get("architectures") == ["GPT"]:
-        return mlra.read(config, read_weights(folder))
+        return _from_folder(folder, folder.settings(CONFIG))
+    except KeyError as error:
+        raise ZooError(f"{CONFIG} in {source} lacks {error}.") from error
+    except (TypeError, AttributeError, ZeroDivisionError) as error:
+        raise ZooError(f"{CONFIG} in {source} has an invalid setting: {error}.") from error
+
+
+def _from_folder(folder: Folder, config: dict[str, Any]) -> Saved:
+    kind = config.get("model_type")
+    if kind == exported.MODEL_TYPE:
+        return exported.read(folder, config)
+    if kind in llama.DEFAULTS:
+        return llama.read(folder, config)
+    if kind == "gpt2" and config.get("architectures") == ["GPT"]:
+        return mlra.read(config, dict(folder.weights()))  # only its tensors tell the variant
+    reasons = "; ".join(llama.obstacles(config))
     raise ZooError(
-        f"{source} holds a model of type '{config.get('model_type')}', which zoo cannot read."
+        f"{folder.name} holds a model of type '{kind}', which zoo cannot read"
+        + (f": it has {reasons}." if reasons else ".")
     )
 
 
 def _from_checkpoint(checkpoint: Checkpoint) -> Saved:
-    header = checkpoint.header
+    header, recipe = checkpoint.header, checkpoint.header["recipe"]
     return Saved(
         Architecture.from_dict(header["architecture"]),
         lambda: ((k.removeprefix("model."), v) for k, v in checkpoint.tensors("state_dict")),
         lambda: restore_tokenizer(header["tokenizer"]),
         header["routed"],
+        recipe["data"]["seq_len"],
+        recipe["data"]["mask_documents"],
+        recipe["seed_everything"],
     )
+
+
+def _overridden(saved: Saved, overrides: dict[str, Any]) -> Saved:
+    settings = saved.architecture.to_dict()
+    if unknown := overrides.keys() - settings.keys():
+        raise ZooError(f"zoo.load cannot override {', '.join(sorted(unknown))}.")
+    for key, value in overrides.items():
+        settings[key] = (settings[key] or {}) | value if isinstance(value, dict) else value
+    try:
+        shape = Architecture.from_dict(settings).resolved(saved.seq_len)
+    except TypeError as error:
+        raise ZooError(f"zoo.load cannot apply {overrides}: {error}.") from error
+    routed = overrides["routing"] is not None if "routing" in overrides else saved.routed
+    return replace(saved, architecture=shape, routed=routed)
+
+
+def _build(
+    saved: Saved,
+    kernel: Kernel = "auto",
+    device: torch.device | str = "cpu",
+    dtype: torch.dtype = torch.float32,
+) -> Transformer:
+    with _Undrawn():
+        model = Transformer(saved.architecture, saved.seed, kernel)
+    if dict(model.named_buffers()).keys() - model.state_dict().keys():
+        # A plugin's unsaved buffer may be random, and so depend on all that was drawn before it.
+        model = Transformer(saved.architecture, saved.seed, kernel)
+    load_weights(model.to(device, dtype), saved.weights())
+    model.routed &= saved.routed
+    return model.eval()
+
+
+class _Undrawn(TorchFunctionMode):
+    """Leaves parameters undrawn, which is most of the time that building a model takes.
+
+    The meta device would do so too, but would also lose any table that a plugin computes.
+    """
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        draws = nn.init.normal_, nn.init.uniform_, nn.init.kaiming_uniform_
+        if func in draws and isinstance(kwargs.get("tensor"), nn.Parameter):
+            return kwargs["tensor"]
+        return func(*args, **kwargs)

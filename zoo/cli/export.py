@@ -1,0 +1,23 @@
+"""zoo export."""
+
+from argparse import ArgumentParser
+
+from zoo import interop
+from zoo.cli.options import DTYPES
+
+
+def main(command: str, args: list[str]) -> None:
+    parser = ArgumentParser(
+        "zoo export", description="Write a model as safetensors, with its config and tokenizer."
+    )
+    parser.add_argument("source", metavar="SOURCE", help="a checkpoint, a folder or a hub name")
+    parser.add_argument("folder", metavar="FOLDER", help="a new or empty folder")
+    parser.add_argument(
+        "--dtype",
+        choices=DTYPES,
+        default="float32",
+        help="the type of the saved weights (default: %(default)s)",
+    )
+    given = parser.parse_args(args)
+    interop.export(given.source, given.folder, DTYPES[given.dtype])
+    print(f"Exported to {given.folder}")
