@@ -12,7 +12,14 @@ COMMANDS = {
     "validate": ("train", "Score a checkpoint on the validation text"),
     "test": ("train", "Score a checkpoint on the test text"),
     "prepare": ("prepare", "Tokenise a corpus ahead of time"),
+    "generate": ("generate", "Continue a prompt"),
+    "eval": ("evaluate", "Score a model on any text, or on lm-evaluation-harness tasks"),
+    "export": ("export", "Write a model as safetensors, with its config and tokenizer"),
+    "bench": ("bench", "Time variants and kernels on this machine"),
+    "check": ("check", "Check that a variant is causal, and keeps the rest of the contract"),
+    "new": ("new", "Write a plugin package to start from"),
     "list": ("listing", "Describe the variants, kernels and recipes"),
+    "sweep": ("sweep", "Run a study: arms, seeds and a report"),
     "compare": ("compare", "Report on runs"),
 }
 

@@ -1,0 +1,113 @@
+"""A loaded model's loss on a corpus, measured as in validation."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from lightning.fabric.utilities import move_data_to_device
+
+from zoo import attention
+from zoo.data.corpus import Corpus, paths_by_split
+from zoo.data.encode import progress_bar
+from zoo.data.prepare import default_cache, prepare
+from zoo.data.splits import TRAIN
+from zoo.data.store import MANIFEST, Prepared
+from zoo.data.tokenizer import Tokenizer
+from zoo.data.windows import HeldOutWindows
+from zoo.errors import ZooError, require_positive
+from zoo.model import Transformer
+from zoo.model.cost import measure
+from zoo.model.metrics import TokenLoss
+from zoo.training.pretrained import setting_for
+
+
+@dataclass(frozen=True)
+class Scores:
+    """Losses are in nats per token. The lists end at the last position that any text reached."""
+
+    loss: float
+    perplexity: float
+    bits_per_byte: float
+    tokens: int
+    loss_by_position: list[float]
+    tokens_by_position: list[int]
+
+    def loss_between(self, start: int, stop: int) -> float:
+        losses, counts = self.loss_by_position[start:stop], self.tokens_by_position[start:stop]
+        return sum(loss * n for loss, n in zip(losses, counts, strict=True)) / sum(counts)
+
+
+@torch.inference_mode()
+def score(
+    model: Transformer,
+    path: str | list[str],
+    seq_len: int,
+    *,
+    batch_size: int = 8,
+    eval_tokens: int | None = None,
+    mask_documents: bool = False,
+    text_field: str = Corpus.text_field,
+    cache_dir: str | None = None,
+) -> Scores:
+    """Score all of a corpus, or `eval_tokens` of it. The settings are those of `TextData`."""
+    sizes = {"seq_len": seq_len, "batch_size": batch_size, "eval_tokens": eval_tokens}
+    require_positive(**{f"data.{name}": size for name, size in sizes.items()})
+    if mask_documents or model.routed:
+        require_masks_honoured(model)
+    tokenizer, device = tokenizer_of(model), model.embedding.weight.device
+    prepared = _prepared(paths_by_split(path), tokenizer, text_field, cache_dir)
+    splits = [split for split in prepared.splits.values() if split.tokens >= 2]
+    total = sum(split.tokens for split in splits)
+    batches = []
+    for split in splits:
+        windows = HeldOutWindows(split, tokenizer, seq_len, mask_documents)
+        most = eval_tokens * split.tokens // total if eval_tokens else split.tokens + seq_len
+        batches += [(windows, rows) for rows in windows.sample(most, batch_size, rank=0, ranks=1)]
+    metric = TokenLoss(seq_len).to(device)
+    with progress_bar() as progress:
+        for windows, rows in progress.track(batches, description="Scoring"):
+            batch = move_data_to_device(windows[rows], device)
+            _, losses = model(batch["tokens"], batch.get("positions"), batch["targets"])
+            metric.update(losses, batch["targets"], batch["target_bytes"])
+    if not metric.text_bytes:
+        raise ZooError("data.path has no text to score.")
+    result = metric.compute()
+    nats, counts = result["nats_by_position"], result["tokens_by_position"].long()
+    return Scores(
+        result["loss"].item(),
+        result["perplexity"].item(),
+        result["bits_per_byte"].item(),
+        int(counts.sum()),
+        (nats / counts)[counts > 0].tolist(),
+        counts[counts > 0].tolist(),
+    )
+
+
+def tokenizer_of(model: Transformer) -> Tokenizer:
+    if (tokenizer := model.tokenizer) is None:
+        raise ZooError("This model has no tokenizer.json, so it cannot read text.")
+    if tokenizer.vocab_size > model.vocab_size:
+        raise ZooError(
+            f"This model has {model.vocab_size} tokens, but its tokenizer has "
+            f"{tokenizer.vocab_size}."
+        )
+    return tokenizer
+
+
+def _prepared(
+    paths: dict[str, list[str]], tokenizer: Tokenizer, text_field: str, cache_dir: str | None
+) -> Prepared:
+    first, *others = paths[TRAIN] or [""]
+    if not others and (folder := Path(first).expanduser()).joinpath(MANIFEST).is_file():
+        prepared = Prepared(folder)
+        if prepared.tokenizer.state() | {"name": None} != tokenizer.state() | {"name": None}:
+            raise ZooError(f"data.path: {first} was not prepared with this model's tokenizer.")
+        return prepared
+    corpus = Corpus(paths, setting_for(tokenizer), text_field, val_share=0, test_share=0)
+    return prepare(corpus, Path(cache_dir) if cache_dir else default_cache())
+
+
+def require_masks_honoured(model: Transformer) -> None:
+    name = model.architecture.attention
+    if not attention.variant(name).honours_masks and measure(model.architecture).scores_itself:
+        raise ZooError(f"{name} does its own scoring, which ignores routing and document masks.")
