@@ -26,6 +26,7 @@ large-tests  -m pytest -m gpu -v tests/kernels/test_triton_gpu.py --junitxml @.x
 dense        -m benchmarks.gpu_kernels dense --out @.jsonl ${TINY:+--tiny}
 moba         -m benchmarks.gpu_kernels moba --out @.jsonl ${TINY:+--tiny}
 latent       -m benchmarks.gpu_kernels latent --out @.jsonl ${TINY:+--tiny}
+decode       -m benchmarks.gpu_kernels decode --out @.jsonl ${TINY:+--tiny}
 "
 
 names() { awk 'NF { print $1 }' <<<"$PARTS"; }
@@ -50,7 +51,7 @@ download() {
         --platform manylinux2014_x86_64 --platform manylinux_2_17_x86_64
         --platform manylinux_2_28_x86_64)
     rm -f "$WHEELS"/*.whl  # two versions of one package would stop the install
-    "${pip[@]}" -r <(requirements jsonargparse omegaconf hatchling)
+    "${pip[@]}" -r <(requirements jsonargparse docstring-parser omegaconf rustbpe submitit hatchling)
     # Their dependencies would bring another PyTorch, and an older jsonargparse.
     "${pip[@]}" --no-deps litgpt -r <(requirements xformers nvidia-cuda-runtime-cu12)
     du -sh "$WHEELS"

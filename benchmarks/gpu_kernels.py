@@ -1,6 +1,6 @@
 """Time the attention kernels against their peers on one GPU, in bf16.
 
-python -m benchmarks.gpu_kernels {dense,moba,latent} [--out FILE.jsonl]
+python -m benchmarks.gpu_kernels {dense,moba,latent,decode} [--out FILE.jsonl]
 TRITON_INTERPRET=1 python -m benchmarks.gpu_kernels dense --tiny
 """
 
@@ -21,6 +21,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
+from benchmarks.gpu_decode import decoding_races
 from zoo.kernels import Call, Routing, attention
 from zoo.kernels.call import Operands
 from zoo.kernels.trials import sample
@@ -170,7 +171,7 @@ def run(race: Race) -> Iterator[dict[str, Any]]:
 def main() -> None:
     parts = {part.__name__: part for part in (dense, moba, latent)}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("part", choices=parts)
+    parser.add_argument("part", choices=[*parts, "decode"])
     parser.add_argument("--out", type=Path, help="gets a line of JSON as each result is known")
     parser.add_argument(
         "--tiny", action="store_true", help="toy sizes on a CPU: times mean nothing"
@@ -183,18 +184,20 @@ def main() -> None:
         card = torch.cuda.get_device_name()
     else:
         parser.error("there is no GPU here; --tiny runs without one")
+    if options.part == "decode":
+        results = decoding_races(call, options.tiny)
+    else:
+        results = ((race.name, run(race)) for race in parts[options.part](call, options.tiny))
     ours_failed = False
     with options.out.open("w") if options.out else nullcontext() as file:
-        for race in parts[options.part](call, options.tiny):
-            print(race.name)
-            for row in run(race):
+        for name, rows in results:
+            print(name)
+            for row in rows:
                 shown = (f"{k} {v:.4g}" if isinstance(v, float) else v for k, v in row.items())
                 print("   ", ", ".join(shown), flush=True)
                 ours_failed |= "failed" in row and row["contender"] in OURS
                 if file:
-                    print(
-                        json.dumps({"race": race.name, "card": card} | row), file=file, flush=True
-                    )
+                    print(json.dumps({"race": name, "card": card} | row), file=file, flush=True)
     raise SystemExit(ours_failed)
 
 

@@ -3,7 +3,8 @@
 python -m benchmarks.triton_floors
 
 FLOPs count only the scores that are not masked. Bytes count each tensor that a launch is given
-once, as if every repeated read hit the cache. The floor is the slower of the two.
+once, as if every repeated read hit the cache. The floor is the slower of the two. A decoding step's
+bytes are those of the cache that it reads.
 """
 
 from collections import Counter
@@ -12,6 +13,7 @@ from collections.abc import Iterator
 import torch
 
 from benchmarks.triton_offline import launches
+from benchmarks.triton_steps import STEPS, step_work
 from zoo.kernels import Call, Routing
 from zoo.kernels.triton_backend.tiles import Strip
 
@@ -61,7 +63,20 @@ def sizes(argument: object) -> Iterator[int]:
             yield from sizes(part)
 
 
-def main() -> None:
+def floor_of(work: int, moved: int) -> tuple[float, str]:
+    """Seconds, and what sets them."""
+    return max((work / PEAK_FLOPS, "FLOPs"), (moved / PEAK_BYTES, "bytes"))
+
+
+def print_decoding() -> None:
+    print("| Step, 1 × 128K | GFLOP | MB | Floor, µs | Bound by |\n|---|--:|--:|--:|---|")
+    for name, shape in STEPS.items():
+        work, moved = step_work(shape, 1, 2**17)
+        floor, bound = floor_of(work, moved)
+        print(f"| {name} | {work / 1e9:.1f} | {moved / 1e6:,.0f} | {floor * 1e6:.0f} | {bound} |")
+
+
+def print_training() -> None:
     print("| Work | Kernel | GFLOP | MB | Floor, ms | Bound by |\n|---|---|--:|--:|--:|---|")
     for name, (what, batch, length) in WORK.items():
         operations, traffic, total = flops(what, batch, length), Counter[str](), 0.0
@@ -69,7 +84,7 @@ def main() -> None:
             traffic[launch.kernel.__name__] += sum(sizes(launch.arguments))
         for kernel, moved in traffic.items():
             work = operations.get(kernel, 0)
-            floor, bound = max((work / PEAK_FLOPS, "FLOPs"), (moved / PEAK_BYTES, "bytes"))
+            floor, bound = floor_of(work, moved)
             total += floor
             figures = f"{work / 1e9:,.0f} | {moved / 1e6:,.0f} | {floor * 1e3:.2f}"
             print(f"| {name} | `{kernel}` | {figures} | {bound} |")
@@ -77,4 +92,6 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    print_training()
+    print()
+    print_decoding()

@@ -18,12 +18,13 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from zoo.kernels import Call
-from zoo.kernels.call import Operands
-from zoo.kernels.triton_backend import backward, choice, forward, launch
+from zoo.kernels.call import Operands, Step
+from zoo.kernels.triton_backend import backward, choice, decoding, forward, launch
 from zoo.kernels.triton_backend.launch import Launch
 from zoo.kernels.triton_backend.tilings import Tiling
 
 SHARED_KIB = {80: 163, 86: 99, 90: 227, 100: 227}  # the most that one program may have
+PROCESSORS = {80: 108, 86: 84, 90: 132, 100: 148}
 TENSOR_COLUMNS = 512
 
 
@@ -52,17 +53,32 @@ def launches(call: Call, card: int, batch: int = 2, length: int = 8192) -> list[
         block_size=0,
         scale=0.1,
     )
-    seen: list[Launch] = []
-    with (
-        mock.patch.object(Launch, "run", lambda self, *_: seen.append(self)),
-        mock.patch.object(launch, "capability", return_value=card),
-    ):
+    with _recording(card) as seen:
         if call.routing is not None:
             chosen = choice.choose_blocks(x, call.routing)
             x = x._replace(chosen=chosen, block_size=call.routing.block_size)
         out, lse = forward.forward(x)
         backward.backward(x, out, lse, torch.empty_like(out))
     return seen
+
+
+def decoding_launches(x: Step, card: int) -> list[Launch]:
+    """What a decoding step of meta tensors launches on a card."""
+    with _recording(card) as seen:
+        decoding.decode(x)
+    return seen
+
+
+@contextmanager
+def _recording(card: int) -> Iterator[list[Launch]]:
+    seen: list[Launch] = []
+    with (
+        mock.patch.object(Launch, "run", lambda self, *_: seen.append(self)),
+        mock.patch.object(Launch, "run_untimed", lambda self, *_: seen.append(self)),
+        mock.patch.object(launch, "capability", return_value=card),
+        mock.patch.object(launch, "processors", return_value=PROCESSORS[card]),
+    ):
+        yield seen
 
 
 def distinct(launches: list[Launch]) -> list[Launch]:

@@ -1,6 +1,6 @@
 """Compile every shipped tiling at the papers' shapes, and check what it takes. Needs no GPU.
 
-python -m benchmarks.triton_resources [--cards 80 86 90 100] [--shapes MLA MFA]
+python -m benchmarks.triton_resources [--cards 80 86 90 100] [--shapes MLA] [--modes decoding]
 """
 
 import argparse
@@ -13,11 +13,14 @@ from benchmarks.triton_offline import (
     SHARED_KIB,
     TENSOR_COLUMNS,
     Resources,
+    decoding_launches,
     distinct,
     launches,
     resources,
 )
+from benchmarks.triton_steps import STEPS, full_step
 from zoo.kernels import Call, Routing
+from zoo.kernels.triton_backend.launch import Launch
 
 SHAPES = {  # query heads, key heads, and the widths of the key, its shared part and the value
     "64": (16, 16, 64, 0, 64),
@@ -28,7 +31,17 @@ SHAPES = {  # query heads, key heads, and the widths of the key, its shared part
 }
 MODES = {"dense": (False, None), "documents": (True, None), "routed": (True, Routing(128, 8))}
 MATRIX_UNITS = {80: "mma", 86: "mma", 90: "wgmma", 100: "tcgen05"}
-NO_PRODUCTS = "_block_means", "_deal", "_summarise"
+NO_PRODUCTS = "_block_means", "_deal", "_summarise", "_merge"
+
+
+def launches_of(shape: str, mode: str, card: int) -> list[Launch]:
+    """Empty if the mode has no such shape."""
+    meta = torch.device("meta")
+    if mode == "decoding" and shape in STEPS:
+        return decoding_launches(full_step(STEPS[shape], 1, 2**17, meta), card)
+    if mode in MODES and shape in SHAPES:
+        return distinct(launches(Call(meta, torch.bfloat16, *SHAPES[shape], *MODES[mode]), card))
+    return []
 
 
 def faults(kernel: str, used: Resources, card: int, streams: bool) -> list[str]:
@@ -45,13 +58,14 @@ def faults(kernel: str, used: Resources, card: int, streams: bool) -> list[str]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cards", type=int, nargs="+", choices=SHARED_KIB, default=SHARED_KIB)
-    parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=SHAPES)
+    shapes, modes = list(SHAPES | STEPS), [*MODES, "decoding"]
+    parser.add_argument("--shapes", nargs="+", choices=shapes, default=shapes)
+    parser.add_argument("--modes", nargs="+", choices=modes, default=modes)
     options = parser.parse_args()
-    print("card   shape mode      kernel           tiling         KiB regs spill units   async")
+    print("card   shape   mode      kernel           tiling         KiB regs spill units   async")
     spills, faulty = [], 0
-    for card, shape, mode in product(options.cards, options.shapes, MODES):
-        call = Call(torch.device("meta"), torch.bfloat16, *SHAPES[shape], *MODES[mode])
-        for launch in distinct(launches(call, card)):
+    for card, shape, mode in product(options.cards, options.shapes, options.modes):
+        for launch in launches_of(shape, mode, card):
             kernel = launch.kernel.__name__
             usage = {tiling: resources(launch, tiling, card) for tiling in launch.tilings}
             for tiling, used in usage.items():
@@ -63,12 +77,14 @@ def main() -> None:
                 spills.append(used.spilled)
                 faulty += bool(found)
                 print(
-                    f"sm_{card:<3} {shape:5} {mode:9} {kernel:16} {'/'.join(map(str, tiling)):13}",
+                    f"sm_{card:<3} {shape:7} {mode:9} {kernel:16} {'/'.join(map(str, tiling)):13}",
                     f"{used.shared_kib:4.0f} {used.registers:4} {used.spilled:5}",
                     f"{used.matrix_units:7} {'yes' if used.pipelined else 'no':5}",
                     *(f"FAULT: {name}" for name in found),
                     flush=True,
                 )
+    if not spills:
+        parser.error("none of these modes has any of these shapes")
     print(
         f"Triton {triton.__version__}: {len(spills)} compiled, {faulty} with faults;",
         f"{sum(map(bool, spills))} spill, by at most {max(spills)} bytes a thread",

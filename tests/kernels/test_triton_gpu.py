@@ -3,9 +3,10 @@
 import pytest
 import torch
 
+from benchmarks.triton_steps import STEPS, full_step
 from zoo.kernels import Call, Routing, attention, reference
 from zoo.kernels.backends import backend, run
-from zoo.kernels.trials import disagreement, sample
+from zoo.kernels.trials import disagreement, sample, step_disagreement
 
 pytestmark = pytest.mark.gpu
 CUDA = torch.device("cuda", 0)
@@ -110,3 +111,58 @@ def test_inductor_compiles_one_graph_around_the_kernels():
         return attention(q, k, v, scale=0.1, routing=Routing(64, 3), kernel="triton")
 
     torch.testing.assert_close(torch.compile(attend, fullgraph=True)(*x[:3]), attend(*x[:3]))
+
+
+@pytest.mark.parametrize("turn", range(3))
+@pytest.mark.parametrize("name", STEPS)
+def test_every_decoding_tiling_at_the_papers_shapes(monkeypatch, name, turn):
+    from zoo.kernels.triton_backend import launch
+
+    def one_in_turn(self, *_):
+        self.start(self.tilings[turn % len(self.tilings)])
+
+    monkeypatch.setattr(launch.Launch, "run_untimed", one_in_turn)
+    assert step_disagreement("triton", full_step(STEPS[name], 2, 4500, CUDA)) is None
+
+
+@pytest.mark.parametrize("name", ["GQA", "MLA", "TPA", "MoBA"])
+def test_a_captured_step_follows_its_window_and_never_waits(name):
+    x = full_step(STEPS[name], 2, 4500, CUDA)
+    backend("triton").decode(x)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        backend("triton").decode(x)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        captured = backend("triton").decode(x)
+    x.window[:, 1] -= 300
+    graph.replay()
+    torch.testing.assert_close(captured, backend("triton").decode(x), atol=0, rtol=0)
+    assert step_disagreement("triton", x) is None
+
+
+@pytest.mark.parametrize("name", ["GQA", "MLA", "TPA"])
+def test_a_growing_cache_compiles_once(monkeypatch, name):
+    import triton
+
+    x, compiled = full_step(STEPS[name], 1, 4096, CUDA)._replace(window=None), []
+    cached = [
+        field for field in ("k", "v", "k_shared", "k_mix", "v_mix") if getattr(x, field) is not None
+    ]
+    backend("triton").decode(x)
+    monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda **_: compiled.append(1))
+    for length in 1, 16, 129, 1000:
+        backend("triton").decode(x._replace(**{f: getattr(x, f)[:, :length] for f in cached}))
+    assert not compiled
+
+
+def test_decoding_past_32_bits():
+    needs_gib(12)
+    length = 2**22 + 4096
+    x = full_step(STEPS["MLA"], 1, length, CUDA)
+    x.window[:, 0] = length - 1000
+    last = {name: getattr(x, name)[:, -1000:] for name in ("k", "v", "k_shared")}
+    want = reference.decode(x._replace(window=None, **last))
+    torch.testing.assert_close(backend("triton").decode(x), want, atol=2e-2, rtol=2e-2)

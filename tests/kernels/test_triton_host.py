@@ -49,6 +49,32 @@ def test_it_declines_with_a_reason(monkeypatch, change, card, reason):
     assert given is None if reason is None else reason in given
 
 
+def test_determinism_rules_out_routed_training_but_not_routed_decoding(monkeypatch):
+    monkeypatch.setattr(triton_backend, "INTERPRETED", False)
+    monkeypatch.setattr(triton_backend, "capability", lambda _: 90)
+    monkeypatch.setattr(triton_backend, "shared_memory", lambda _: 227 * 1024)
+    monkeypatch.setattr(torch, "are_deterministic_algorithms_enabled", lambda: True)
+    routed = PLAIN._replace(routing=Routing(128, 8))
+    assert "determinism" in triton_backend.decline(routed)
+    assert triton_backend.decline(routed._replace(decoding=True)) is None
+
+
+def test_decoding_takes_the_first_tiling_that_fits_and_times_nothing(monkeypatch):
+    started = []
+
+    def run(ROWS, **_):
+        started.append(ROWS)
+        if TOO_BIG.rows == ROWS:
+            raise triton.OutOfResources(2, 1, "shared memory")
+
+    monkeypatch.setattr(launch, "INTERPRETED", False)
+    monkeypatch.setattr(launch, "_fastest", {})
+    step = launch.Launch(SimpleNamespace(run=run), (), {}, int, (TOO_BIG, SLOW, FAST))
+    for _ in range(2):
+        step.run_untimed(META, "key")
+    assert started == [TOO_BIG.rows] + [SLOW.rows] * 3
+
+
 @pytest.fixture
 def tuner(monkeypatch):
     """A kernel that adds one to its output, and has a slow, a fast and an oversized tiling."""

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch._subclasses import FakeTensorMode
 
 from zoo.kernels import Call, Routing, xformers_backend
-from zoo.kernels.trials import disagreement, sample
+from zoo.kernels.trials import disagreement, sample, sample_step, step_disagreement
 
 CPU, CUDA = torch.device("cpu"), torch.device("cuda", 0)
 PLAIN = Call(CUDA, torch.float16, 4, 2, 64, 0, 64)
@@ -74,6 +74,22 @@ def card(fmha, monkeypatch):
 def test_the_calls_to_xformers_add_up_to_the_reference(dtype, routing, documents, queries):
     x = sample(Call(CPU, dtype, 4, 2, 20, 6, 12, documents), 2, 40, queries)
     assert disagreement("xformers", x, routing) is None
+
+
+@pytest.mark.usefixtures("on_a_cpu")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("options", [(False, None), (True, None), (True, Routing(8, 3))], ids=str)
+def test_decoding_steps_match_the_reference(dtype, options):
+    x = sample_step(Call(CPU, dtype, 6, 2, 20, 6, 12, *options), 2, 40)
+    if x.window is not None:
+        x.window[0, 1] = x.window[0, 0]
+    assert step_disagreement("xformers", x) is None
+
+
+@pytest.mark.usefixtures("on_a_cpu")
+def test_factors_are_decoded_by_rebuilding_keys_and_values():
+    call = Call(CPU, torch.float32, 6, 2, 20, 0, 12, True, None, decoding=True, factored=True)
+    assert step_disagreement("xformers", sample_step(call, 2, 40)) is None
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])

@@ -27,8 +27,6 @@ def decline(call: Call) -> str | None:
         return "it needs a CUDA GPU"
     if call.dtype == torch.float64:
         return "it has no float64 kernel"
-    if call.factored:
-        return "it cannot decode from factors without rebuilding every key and value"
     try:
         ops = _ops()
     except Exception as error:  # a wheel built for another PyTorch can raise anything
@@ -56,13 +54,15 @@ def attend(x: Operands) -> Tensor:
 
 def decode(x: Step) -> tuple[Tensor, Tensor]:
     """One dense call for each row, or for each head under routing. This waits for the device."""
-    (batch, heads, _), (_, length, kv_heads, _), v_dim = x.q.shape, x.k.shape, x.v.size(3)
+    (batch, heads, _), v_dim = x.q.shape, x.v.size(3)
     out = x.q.new_zeros(batch, heads, v_dim)
     lse = x.q.new_full((batch, heads), -torch.inf, dtype=torch.float32)
-    for row, readers, keys, kv_head in _readings(x, length, heads // kv_heads):
+    for row, readers, keys, kv_head in _readings(x):
         k, v = (cache[row, keys, kv_head][None] for cache in (x.k, x.v))
         if not k.size(1):
             continue
+        if x.k_mix is not None and x.v_mix is not None:  # xformers needs whole keys and values
+            k, v = x.k_mix[row, keys] @ k, x.v_mix[row, keys] @ v
         shared = None if x.k_shared is None else x.k_shared[row, keys][None]
         # The heads that share a key are its queries, so that no key is repeated.
         q = x.q[row, readers].unflatten(0, (k.size(2), -1)).transpose(0, 1)[None]
@@ -74,11 +74,10 @@ def decode(x: Step) -> tuple[Tensor, Tensor]:
     return out, lse
 
 
-def _readings(
-    x: Step, length: int, group: int
-) -> Iterator[tuple[int, slice, slice | list[int], slice]]:
+def _readings(x: Step) -> Iterator[tuple[int, slice, slice | list[int], slice]]:
     """Rows, each with query heads that read the same keys, those keys, and their key heads."""
-    windows = [(0, length)] * len(x.q) if x.window is None else x.window.tolist()
+    group = x.q.size(1) // x.k.size(2)
+    windows = [(0, x.k.size(1))] * len(x.q) if x.window is None else x.window.tolist()
     for row, (first, end) in enumerate(windows):
         if x.chosen is None:
             yield row, slice(None), slice(first, end), slice(None)

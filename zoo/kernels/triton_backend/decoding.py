@@ -31,23 +31,23 @@ from zoo.kernels.triton_backend.tiles import (
     transposed,
     zeros,
 )
+from zoo.kernels.triton_backend.tilings import Tiling
 
 _SHORTEST_SHARE = 128  # keys: fewer are not worth a partial result
 _FULL_ENOUGH = 0.9  # of the card, over all the waves of a launch
 
 
 def decode(x: Step) -> tuple[Tensor, Tensor]:
-    (batch, heads, _), (_, keys, kv_heads, k_dim), v_dim = x.q.shape, x.k.shape, x.v.size(3)
+    (batch, heads, _), (_, keys, _, k_dim), v_dim = x.q.shape, x.k.shape, x.v.size(3)
     call, tied = x.call(), _is_tied(x)
-    group = heads if call.factored else heads // kv_heads
-    together = group if x.chosen is None else 1  # under routing, each head reads its own keys
-    tilings = decoding_tilings(call, tied, together)
+    (group, together), tilings = _head_runs(x), tilings_of(x)
     intervals = 1 if x.chosen is None else 1 + x.chosen.size(2)
 
     def lanes(rows: int) -> int:
         return batch * intervals * (heads // together) * triton.cdiv(together, rows)
 
-    longest = keys if x.chosen is None else min(keys, x.block_size)
+    # Short caches are split too, so that one which grows keeps its compiled kernels.
+    longest = max(keys, 2 * _SHORTEST_SHARE) if x.chosen is None else x.block_size
     shares = _shares(lanes(tilings[0].rows), resident_programs(call, tied), longest)
     parts = intervals * shares
     out = x.q.new_empty(batch, heads, parts, v_dim, dtype=torch.float32 if parts > 1 else None)
@@ -68,6 +68,16 @@ def decode(x: Step) -> tuple[Tensor, Tensor]:
     return merge(out, lse, x.q.dtype) if parts > 1 else (out[:, :, 0], lse[:, :, 0])
 
 
+def tilings_of(x: Step) -> list[Tiling]:
+    return decoding_tilings(x.call(), _is_tied(x), heads=_head_runs(x)[1])
+
+
+def _head_runs(x: Step) -> tuple[int, int]:
+    """How many query heads share their keys, and how many of those read the same ones."""
+    group = x.q.size(1) // (x.k.size(2) if x.k_mix is None else 1)
+    return group, group if x.chosen is None else 1
+
+
 def _is_tied(x: Step) -> bool:
     """Whether the key is the value's first columns, so that one load serves both."""
     k, v = ((t.untyped_storage(), t.storage_offset(), t.stride()) for t in (x.k, x.v))
@@ -80,7 +90,7 @@ def _shares(lanes: int, resident: int, longest: int) -> int:
     for shares in range(max(resident // lanes, 1), most):
         if lanes * shares >= _FULL_ENOUGH * resident * triton.cdiv(lanes * shares, resident):
             return shares
-    return max(most, 1)
+    return most
 
 
 @inlined

@@ -15,12 +15,18 @@ from torch import Tensor
 
 from zoo.kernels.call import Call, Operands
 from zoo.kernels.triton_backend.tiles import INTERPRETED, Matrix, cut, joined, matrix
-from zoo.kernels.triton_backend.tilings import SMALLEST, Tiling, decoding_shortlist, shortlist
+from zoo.kernels.triton_backend.tilings import (
+    SMALLEST,
+    Tiling,
+    decoders_per_processor,
+    decoding_shortlist,
+    shortlist,
+)
 
 _TUNED_FROM = 1024, 4096  # queries: each of these ranges is tuned once, and shorter calls never
 _INTERPRETED_TILING = Tiling(64, 64, 4, 1)
-_INTERPRETED_PROCESSORS = 4
-_WIDEST_IN_PAIRS = 384  # columns of cache: with more, one program fills a processor's shared memory
+_INTERPRETED_RESIDENTS = 8
+_MIX_COLUMNS = 64  # for each row of factors: a key's and a value's mix, for a full tile of heads
 _fastest: dict[Hashable, Tiling] = {}
 
 
@@ -49,8 +55,11 @@ class Launch(NamedTuple):
     def run_untimed(self, device: torch.device, key: Hashable) -> None:
         """Launch the first tiling that fits, which never waits for the device."""
         with torch.cuda.device(device if device.type == "cuda" else -1):
-            if key not in _fastest or INTERPRETED:
-                _fastest[key] = self.tilings[0] if INTERPRETED else self._tune(timed=False)
+            if INTERPRETED:
+                self.start(self.tilings[0])
+                return
+            if key not in _fastest:
+                _fastest[key] = self._tune(timed=False)
             self.start(_fastest[key])
 
     def start(self, tiling: Tiling, compile_only: bool = False) -> Any:
@@ -110,14 +119,16 @@ def decoding_tilings(call: Call, tied: bool, heads: int) -> list[Tiling]:
 
 def resident_programs(call: Call, tied: bool) -> int:
     """How many decoding programs the card is meant to run at once."""
-    each = 2 if _cached_width(call, tied) <= _WIDEST_IN_PAIRS else 1
-    return each * (_INTERPRETED_PROCESSORS if INTERPRETED else processors(call.device))
+    if INTERPRETED:
+        return _INTERPRETED_RESIDENTS
+    each = decoders_per_processor(capability(call.device), _cached_width(call, tied))
+    return each * processors(call.device)
 
 
 def _cached_width(call: Call, tied: bool) -> int:
     """Of what a decoding program loads for each token, in strips."""
     width = padded_width(0 if tied else call.k_dim, call.shared_dim, call.v_dim)
-    return width * call.kv_heads if call.factored else width
+    return (width + _MIX_COLUMNS) * call.kv_heads if call.factored else width
 
 
 def total_width(x: Operands) -> int:

@@ -139,25 +139,37 @@ def shortlist(
     return [Tiling(*row) for row in (rows[-1:] if own_block else rows)]
 
 
-# Decoding, by the columns that a program loads for each token. Rows are query heads, and a program
-# takes no more than it has. The first tiling that fits the card is used.
+# Decoding, by the columns of cache that a program loads for each token. Rows are query heads. The
+# first tiling that fits is used; `benchmarks/gpu_decode.py` times them all. From Hopper on, loads
+# overlap a program's own products only with three stages or more.
 _DECODING: dict[int, dict[int, list[tuple[int, int, int, int]]]] = {
-    90: {
-        256: [(32, 64, 4, 3)],
-        384: [(32, 64, 4, 2)],
-        512: [(32, 64, 4, 3)],
-        640: [(32, 64, 4, 2)],
+    9: {
+        256: [(32, 64, 4, 3), (32, 64, 4, 2)],
+        320: [(32, 64, 4, 4), (32, 64, 4, 3)],
+        512: [(32, 64, 4, 3), (32, 64, 8, 2)],
+        576: [(32, 32, 4, 5), (32, 64, 8, 2)],
+        640: [(32, 32, 8, 5), (32, 64, 8, 2)],
     },
-    80: {
-        256: [(16, 64, 4, 3)],
-        640: [(16, 32, 4, 3)],
+    10: {
+        256: [(32, 64, 4, 3), (32, 64, 4, 2)],
+        320: [(32, 64, 4, 4), (32, 64, 4, 3)],
+        640: [(32, 64, 8, 2)],
+    },
+    8: {
+        256: [(32, 64, 4, 3), (16, 32, 4, 3)],
+        640: [(16, 32, 4, 3), (16, 32, 8, 3)],
     },
 }
+_WIDEST_IN_PAIRS = 256  # two of Hopper's wider tilings do not fit a processor's shared memory
 
 
 def decoding_shortlist(capability: int, width: int, itemsize: int, heads: int) -> list[Tiling]:
     if itemsize == 4:
         return [SMALLEST]
-    by_width = _DECODING[90 if capability // 10 in (9, 10) else 80]
+    by_width = _DECODING.get(capability // 10, _DECODING[8])
     rows = next((rows for most, rows in by_width.items() if width <= most), [SMALLEST])
     return [Tiling(min(most, side_for(heads)), *rest) for most, *rest in rows]
+
+
+def decoders_per_processor(capability: int, width: int) -> int:
+    return 1 if capability // 10 in (9, 10) and width > _WIDEST_IN_PAIRS else 2
