@@ -1,41 +1,52 @@
 """zoo compare."""
 
-import math
+import shutil
+import textwrap
 from argparse import ArgumentParser
+from collections.abc import Sequence
+from pathlib import Path
 
 from zoo.cli.tables import show
-from zoo.studies.results import find
-from zoo.training.runs import kernel_names
+from zoo.studies import results, tables
+from zoo.studies.comparison import compare
 
 
 def main(command: str, args: list[str]) -> None:
-    parser = ArgumentParser(
-        "zoo compare", description="List runs by validation loss, with their costs."
-    )
-    parser.add_argument("folders", nargs="+", metavar="DIR", help="a run, or a folder of them")
-    folders = parser.parse_args(args).folders
-    records = sorted(find(folders), key=lambda r: r["results"].get("val/loss", math.inf))
-    headers = (
-        "run",
-        "variant",
-        ">step",
-        ">val loss",
-        ">parameters",
-        ">cache/token",
-        ">tokens/s",
-        "kernel",
-    )
-    rows = (
-        (
-            f"{r['name']}/version_{r['version']}",
-            r["label"],
-            r["step"],
-            f"{r['results'].get('val/loss', math.nan):.4f}",
-            f"{r['cost']['parameters']:,}",
-            f"{r['cost']['cache_per_token']:,}",
-            f"{r['results'].get('perf/tokens_per_s', math.nan):,.0f}",
-            kernel_names(r),
+    parser = ArgumentParser("zoo compare", description="Rank runs fairly, with their costs.")
+    add = parser.add_argument
+    add("folders", nargs="+", metavar="DIR", help="a run, a sweep, or a folder of them")
+    add("--baseline", metavar="ARM", help="default: the study's, or the largest cache")
+    add("--out", type=Path, metavar="DIR", help="default: DIR/report, or logs/report for several")
+    add("--serving", action="store_true", help="measure decoding speed and cache per device here")
+    given = parser.parse_args(args)
+    home = Path(given.folders[0] if len(given.folders) == 1 else "logs").expanduser()
+    present(given.folders, given.out or home / "report", given.baseline, given.serving)
+
+
+def present(
+    folders: Sequence[str | Path], out: Path, baseline: str | None = None, serving: bool = False
+) -> None:
+    runs, design = results.find(folders)
+    if serving:
+        from zoo.studies.serving import measure
+
+        measure(runs)
+    comparison = compare(runs, design, baseline)
+    for table in tables.readable(comparison, wide=False):
+        say(table.title)
+        show(table.headers, table.cells)
+        print()
+        say(*table.notes)
+        print(end="\n" * bool(table.notes and len(comparison.rankings) > 1))
+    say(*comparison.notes)
+    from zoo.studies import report  # after the table, which need not wait for matplotlib
+
+    print(f"Report: {report.write(comparison, out)}")
+
+
+def say(*notes: str) -> None:
+    width = shutil.get_terminal_size((100, 0)).columns
+    for note in filter(None, notes):
+        print(
+            textwrap.fill(note, width, subsequent_indent="  ", break_long_words=False), flush=True
         )
-        for r in records
-    )
-    show(headers, rows)

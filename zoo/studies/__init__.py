@@ -1,1 +1,7 @@
-"""Comparing runs."""
+"""From a question to a figure.
+
+Running:   study (the file) → plan (checked runs) → sweep → executors → worker
+Reporting: results → fairness, statistics → comparison → tables, figures → report
+
+Reporting imports no PyTorch, so that `zoo compare` starts at once.
+"""

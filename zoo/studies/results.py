@@ -1,19 +1,147 @@
 """Find runs under folders, and read what they recorded."""
 
-from collections.abc import Iterable
+import json
+import math
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from zoo.errors import ZooError
-from zoo.training.runs import RECORD, read_record
+from zoo.training import recipes
+from zoo.training.runs import RECORD, read_metrics, read_record
+
+MANIFEST, ERROR, SERVING = "study.json", "error.txt", "serving.json"
+CACHE_BYTES = 2  # per number, as served in half precision
+PFLOPS_DAY = 1e15 * 86_400
 
 
-def find(folders: Iterable[str | Path]) -> list[dict[str, Any]]:
-    """The record of every run at or below the folders."""
-    found: dict[Path, None] = {}
-    for folder in map(Path, folders):
-        here = sorted(record.parent.resolve() for record in folder.expanduser().rglob(RECORD))
+@dataclass(frozen=True)
+class Design:
+    """What a sweep tells the report. `runs` gives each current run's group and arm, by folder."""
+
+    name: str = "Comparison"
+    question: str = ""
+    axes: list[str] = field(default_factory=list)
+    baselines: dict[str, str] = field(default_factory=dict)
+    learning_rates: list[float] = field(default_factory=list)
+    metric: str = "val/loss"
+    figures: dict[str, Any] = field(default_factory=dict)
+    runs: dict[str, list[str]] = field(default_factory=dict)
+
+
+def training_flops(
+    cost: Mapping[str, Any], routing: Mapping[str, Any] | None, tokens: int
+) -> float:
+    """Of a whole run, whose last part may use full attention."""
+    routed = (routing or {}).get("full_after") or 1.0
+    return tokens * (
+        routed * cost["flops_per_token"] + (1 - routed) * cost["dense_flops_per_token"]
+    )
+
+
+@dataclass(eq=False)
+class Result:
+    """One run. Its record is empty if it has not started."""
+
+    folder: Path
+    name: str
+    record: dict[str, Any]
+    group: str = ""
+    arm: str = ""
+
+    @property
+    def seed(self) -> int:
+        return self.record["recipe"]["seed_everything"]
+
+    @cached_property
+    def error(self) -> str:
+        file = self.folder / ERROR
+        return file.read_text(encoding="utf-8") if file.exists() else ""
+
+    @property
+    def status(self) -> str:
+        return "failed" if self.error else self.record.get("status", "not started")
+
+    @property
+    def tokens_per_step(self) -> int:
+        data = self.record["recipe"]["data"]
+        return data["batch_size"] * data["seq_len"]
+
+    @cached_property
+    def metrics(self) -> list[dict[str, float]]:
+        try:
+            return read_metrics(self.folder)
+        except ValueError as error:
+            raise ZooError(f"The metrics in {self.folder} are damaged.") from error
+
+    def curve(self, tag: str) -> dict[int, float]:
+        """A logged scalar, by tokens seen."""
+        size = self.tokens_per_step
+        return {int(line["step"]) * size: line[tag] for line in self.metrics if tag in line}
+
+    @cached_property
+    def facts(self) -> dict[str, Any]:
+        """Every setting, cost and latest scalar, by the name that tables and figures use."""
+        record, cost = self.record, self.record["cost"]
+        shape, serving = record["architecture"], self.folder / SERVING
+        tokens = max(self.curve("val/loss"), default=record["step"] * self.tokens_per_step)
+        return {
+            **dict(recipes.leaves(record["recipe"])),
+            **dict(recipes.leaves({"model": shape})),
+            **cost,
+            **record["results"],
+            **(json.loads(serving.read_bytes()) if serving.exists() else {}),
+            "tokens": tokens,
+            "total_parameters": cost["parameters"] + cost["table_parameters"],
+            "cache_bytes": cost["cache_per_token"] * CACHE_BYTES,
+            "flops": training_flops(cost, shape["routing"], tokens),
+            "dense_flops": cost["dense_flops_per_token"] * tokens,
+        }
+
+    def number(self, key: str) -> float:
+        value = self.facts.get(key) if self.record else None
+        return value if isinstance(value, int | float) else math.nan
+
+
+def find(folders: Iterable[str | Path]) -> tuple[list[Result], Design]:
+    """The runs at or below the folders. Of a sweep's, only those that its study now asks for."""
+    found: dict[Path, Result] = {}
+    designs: dict[Path, Design] = {}
+    for given in folders:
+        folder = Path(given).expanduser().resolve()
+        above = (parent / MANIFEST for parent in folder.parents)
+        manifests = [*filter(Path.is_file, above), *sorted(folder.rglob(MANIFEST))]
+        studies = {file.parent: design for file in manifests if (design := _design(file))}
+        here = {
+            home / run: Result(home / run, run, {}, group, arm)
+            for home, design in studies.items()
+            for run, (group, arm) in design.runs.items()
+            if (home / run).is_relative_to(folder)
+        }
+        for logs in sorted(file.parent for file in folder.rglob(RECORD)):
+            if logs in here:
+                here[logs].record = read_record(logs)
+            elif logs == folder or studies.keys().isdisjoint(logs.parents):
+                record = read_record(logs)
+                here[logs] = Result(logs, f"{record['name']}/{logs.name}", record)
         if not here:
-            raise ZooError(f"There is no run in {folder}. Runs are under logs/.")
-        found |= dict.fromkeys(here)
-    return [read_record(logs) for logs in found]
+            raise ZooError(f"There is no run in {given}. Runs are under logs/.")
+        found |= here
+        designs |= studies
+    if len(designs) == 1:
+        return list(found.values()), next(iter(designs.values()))
+    for logs, result in found.items() if designs else ():  # no one study speaks for them all
+        result.name = os.path.relpath(logs, os.path.commonpath(list(found)))
+        result.group = result.arm = ""
+    return list(found.values()), Design()
+
+
+def _design(file: Path) -> Design | None:
+    """None for another program's file of the same name."""
+    try:
+        return Design(**json.loads(file.read_bytes()))
+    except (ValueError, TypeError):
+        return None

@@ -1,0 +1,34 @@
+# Which way of shrinking the cache costs the least loss? After MLRA, arXiv 2603.02188.
+arms: [mha, mqa, gqa, mla, mfa, tpa, gla2, gla4, gta, mlra2, mlra4]
+baseline: mha
+
+figures:
+  training:
+    - {kind: curves, y: train/loss, skip: 0.15}
+    - {kind: curves, y: val/loss, skip: 0.3}
+  cache:
+    - {kind: points, x: cache_bytes, y: val/loss, log: x, front: true, title: Measured}
+    - kind: published
+      source: arXiv 2603.02188
+      title: 2.9B parameters, 98.3B tokens
+      ylabel: Mean perplexity over seven corpora
+      values:
+        perplexity:
+          {mlra4: 13.672, mla: 13.727, gla2: 13.779, mlra2: 13.804, gla4: 13.815, mha: 13.860,
+           gta: 13.972, tpa: 13.985, gqa: 14.139, mqa: 14.306, mfa: 14.315}
+
+scales:
+  cpu:
+    base:
+      model: {d_model: 96, n_layers: 2, n_heads: 8, compile: false}
+      data: {path: stdlib, seq_len: 256, batch_size: 8, eval_tokens: 65536}
+      optimizer: {lr: 6e-3}
+      trainer: {max_steps: 1800, val_check_interval: 0.2, accelerator: cpu}
+    control: 32
+  gpu:
+    base: [124m, {trainer.accelerator: cuda}]
+    control: 64
+  paper:
+    base: [2.9b, {trainer: {accelerator: cuda, devices: 8}}]  # the devices are ours
+    control: 128  # ours
+    seeds: 1  # ours

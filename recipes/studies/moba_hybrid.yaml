@@ -1,0 +1,57 @@
+# Where in the sequence does MoBA lose, and does a hybrid recover it? After arXiv 2502.13189.
+# MoBA's default is three blocks, each a sixteenth of the context: the paper's 2,048 at 32K.
+base: {data.eval_within: document}
+arms:
+  full: mha
+  moba: moba
+  hybrid: [moba, hybrid]
+  last layers full: moba
+baseline: full
+
+figures:
+  positions:
+    - {kind: positions, title: Measured}
+    - {kind: positions, relative: true, title: "Measured, against full attention"}
+    - kind: published
+      source: arXiv 2502.13189, figure 5a
+      title: 1.5B parameters; three points read off each curve
+      xlabel: Position in the sequence
+      values:
+        full: {0: 2.80, 10000: 1.52, 30000: 1.30}
+        moba: {0: 2.80, 10000: 1.52, 30000: 1.36}
+        hybrid: {0: 2.80, 10000: 1.52, 30000: 1.31}
+
+scales:
+  cpu:
+    base:
+      model: {d_model: 64, n_layers: 4, n_heads: 4, compile: false}
+      data: {path: stdlib, seq_len: 512, batch_size: 4, eval_tokens: 262144}
+      optimizer: {lr: 6e-3}
+      trainer: {max_steps: 1900, val_check_interval: 0.5, accelerator: cpu}
+    arms:
+      last layers full: {model.routing.full_layers: [-1]}
+    control: 32
+    seeds: 4
+  gpu:
+    base:
+      - 124m
+      - data: {seq_len: 8192, batch_size: 64, micro_batch_size: 4}
+        trainer: {accelerator: cuda}
+    arms:
+      last layers full: {model.routing.full_layers: [-2, -1]}
+    control: 512
+  paper:
+    base:
+      model: {d_model: 2560, n_layers: 20, n_heads: 20, recompute: true}
+      data:
+        seq_len: 32768
+        tokenizer: openai-community/gpt2  # ours, as is all the rest but the 30B tokens
+        batch_size: 32
+        micro_batch_size: 1
+        eval_tokens: 16777216
+      optimizer: {lr: 3e-4}
+      trainer: {max_steps: 28610, accelerator: cuda, devices: 8, strategy: fsdp2}
+    arms:
+      last layers full: {model.routing.full_layers: [-3, -2, -1]}  # ours
+    control: 2048  # ours
+    seeds: 1  # ours

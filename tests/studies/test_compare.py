@@ -1,0 +1,189 @@
+import csv
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from tests.studies.simulated import write_run
+from zoo import attention
+from zoo.studies import results, scaling, style, tables
+from zoo.studies.comparison import compare
+from zoo.studies.names import as_folder
+from zoo.studies.results import Design
+
+LOCAL = {"model.routing": {"block_size": 4, "top_k": 1}}
+
+
+def compared(folder, **design):
+    return compare(results.find([folder])[0], Design(**design))
+
+
+def write_arm(folder, arm, losses, settings=None, **fields):
+    for seed, loss in enumerate(losses):
+        write_run(folder, arm, seed, loss, settings, **fields)
+
+
+def test_arms_that_do_not_differ_are_told_apart_no_more_often_than_stated(tmp_path):
+    for arm in range(8):
+        write_arm(tmp_path, f"arm{arm}", [1.0] * 3)
+    runs, design = results.find([tmp_path])
+    random, trials, alarms = np.random.default_rng(0), 1000, 0
+    for _ in range(trials):
+        luck = random.normal(2, 0.05, 3)  # a seed's, which all arms share
+        for run in runs:
+            run.facts["val/loss"] = luck[run.seed] + random.normal(
+                0, 0.002 * (1 + int(run.name[3]))
+            )
+        (ranking,) = compare(runs, design).rankings
+        alarms += any(ranking.verdict(arm) in ("better", "worse") for arm in ranking.arms)
+    assert 0.02 < alarms / trials < 0.05 + 2 * (0.05 * 0.95 / trials) ** 0.5
+
+
+def test_pairing_resolves_a_gap_far_smaller_than_the_spread_of_seeds(tmp_path):
+    write_arm(tmp_path, "mha", [2.0, 2.2, 2.4], cost={"cache_per_token": 64})
+    write_arm(tmp_path, "good", [1.99, 2.1901, 2.3899])
+    write_arm(tmp_path, "noisy", [2.1, 2.15, 2.45])
+    (ranking,) = compared(tmp_path).rankings
+    assert [(row["arm"], row["verdict"], row["on_front"]) for row in tables.rows(ranking)] == [
+        ("good", "better", True),
+        ("mha", "baseline", False),
+        ("noisy", "unresolved", False),
+    ]
+    assert "it would take: noisy 0.27" in " ".join(ranking.notes)
+
+
+@pytest.mark.parametrize(
+    ("settings", "fields", "named"),
+    [
+        ({"optimizer.lr": 0.5}, {}, "optimizer.lr is 0.5, not 0.001"),
+        ({"model.ffn_dim": 64}, {}, "model.ffn_dim is 64"),
+        ({"data.eval_tokens": 7}, {}, "data.eval_tokens is 7"),
+        ({}, {"precision": "bf16-mixed"}, "trainer.precision is bf16-mixed"),
+        ({}, {"data": {"fingerprint": "f00", "tokenizer": "bytes"}}, "data fingerprint is f00"),
+        ({}, {"step": 400, "status": "stopped"}, "tokens seen is 12800, not 32000"),
+        ({}, {"changes": [{"setting": "optimizer.lr", "from": 1, "step": 5}]}, "on resuming"),
+    ],
+)
+def test_unequal_runs_are_ranked_apart_with_the_reason(tmp_path, settings, fields, named):
+    write_arm(tmp_path, "mha", [2.0, 2.1])
+    write_run(tmp_path, "cheat", 0, 1.0, settings, **fields)
+    main, other = compared(tmp_path).rankings
+    assert [arm.name for arm in main.arms + other.arms] == ["mha", "cheat"]
+    assert named in other.apart
+
+
+def test_attention_kernel_paths_and_declared_axes_may_differ(tmp_path):
+    write_run(tmp_path, "mha", 0, 2.0)
+    free = {"model.kernel": "reference", "data.path": "moved.txt", "data.micro_batch_size": 1}
+    write_run(tmp_path, "other", 1, 2.0, LOCAL | free | {"trainer.max_steps": 2000})
+    assert len(compared(tmp_path).rankings) == 2
+    assert len(compared(tmp_path, axes=["trainer.max_steps"]).rankings) == 1
+
+
+def test_a_repeat_is_no_second_seed_and_edited_source_is_another_arm(tmp_path):
+    write_run(tmp_path, "mine", 0, 2.0, source="aaa")
+    write_run(tmp_path, "mine", 0, 2.0, source="aaa", version=1)
+    write_run(tmp_path, "mine", 1, 3.0, source="bbb")
+    (ranking,) = compared(tmp_path).rankings
+    arms = [(arm.name, len(arm.runs)) for arm in ranking.arms]
+    assert arms == [("mine, source aaa", 1), ("mine, source bbb", 1)]
+
+
+@pytest.mark.parametrize(
+    ("control", "blind"),
+    [([2.3, 2.41, 2.5], False), ([1.7, 1.81, 1.9], True), ([2.0, 2.3, 2.2], True), ([3.0], True)],
+)
+def test_full_attention_must_beat_the_control(tmp_path, control, blind):
+    write_arm(tmp_path, "mha", [2.0, 2.1, 2.2])
+    write_arm(tmp_path, "local", control, LOCAL)
+    assert ("cannot rank" in " ".join(compared(tmp_path).rankings[0].notes)) == blind
+
+
+def test_rates_are_chosen_on_validation_and_reported_on_test(tmp_path):
+    scores = {"a": [(3, 1), (2, 5), (4, 1)], "b": [(4, 1), (3, 1), (2, 6)]}
+    for arm, pairs in scores.items():
+        for lr, (val, test) in enumerate(pairs, 1):
+            fields = {"name": f"{arm}{lr}", "results": {"test/loss": test}}
+            write_run(tmp_path, arm, 0, val, {"optimizer.lr": lr}, **fields)
+    (ranking,) = compared(tmp_path, learning_rates=[1, 2, 3], axes=["optimizer.lr"]).rankings
+    assert [(row["optimizer.lr"], row["score"]) for row in tables.rows(ranking)] == [(2, 5), (3, 6)]
+    assert [note[0] for note in ranking.notes if "edge" in note] == ["b"]
+
+
+def test_laws_are_recovered_from_runs_by_position_and_by_kind_of_compute(tmp_path):
+    for size in range(1, 6):
+        compute = 3.0**size
+        dense = compute * results.PFLOPS_DAY / 32_000
+        ranges = {f"val_by_position/{n:02}-{n:02}": 2 * compute ** (-n / 100) for n in range(16)}
+        cost = {"dense_flops_per_token": dense, "flops_per_token": dense / 4}
+        write_run(
+            tmp_path, "mha", 0, 3 * compute**-0.07, None, cost, results=ranges, name=str(size)
+        )
+    runs, _ = results.find([tmp_path])
+    for run in runs:
+        run.group = run.name
+    fits = scaling.fits(compare(runs, Design(figures={"laws": [{"kind": "scaling"}]})))
+    laws = {(fit["positions"], fit["compute"]): (fit["a"], fit["b"]) for fit in fits}
+    assert laws["all", "dense"] == pytest.approx((3, 0.07))
+    assert laws["all", "real"] == pytest.approx((3 * 4**-0.07, 0.07))
+    assert laws["15-15", "dense"] == pytest.approx((2, 0.15))
+
+
+def test_variants_keep_their_own_colours(tmp_path):
+    names = [name for name in attention.names() if attention.variant(name).__module__[:4] == "zoo."]
+    for name in [*names, "plugin"]:
+        write_run(tmp_path, name, 0, 2.0)
+    arms = compared(tmp_path).rankings[0].arms
+    together = style.styles(arms)
+    assert len({look["color"] for look in together.values()}) == len(arms)
+    assert all(style.styles([arm])[arm.name] == together[arm.name] for arm in arms)
+
+
+def test_names_stay_text_in_every_output(lab):
+    hostile = ["=1+1", "<script>alert(1)</script>", r"$\oops{$", "../../../up", "[bold]a|b"]
+    for n, name in enumerate(hostile):
+        write_run("logs", "mha", 0, 2 + n / 10, label=name, name=f"@run{n}")
+    printed, out = lab.zoo("compare", "logs"), Path("logs/report")
+    assert all(name in printed for name in hostile)
+    page = (out / "report.html").read_text()
+    assert "<script" not in page
+    assert "&lt;script&gt;" in page
+    with (out / "arms.csv").open() as file:
+        first = next(csv.DictReader(file))
+    assert (first["arm"], first["runs"]) == ("'=1+1", "'@run0/version_0")
+    assert [arm["arm"] for arm in json.loads((out / "report.json").read_text())["arms"]] == hostile
+    assert len(list(out.glob("mean/*/events.*"))) == len(hostile)
+    board = EventAccumulator(str(out)).Reload()
+    assert board.Images("figures/overview")[0].encoded_image_string[1:4] == b"PNG"
+    assert b"<script" not in board.Tensors("ranking")[0].tensor_proto.string_val[0]
+    curve = EventAccumulator(str(out / "mean/=1+1")).Reload().Scalars("by_tokens/val/loss")
+    assert (curve[-1].step, curve[-1].value) == (32_000, 2)
+
+
+def test_different_names_get_different_folders():
+    names = ["a b", "a-b", "a/b", "A-b", "a,b", "a, b", "..", ".", "", "x" * 300, "x" * 301]
+    folders = {as_folder(name).lower() for name in names}
+    assert len(folders) == len(names)
+    assert all(Path(folder).name == folder != ".." and len(folder) < 100 for folder in folders)
+
+
+def test_one_seed_runs_fit_a_terminal_and_need_no_pytorch(tmp_path):
+    cost = {"parameters": 623_488, "cache_per_token": 768}
+    for label in ("gqa", "mla", "moba, top-3 of 16-blocks"):
+        write_run(tmp_path, label, 0, 2.0, cost=cost)
+    code = "import sys, zoo.cli; zoo.cli.main(); assert 'torch' not in sys.modules"
+    command = [sys.executable, "-c", code, "compare", "."]
+    printed = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)
+    assert max(map(len, printed.stdout.splitlines())) <= 100
+    for words in ("val loss", "623,488", "768", "tokens/s", "torch", "no interval", "not tuned"):
+        assert words in printed.stdout
+
+
+def test_mistakes_are_named(lab):
+    assert "no run in nowhere" in lab.error("compare", "nowhere")
+    write_run("logs", "mha", 0, 2.0)
+    assert "Did you mean 'mha'" in lab.error("compare", "logs", "--baseline", "mhaa")

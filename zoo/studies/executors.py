@@ -1,0 +1,140 @@
+"""Run tasks on this machine's cores or GPUs, or hand them to Slurm."""
+
+import multiprocessing
+import os
+import pickle
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Generator, Mapping, Sequence
+from multiprocessing.connection import wait
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from zoo.errors import ZooError
+from zoo.studies.results import ERROR
+from zoo.studies.worker import Task
+
+OUTPUT, JOB = "output.txt", "slurm-job.txt"
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def run_here(tasks: Sequence[Task], jobs: int | None = None) -> Generator[Task, None, None]:
+    """Yields each task as its process ends. If closed early, it has the rest save and stop."""
+    if not tasks:
+        return
+    free = _slots(tasks, jobs)
+    threads = max(1, cores() // min(len(free), sum(task.trial.devices for task in tasks)))
+    # Each run is forked from a clean process that has imported Lightning once for them all.
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload([__name__])
+    waiting = list(tasks)
+    running: dict[Any, tuple[Any, Task, list[str]]] = {}
+    with tempfile.TemporaryDirectory() as scratch:
+        try:
+            while waiting or running:
+                for task in list(waiting):
+                    if task.trial.devices <= len(free) and len(running) < (jobs or len(tasks)):
+                        slots = [free.pop(0) for _ in range(task.trial.devices)]
+                        process = context.Process(
+                            target=_work, args=(task, slots, threads, scratch)
+                        )
+                        process.start()
+                        running[process.sentinel] = process, task, slots
+                        waiting.remove(task)
+                for sentinel in wait(list(running)):
+                    process, task, slots = running.pop(sentinel)
+                    process.join()
+                    free += slots
+                    if process.exitcode and not (error := task.run.logs / ERROR).exists():
+                        error.write_text(f"It ended with status {process.exitcode}. See {OUTPUT}.")
+                    yield task
+        finally:
+            for process, *_ in running.values():
+                process.terminate()
+            for process, *_ in running.values():
+                process.join()
+
+
+def _slots(tasks: Sequence[Task], jobs: int | None) -> list[str]:
+    """The GPUs' ids, or an empty name for each process that the CPU runs at once."""
+    if any(task.trial.recipe["trainer"]["num_nodes"] > 1 for task in tasks):
+        raise ZooError("trainer.num_nodes is above 1, which needs --slurm.")
+    needed = max(task.trial.devices for task in tasks)
+    if tasks[0].trial.device == "cpu":
+        return [""] * (jobs * needed if jobs else max(cores(), needed))
+    if (count := torch.cuda.device_count()) < needed:
+        raise ZooError(f"A run needs {needed} of this machine's {count} GPUs. Try --slurm.")
+    visible = os.getenv("CUDA_VISIBLE_DEVICES")
+    return visible.split(",")[:count] if visible else list(map(str, range(count)))
+
+
+def _work(task: Task, slots: list[str], threads: int, scratch: str) -> None:
+    with (task.run.logs / OUTPUT).open("ab") as output:
+        os.dup2(output.fileno(), 1)
+        os.dup2(output.fileno(), 2)
+    os.environ["OMP_NUM_THREADS"] = str(threads)
+    if task.trial.device == "cuda":
+        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(slots)
+    if task.trial.device == "cuda" or len(slots) > 1:  # CUDA and DDP want a fresh interpreter
+        file = Path(scratch, f"{os.getpid()}.pickle")
+        file.write_bytes(pickle.dumps(task))
+        os.execv(sys.executable, [sys.executable, "-m", "zoo.studies.worker", str(file)])
+    torch.set_num_threads(threads)
+    threading.Thread(target=_stop_with_the_sweep, daemon=True).start()
+    task()
+
+
+def _stop_with_the_sweep() -> None:
+    if sweep := multiprocessing.parent_process():
+        sweep.join()
+        os.kill(os.getpid(), signal.SIGTERM)
+
+
+def submit(
+    tasks: Sequence[Task], folder: Path, options: Mapping[str, Any], cluster: str = "slurm"
+) -> list[Any]:
+    """Queue the tasks that are not queued yet, as one job array for each shape of run."""
+    import submitit
+
+    queued = _queued() if cluster == "slurm" else set()
+    arrays: dict[tuple[int, int], list[Task]] = {}
+    for task in tasks:
+        if not ((file := task.run.logs / JOB).exists() and file.read_text() in queued):
+            shape = task.trial.recipe["trainer"]["num_nodes"], task.trial.devices
+            arrays.setdefault(shape, []).append(task)
+    jobs = []
+    for (nodes, devices), array in arrays.items():
+        executor = submitit.AutoExecutor(folder / "slurm", cluster, slurm_max_num_timeout=100)
+        gpus = {"gpus_per_node": devices} if array[0].trial.device == "cuda" else {}
+        try:
+            executor.update_parameters(
+                name=folder.name, timeout_min=24 * 60, nodes=nodes, tasks_per_node=devices, **gpus
+            )
+            executor.update_parameters(**{f"slurm_{k}": value for k, value in options.items()})
+            with executor.batch():
+                new = [executor.submit(task) for task in array]
+        except (NameError, ValueError, submitit.core.utils.FailedJobError) as error:
+            raise ZooError(f"--slurm: {error}") from error
+        for task, job in zip(array, new, strict=True):
+            (task.run.logs / JOB).write_text(job.job_id)
+        jobs += new
+    return jobs
+
+
+def _queued() -> set[str]:
+    if not shutil.which("sbatch"):
+        raise ZooError("--slurm needs sbatch, which is not on this machine.")
+    command = ["squeue", "--me", "--array", "--noheader", "--format=%i"]
+    listing = subprocess.run(command, capture_output=True, text=True, check=False)
+    if listing.returncode:
+        raise ZooError(f"--slurm: {listing.stderr.strip()}")
+    return set(listing.stdout.split())

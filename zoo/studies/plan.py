@@ -1,0 +1,163 @@
+"""From a study to its runs, each checked and costed before any starts."""
+
+import json
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass
+
+from zoo import interop
+from zoo.attention.sizes import multiple_of_8
+from zoo.errors import ZooError
+from zoo.model.cost import Cost
+from zoo.studies.names import as_folder
+from zoo.studies.results import training_flops
+from zoo.studies.study import Group, Study
+from zoo.training import machine, pretrained, recipes
+from zoo.training.experiment import Experiment
+from zoo.training.recipes import Recipe
+from zoo.training.settings import recipe_cli
+
+ASSUMED_VOCABULARY = 50_257
+ASSUMED_FLOPS_PER_S = {"cpu": 8e10, "cuda": 4e14}  # one core; one H100
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One run of a study."""
+
+    group: str
+    arm: str
+    recipe: Recipe
+    cost: Cost
+    fingerprint: str | None  # a dry run reads no data
+
+    @property
+    def tokens(self) -> int:
+        data = self.recipe["data"]
+        return self.recipe["trainer"]["max_steps"] * data["batch_size"] * data["seq_len"]
+
+    @property
+    def flops(self) -> float:
+        return training_flops(asdict(self.cost), self.recipe["model"]["routing"], self.tokens)
+
+    @property
+    def device(self) -> str:
+        asked = self.recipe["trainer"]["accelerator"]
+        if asked == "auto":
+            return machine.default_accelerator()
+        return "cuda" if asked in ("cuda", "gpu") else "cpu"
+
+    @property
+    def devices(self) -> int:
+        """On each node."""
+        return self.recipe["trainer"]["devices"]
+
+    @property
+    def device_seconds(self) -> float:
+        return self.flops / ASSUMED_FLOPS_PER_S[self.device]
+
+    def disk(self, keep_optimizer: bool) -> int:
+        """Bytes: float32 weights, and at most two moments for each."""
+        size = 4 * (self.cost.parameters + self.cost.table_parameters)
+        every = self.recipe["checkpoint"]["every_steps"]
+        numbered = self.recipe["trainer"]["max_steps"] // every if every else 0
+        return size * (3 * numbered + (3 if keep_optimizer else 1))
+
+
+def trials(study: Study, flags: Sequence[str] = (), dry: bool = False) -> list[Trial]:
+    """Seed by seed, so that a sweep that is cut short still has whole pairs."""
+    overrides, rest = recipe_cli().split(flags)
+    for axis in study.axes:
+        recipe_cli().checked({axis: None}, "axes")
+    planned = [t for g in study.groups for t in _group(study, g, overrides, rest, dry)]
+    if len({trial.recipe["trainer"]["default_root_dir"] for trial in planned}) > 1:
+        raise ZooError("trainer.default_root_dir must be the same for all of a study's runs.")
+    if len({trial.device for trial in planned}) > 1:
+        raise ZooError("trainer.accelerator must be the same for all of a study's runs.")
+    return [_seeded(trial, seed) for seed in study.seeds for trial in planned]
+
+
+def _group(
+    study: Study, group: Group, overrides: list[Recipe], flags: list[str], dry: bool
+) -> Iterator[Trial]:
+    seen: dict[str, str] = {}
+    baseline = None
+    for arm in sorted(group.arms, key=lambda arm: arm != group.baseline):
+        for rate in [{"optimizer.lr": lr} for lr in study.learning_rates] or [{}]:
+            parts = [study.name, group.name, arm, *(f"lr={lr}" for lr in rate.values())]
+            name = "/".join(map(as_folder, filter(None, parts)))
+            try:
+                recipe = _resolved([*group.arms[arm], rate, *overrides], flags) | {"name": name}
+                trial = _costed(study, group.name, arm, recipe, dry)
+                baseline = baseline or trial
+                if patch := _matching(study.match, trial, baseline):
+                    trial = _costed(study, group.name, arm, recipes.layer([recipe, patch]), dry)
+            except ZooError as error:
+                raise ZooError(f"{name}: {error}") from error
+            settings = json.dumps(recipes.decisive(trial.recipe), sort_keys=True)
+            if (twin := seen.setdefault(settings, name)) != name:
+                raise ZooError(f"{twin} and {name} are the same run. Does a flag override both?")
+            yield trial
+
+
+def _resolved(layers: list[Recipe], flags: list[str]) -> Recipe:
+    cli = recipe_cli()
+    recipe = cli.resolve([cli.checked(layer, "the recipe") for layer in layers], flags)
+    given = recipes.layer(layers)
+    if reserved := given.keys() & {"seed_everything", "ckpt_path"}:
+        raise ZooError(f"{min(reserved)} is set by the sweep. A study's seeds go under `seeds`.")
+    if source := recipe["model"]["init_from"]:
+        recipe = cli.resolve([pretrained.base_layer(interop.read(source)), *layers], flags)
+    trainer = recipe["trainer"]
+    devices = "1" if trainer["devices"] == "auto" else str(trainer["devices"])
+    if not devices.isdigit() or not int(devices):
+        raise ZooError("in a sweep, trainer.devices is how many devices each run takes.")
+    if recipe["data"]["batch_size"] % (ranks := int(devices) * trainer["num_nodes"]):
+        raise ZooError(f"{ranks} devices cannot share data.batch_size equally.")
+    trainer |= {"devices": int(devices), "enable_progress_bar": False}
+    return recipe
+
+
+def _costed(study: Study, group: str, arm: str, recipe: Recipe, dry: bool) -> Trial:
+    experiment = Experiment(recipe)
+    experiment.require_sparse()
+    if study.learning_rates and recipe["trainer"]["enable_checkpointing"] is False:
+        raise ZooError("learning_rates scores the saved weights, so checkpointing must be on.")
+    if dry:
+        vocabulary = known_vocabulary(recipe) or ASSUMED_VOCABULARY
+        experiment.architecture = experiment.sized(vocabulary)
+        return Trial(group, arm, recipe, experiment.cost, None)
+    data = experiment.data
+    if not data.val_names or not data.val_dataloader():
+        raise ZooError("a study ranks on validation text. Set data.val or data.val_share.")
+    if study.learning_rates and not (data.test_names and data.test_dataloader()):
+        raise ZooError("learning_rates reports on test text. Set data.test or data.test_share.")
+    return Trial(group, arm, recipe, experiment.cost, data.fingerprint)
+
+
+def known_vocabulary(recipe: Recipe) -> int | None:
+    """The vocabulary's size, if the recipe alone gives it."""
+    tokenizer = recipe["data"]["tokenizer"]
+    learnt = re.fullmatch(r"bpe:(\d+)", tokenizer)
+    stated = int(learnt[1]) if learnt else 256 if tokenizer == "bytes" else None
+    return recipe["model"]["vocab_size"] or stated
+
+
+def _matching(match: str | None, trial: Trial, baseline: Trial) -> Recipe:
+    """The setting that gives an arm its baseline's training FLOPs or parameters."""
+    model, steps = trial.recipe["model"], trial.recipe["trainer"]["max_steps"]
+    if match == "flops" and trial is not baseline:
+        return {"trainer.max_steps": max(1, round(steps * baseline.flops / trial.flops))}
+    if match == "parameters" and trial is not baseline:
+        missing = baseline.cost.parameters - trial.cost.parameters
+        width = Experiment(trial.recipe).sized(256).ffn_dim
+        matched = int(width) + missing / (3 * model["d_model"] * model["n_layers"])
+        if matched < 4:
+            raise ZooError("no ffn_dim is small enough to match the baseline's parameters.")
+        return {"model.ffn_dim": multiple_of_8(matched)}
+    return {}
+
+
+def _seeded(trial: Trial, seed: int) -> Trial:
+    recipe = trial.recipe | {"seed_everything": seed, "name": f"{trial.recipe['name']}/seed-{seed}"}
+    return Trial(trial.group, trial.arm, recipe, trial.cost, trial.fingerprint)

@@ -1,0 +1,65 @@
+"""Fit each arm's loss against compute, over a study's groups."""
+
+import math
+from collections import defaultdict
+from typing import Any
+
+from zoo.studies import statistics
+from zoo.studies.comparison import Arm, Comparison
+from zoo.studies.layout import POSITION_RANGES
+from zoo.studies.results import PFLOPS_DAY
+
+COUNTING = (
+    "Compute is in PFLOP/s-days and counts matrix products, the output head and attention "
+    "included, with the backward pass as twice the forward. Dense compute charges every arm for "
+    "full causal attention; real compute, for routing and the keys that it reads."
+)
+
+
+def families(comparison: Comparison) -> dict[str, list[Arm]]:
+    """Each arm at all of its sizes."""
+    sizes = defaultdict(list)
+    for ranking in comparison.rankings:
+        for arm in ranking.arms:
+            if not ranking.apart and all(run.status == "finished" for run in arm.runs):
+                sizes[arm.name].append(arm)
+    return sizes
+
+
+def loss_tag(arm: Arm, sixteenth: int) -> str:
+    """The scalar that holds the loss in that part of the context. 0 is all of it."""
+    ranges = sorted(tag for tag in arm.runs[0].facts if tag.startswith("val_by_position/"))
+    return (
+        "val/loss" if not sixteenth else ranges[sixteenth - 1] if sixteenth <= len(ranges) else ""
+    )
+
+
+def compute(arm: Arm, dense: bool) -> float:
+    return arm.mean("dense_flops" if dense else "flops") / PFLOPS_DAY
+
+
+def fit(sizes: list[Arm], sixteenth: int, dense: bool) -> statistics.PowerLaw | None:
+    costs = [compute(arm, dense) for arm in sizes]
+    losses = [arm.mean(loss_tag(arm, sixteenth)) for arm in sizes]
+    if len(set(costs)) < 2 or not all(map(math.isfinite, losses)):
+        return None
+    return statistics.power_law(costs, losses)
+
+
+def fits(comparison: Comparison) -> list[dict[str, Any]]:
+    """Every fit, if the study draws any."""
+    panels = (panel for figure in comparison.design.figures.values() for panel in figure)
+    if not any(panel["kind"] == "scaling" for panel in panels):
+        return []
+    return [
+        {
+            "positions": loss_tag(sizes[0], sixteenth).partition("/")[2] if sixteenth else "all",
+            "arm": name,
+            "compute": "dense" if dense else "real",
+            **law._asdict(),
+        }
+        for dense in (True, False)
+        for sixteenth in range(POSITION_RANGES + 1)
+        for name, sizes in families(comparison).items()
+        if (law := fit(sizes, sixteenth, dense))
+    ]

@@ -1,0 +1,175 @@
+"""A study file: which recipes to compare, and what to draw."""
+
+import itertools
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+from functools import partial, reduce
+from pathlib import Path
+from typing import Any
+
+from zoo.errors import ZooError, suggest
+from zoo.studies.layout import checked_figures
+from zoo.training import recipes
+from zoo.training.recipes import Recipe
+
+MAX_RUNS = 1000
+CONTROL = "block-local"
+_GROUP_KEYS = {
+    "base": (str, dict, list),
+    "arms": (dict, list),
+    "grid": (dict,),
+    "baseline": (str,),
+    "control": (int,),
+}
+_SCALE_KEYS = _GROUP_KEYS | {
+    "groups": (dict,),
+    "seeds": (int, list),
+    "axes": (list,),
+    "learning_rates": (list,),
+    "match": (str,),
+    "metric": (str,),
+    "figures": (dict,),
+}
+
+
+@dataclass
+class Group:
+    """Arms that are ranked against one another. Each is a stack of recipe layers."""
+
+    name: str
+    arms: dict[str, list[Recipe]]
+    baseline: str
+
+
+@dataclass
+class Study:
+    name: str
+    question: str
+    groups: list[Group]
+    seeds: list[int]
+    axes: list[str]
+    learning_rates: list[float] = field(default_factory=list)
+    match: str | None = None
+    metric: str = "val/loss"
+    figures: dict[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if not self.seeds or not _distinct(self.seeds, int) or min(self.seeds) < 0:
+            raise ZooError("seeds must be a count, or a list of different whole numbers.")
+        if not _distinct(self.learning_rates, int, float):
+            raise ZooError("learning_rates must be a list of different numbers.")
+        if not all(isinstance(axis, str) for axis in self.axes):
+            raise ZooError("axes must be a list of settings, such as [model.n_heads].")
+        if self.match not in (None, "parameters", "flops"):
+            raise ZooError(f"match must be parameters or flops, not '{self.match}'.")
+        self.figures = checked_figures(self.figures, {a for g in self.groups for a in g.arms})
+
+
+def load(name: str, scale: str | None = None, seeds: int | None = None) -> Study:
+    """A file or a bundled study, at one of its scales: by default the first."""
+    path = recipes.locate(name, recipes.bundled("studies"))
+    try:
+        return _load(path, scale, seeds)
+    except ZooError as error:
+        raise ZooError(str(error) if str(path) in str(error) else f"{path}: {error}") from error
+
+
+def _load(path: Path, scale: str | None, seed_count: int | None) -> Study:
+    spec = _patched({}, recipes.read(path), _SCALE_KEYS | {"scales": (dict,)})
+    scales = {str(name): patch for name, patch in spec.pop("scales", {}).items()}
+    if scale := scale or next(iter(scales), None):
+        if scale not in scales:
+            raise ZooError(f"there is no scale '{scale}'. {suggest(scale, scales)}")
+        spec = _patched(spec, scales[scale], _SCALE_KEYS)
+    groups = {
+        name: reduce(partial(_patched, allowed=_GROUP_KEYS), patches, spec)
+        for name, patches in (spec.get("groups") or {"": []}).items()
+    }
+
+    seeds = spec.get("seeds", 3) if seed_count is None else seed_count
+    repeats = max(1, seeds if isinstance(seeds, int) else len(seeds))
+    runs = sum(map(_arm_count, groups.values())) * repeats * len(spec.get("learning_rates") or [0])
+    if runs > MAX_RUNS:
+        raise ZooError(f"this is {runs:,} runs, and a study may have {MAX_RUNS:,}.")
+    gridded = [str(key) for group in groups.values() for key in group.get("grid", {})]
+    given = {f.name: spec[f.name] for f in fields(Study) if f.name in spec}
+    given |= {
+        "name": f"{path.stem}-{scale}" if scale else path.stem,
+        "question": recipes.headline(path) if path.read_bytes().startswith(b"# ") else "",
+        "groups": [_group(name, group, path.parent) for name, group in groups.items()],
+        "seeds": list(range(seeds)) if isinstance(seeds, int) else seeds,
+        "axes": [*spec.get("axes", []), *dict.fromkeys(gridded)],
+    }
+    return Study(**given)
+
+
+def _patched(spec: Recipe, patch: Any, allowed: Mapping[str, tuple[type, ...]]) -> Recipe:
+    """A scale or a group adds to the base and to each arm and group, and replaces all else."""
+    if not isinstance(patch := patch or {}, dict):
+        raise ZooError(f"a scale or a group takes `key: value` settings, not {patch!r}.")
+    spec = dict(spec)
+    for key, value in patch.items():
+        if key not in allowed:
+            raise ZooError(f"'{key}' is not a study's key here. {suggest(str(key), allowed)}")
+        if type(value) not in allowed[key]:
+            kinds = " or ".join(kind.__name__ for kind in allowed[key])
+            raise ZooError(f"{key} must be {kinds}, not {value!r}.")
+        if key == "base":
+            value = spec.get(key, []) + _listed(value)
+        elif key in ("arms", "groups"):
+            named = value.items() if isinstance(value, dict) else [(v, v) for v in value]
+            value = dict(spec.get(key, {}))
+            for name, layers in named:
+                value[str(name)] = value.get(str(name), []) + _listed(layers)
+        spec[key] = value
+    return spec
+
+
+def _arm_count(spec: Recipe) -> int:
+    for key, values in (grid := spec.get("grid", {})).items():
+        if not isinstance(values, list) or not values:
+            raise ZooError(f"grid: {key} takes a list of values, not {values!r}.")
+    if not grid and not spec.get("arms"):
+        raise ZooError("there is nothing to compare. Give arms or a grid.")
+    return len(spec.get("arms") or [0]) * math.prod(map(len, grid.values())) + ("control" in spec)
+
+
+def _group(name: str, spec: Recipe, folder: Path) -> Group:
+    grid, base = spec.get("grid", {}), [_layer(each, folder) for each in spec.get("base", [])]
+    arms: dict[str, list[Recipe]] = {}
+    first_of: dict[str, str] = {}
+    for arm, given in (spec.get("arms") or {"": []}).items():
+        layers = base + [_layer(each, folder) for each in given]
+        for values in itertools.product(*grid.values()):
+            point = dict(zip(grid, values, strict=True))
+            parts = [arm, *(f"{str(key).rpartition('.')[2]}={v}" for key, v in point.items())]
+            if (label := ", ".join(filter(None, parts))) in arms:
+                raise ZooError(f"the grid has {label} twice.")
+            arms[label] = [*layers, point]
+            first_of.setdefault(arm, label)
+    baseline = spec.get("baseline", next(iter(arms)))
+    if (baseline := first_of.get(baseline, baseline)) not in arms:
+        raise ZooError(f"baseline '{baseline}' is not an arm. {suggest(baseline, arms)}")
+    if "control" in spec:
+        if CONTROL in arms:
+            raise ZooError(f"control adds an arm named {CONTROL}, and there is one already.")
+        local = {"model.routing": {"block_size": spec["control"], "top_k": 1}}
+        arms[CONTROL] = [*arms[baseline], {"model.routing": None}, local]
+    return Group(name, arms, baseline)
+
+
+def _layer(given: Any, folder: Path) -> Recipe:
+    if isinstance(given, str):
+        return recipes.read(recipes.locate(given, recipes.bundled(), beside=folder))
+    if not isinstance(given, dict):
+        raise ZooError(f"{given!r} is neither a recipe's name nor `key: value` settings.")
+    return given
+
+
+def _listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [] if value is None else [value]
+
+
+def _distinct(values: list[Any], *kinds: type) -> bool:
+    return all(type(value) in kinds for value in values) and len(set(values)) == len(values)
