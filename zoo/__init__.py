@@ -4,15 +4,16 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from zoo import attention, kernels
+    from zoo import attention, kernels, testing
     from zoo.attention import Attention, Context, RMSNorm, Site, State
     from zoo.errors import ZooError
     from zoo.interop import load
-    from zoo.model import Architecture, Transformer
+    from zoo.model import Architecture, Cache, Transformer, tensor_parallel
 
 __all__ = [
     "Architecture",
     "Attention",
+    "Cache",
     "Context",
     "RMSNorm",
     "Site",
@@ -22,13 +23,15 @@ __all__ = [
     "attention",
     "kernels",
     "load",
+    "tensor_parallel",
+    "testing",
 ]
 
 _HOMES = {
     "zoo.attention": ("Attention", "Context", "RMSNorm", "Site", "State"),
     "zoo.errors": ("ZooError",),
     "zoo.interop": ("load",),
-    "zoo.model": ("Architecture", "Transformer"),
+    "zoo.model": ("Architecture", "Cache", "Transformer", "tensor_parallel"),
 }
 
 

@@ -6,8 +6,21 @@ of width `h`, and `[a | b]` joins columns.
 
 from zoo.attention.context import Context, State
 from zoo.attention.contract import Attention, Site
+from zoo.attention.keys import Factored, Keys
 from zoo.attention.norm import RMSNorm
 from zoo.attention.registry import build, names, variant
 from zoo.attention.rope import Rope
 
-__all__ = ["Attention", "Context", "RMSNorm", "Rope", "Site", "State", "build", "names", "variant"]
+__all__ = [
+    "Attention",
+    "Context",
+    "Factored",
+    "Keys",
+    "RMSNorm",
+    "Rope",
+    "Site",
+    "State",
+    "build",
+    "names",
+    "variant",
+]

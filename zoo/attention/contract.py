@@ -1,12 +1,15 @@
 """A variant is what each token leaves behind, and how a query reads it."""
 
+import copy
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
-from typing import ClassVar
+from dataclasses import dataclass, replace
+from typing import ClassVar, Self
 
 from torch import Tensor, nn
 
 from zoo.attention.context import Context, State
+from zoo.attention.sharding import keep_inputs, keep_outputs
+from zoo.errors import ZooError
 
 
 @dataclass(frozen=True)
@@ -58,15 +61,49 @@ class Attention(nn.Module, ABC):
         """Read the state, giving `[batch, time, heads, v_dim]`."""
         return ctx.attend(q, state["k"], state["v"], scale=self.scale)
 
+    def decode(self, q: Tensor, state: State, ctx: Context) -> Tensor:
+        """The result of `mix` for one new token per row, more cheaply over a long cache."""
+        return self.mix(q, state, ctx)
+
+    def shard(self, rank: int, ranks: int) -> Self:
+        """One rank's slice of this layer, such that the slices' outputs sum to this layer's."""
+        raise CannotShard(f"{type(self).__name__} cannot be split over ranks: it has no `shard`.")
+
+    def copy_for_heads(self, heads: range) -> Self:
+        """The start of a `shard`: a copy whose gate and output projection serve only `heads`."""
+        layer, width = copy.deepcopy(self), self.output.in_features // self.site.n_heads
+        layer.site = replace(self.site, n_heads=len(heads))
+        keep_inputs(layer.output, heads, width)
+        if layer.output_gate is not None:
+            keep_outputs(layer.output_gate, heads, width)
+        return layer
+
     def init_weights(self) -> None:
         """Called after the zoo's own initialisation, to depart from it."""
 
     def forward(self, x: Tensor, ctx: Context) -> tuple[Tensor, State]:
         q, state = self.project(x, ctx)
-        heads = self.mix(q, state, ctx).flatten(2)
+        if ctx.remember is None:
+            heads = self.mix(q, state, ctx)
+        else:
+            cached, ctx = ctx.remember(state)
+            heads = (self.mix if ctx.reader is None else self.decode)(q, cached, ctx)
+        heads = heads.flatten(2)
         if self.output_gate is not None:
             heads = heads * self.output_gate(x).sigmoid()
         return self.output(heads), state
+
+    def __init_subclass__(cls) -> None:
+        # An inherited shortcut would silently compute the parent's mathematics.
+        own = vars(cls).keys()
+        if "mix" in own and "decode" not in own:
+            cls.decode = Attention.decode  # type: ignore[method-assign]
+        if {"project", "mix"} & own and "shard" not in own:
+            cls.shard = Attention.shard  # type: ignore[method-assign]
+
+
+class CannotShard(ZooError):
+    """The variant has no tensor-parallel form."""
 
 
 def linear(inputs: int, outputs: int) -> nn.Linear:

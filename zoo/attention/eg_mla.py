@@ -10,10 +10,14 @@ The paper has no public code, and these are our reading of its summaries: the no
 the gate has no activation, and the layers of a group use the first one's latent and rotary key.
 """
 
+from typing import Self
+
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from zoo.attention.context import Context, State
-from zoo.attention.contract import Site, linear
+from zoo.attention.contract import CannotShard, Site, linear, split_heads
+from zoo.attention.keys import Keys, Take
 from zoo.attention.latent import MLA
 from zoo.attention.sizes import multiple_of_8, option
 from zoo.errors import ZooError
@@ -58,5 +62,31 @@ class EGMLA(MLA):
             return self.queries(x, ctx), ctx.previous
         return super().project(x, ctx)
 
-    def expand(self, z: Tensor, ctx: Context) -> Tensor:
-        return self.gate_norm(super().expand(z, ctx) * self.gate(self.table(ctx.tokens)))
+    def mix(self, q: Tensor, state: State, ctx: Context) -> Tensor:
+        keys = self.keys(state["z"], self.gate(self.table(ctx.tokens)), state["k_rope"])
+        return ctx.attend(q, *keys, scale=self.scale)
+
+    def decode(self, q: Tensor, state: State, ctx: Context) -> Tensor:
+        """The gate keeps W_up from folding into the query, so keys are rebuilt a tile at a time."""
+        gates, ids = None, ctx.tokens
+        if ctx.routing is None:  # every token is read, and those with the same id share a gate
+            if ids.is_cpu:
+                distinct, ids = ids.unique(return_inverse=True)
+                gates = self.gate(self.table(distinct))
+            elif ids.numel() > self.site.vocab_size:  # `unique` would wait on the host
+                gates = self.gate(self.table.weight)
+
+        def rebuild(take: Take) -> Keys:
+            gate = (
+                self.gate(self.table(take(ids))) if gates is None else F.embedding(take(ids), gates)
+            )
+            return self.keys(take(state["z"]), gate, take(state["k_rope"]))
+
+        return ctx.attend_rebuilt(q, rebuild, scale=self.scale)
+
+    def keys(self, z: Tensor, gate: Tensor, k_rope: Tensor) -> Keys:
+        k, v = split_heads(self.gate_norm(self.expand(z) * gate), 2 * self.head_dim).chunk(2, -1)
+        return Keys(k, v, k_rope)
+
+    def shard(self, rank: int, ranks: int) -> Self:
+        raise CannotShard("eg_mla cannot be split over ranks: its norm spans all heads.")

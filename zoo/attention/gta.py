@@ -8,11 +8,14 @@ for all heads:
 Cache: gh + r.
 """
 
+from typing import Self
+
 import torch
 from torch import Tensor
 
 from zoo.attention.context import Context, State
 from zoo.attention.contract import Attention, Site, linear, split_heads
+from zoo.attention.sharding import keep_outputs, serving, share
 from zoo.attention.sizes import key_heads, rotary_width
 from zoo.errors import ZooError
 
@@ -35,7 +38,7 @@ class GTA(Attention):
         if r >= h:
             raise ZooError(f"attention_args.rope_dim ({r}) must be less than head_dim ({h}).")
         super().__init__(site, qk_dim=h, v_dim=h, rope_dim=r)
-        self.head_dim, self.tied = h, h - r
+        self.head_dim, self.tied, self.per_group = h, h - r, site.n_heads // g
         self.q = linear(d, site.n_heads * h)
         self.kv = linear(d, g * h)
         self.k_rope = linear(d, r)
@@ -47,4 +50,11 @@ class GTA(Attention):
 
     def mix(self, q: Tensor, state: State, ctx: Context) -> Tensor:
         v = state["v"]
-        return ctx.attend(q, v[..., : self.tied], v, k_shared=state["k_rope"], scale=self.scale)
+        return ctx.attend(q, v[..., : self.tied], v, state["k_rope"], scale=self.scale)
+
+    def shard(self, rank: int, ranks: int) -> Self:
+        heads = share(self.site.n_heads, rank, ranks)
+        layer = self.copy_for_heads(heads)
+        keep_outputs(layer.q, heads, self.head_dim)
+        keep_outputs(layer.kv, serving(heads, self.per_group), self.head_dim)
+        return layer

@@ -15,7 +15,7 @@ Cache: c + r.
 """
 
 import math
-from typing import ClassVar
+from typing import Self
 
 import torch
 from torch import Tensor, nn
@@ -23,6 +23,7 @@ from torch import Tensor, nn
 from zoo.attention.context import Context, State
 from zoo.attention.contract import Attention, Site, linear, split_heads
 from zoo.attention.norm import RMSNorm
+from zoo.attention.sharding import keep_outputs, part, serving, share
 from zoo.attention.sizes import multiple_of_8, option, rotary_width
 from zoo.errors import ZooError
 
@@ -38,8 +39,7 @@ class MLA(Attention):
     """
 
     paper = "arXiv 2405.04434"
-    latents: ClassVar[int] = 1
-    branches: ClassVar[int] = 1
+    latents, branches = 1, 1
 
     def __init__(
         self,
@@ -57,7 +57,7 @@ class MLA(Attention):
         if b * heads % n:
             raise ZooError(f"n_heads ({heads}) must be a multiple of {n // b} for this variant.")
         super().__init__(site, qk_dim=h + r, v_dim=h, rope_dim=r)
-        self.head_dim, self.kv_rank = h, c
+        self.head_dim, self.kv_rank, self.branch_gain = h, c, 1 / math.sqrt(b)
         self.q_gain = math.sqrt(d / q_rank) if scale_latents else 1.0
         self.kv_gain = math.sqrt(d / (c / n)) if scale_latents else 1.0
         self.q_down = linear(d, q_rank)
@@ -78,17 +78,58 @@ class MLA(Attention):
         plain, rotary = split_heads(q, sum(widths)).split(widths, -1)
         return torch.cat([plain, ctx.rope(rotary)], -1)
 
-    def expand(self, z: Tensor, ctx: Context) -> Tensor:
+    def expand(self, z: Tensor) -> Tensor:
         """Every virtual head's [k | v], side by side."""
         return torch.einsum("btnc,noc->btno", z, self.kv_up).flatten(2)
 
     def mix(self, q: Tensor, state: State, ctx: Context) -> Tensor:
-        k, v = split_heads(self.expand(state["z"], ctx), 2 * self.head_dim).chunk(2, -1)
-        if self.branches == 1:
-            return ctx.attend(q, k, v, k_shared=state["k_rope"], scale=self.scale)
-        q = q.repeat(1, 1, self.branches, 1)
-        heads = ctx.attend(q, k, v, k_shared=state["k_rope"], scale=self.scale)
-        return heads.unflatten(2, (self.branches, -1)).sum(2) / math.sqrt(self.branches)
+        k, v = split_heads(self.expand(state["z"]), 2 * self.head_dim).chunk(2, -1)
+        return self._merged(ctx.attend(self._virtual(q), k, v, state["k_rope"], scale=self.scale))
+
+    def decode(self, q: Tensor, state: State, ctx: Context) -> Tensor:
+        """Attend over the latents themselves: q · (Wk z) = (q Wk) · z, and Σ p Wv z = Wv Σ p z."""
+        h, z = self.head_dim, state["z"]
+        w_k, w_v = self.kv_up.view(-1, 2 * h, z.size(-1)).chunk(2, dim=1)
+        plain, rotary = self._virtual(q).split([h, self.rope_dim], -1)
+        folded = torch.cat([torch.einsum("btjh,jhc->btjc", plain, w_k), rotary], -1)
+        read = ctx.attend(folded, z, z, state["k_rope"], scale=self.scale)
+        return self._merged(torch.einsum("btjc,jhc->btjh", read, w_v))
+
+    def _virtual(self, q: Tensor) -> Tensor:
+        return q.repeat(1, 1, self.branches, 1) if self.branches > 1 else q
+
+    def _merged(self, virtual: Tensor) -> Tensor:
+        if self.branch_gain == 1:
+            return virtual
+        return virtual.unflatten(2, (self.branches, -1)).sum(2) * self.branch_gain
+
+    def shard(self, rank: int, ranks: int) -> Self:
+        """Split the virtual heads. A rank caches only the latents that its own ones read."""
+        h, r, n_heads, width = self.head_dim, self.rope_dim, self.site.n_heads, self.kv_up.size(2)
+        virtual = share(self.branches * n_heads, rank, ranks, "virtual heads")
+        per_latent = self.branches * n_heads // self.latents
+        latents, branches = serving(virtual, per_latent), serving(virtual, n_heads)
+        heads, columns = _wrapped(virtual, n_heads), _wrapped(virtual, per_latent)
+        layer = self.copy_for_heads(heads)
+        layer.latents, layer.branches, layer.kv_rank = (
+            len(latents),
+            len(branches),
+            len(latents) * width,
+        )
+        keep_outputs(layer.q_up, heads, h + r)
+        down = torch.cat([part(self.kv_down.weight, latents, width), self.kv_down.weight[-r:]])
+        layer.kv_down.weight, layer.kv_down.out_features = nn.Parameter(down.detach()), len(down)
+        layer.kv_norm.weight, layer.kv_norm.groups = (
+            part(self.kv_norm.weight, latents, width),
+            len(latents),
+        )
+        layer.kv_up = part(part(self.kv_up, latents, 1), columns, 2 * h, dim=1)
+        return layer
+
+
+def _wrapped(span: range, period: int) -> range:
+    """The distinct values of `span` modulo `period`, where one's length divides the other's."""
+    return range(span.start % period, (span.stop - 1) % period + 1)
 
 
 class GLA2(MLA):

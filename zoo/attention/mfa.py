@@ -7,12 +7,15 @@ One wide key and value, of width `w`, serve all heads, and the queries are low-r
 Cache: 2w.
 """
 
+from typing import Self
+
 from torch import Tensor
 
 from zoo.attention.context import Context, State
 from zoo.attention.contract import Attention, Site, linear, split_heads
 from zoo.attention.norm import RMSNorm
 from zoo.attention.rope import require_even
+from zoo.attention.sharding import keep_outputs, share
 from zoo.attention.sizes import multiple_of_8, option
 
 
@@ -42,3 +45,9 @@ class MFA(Attention):
         q = self.q_up(self.q_norm(self.q_down(x)))
         q, k, v = (split_heads(t, self.width) for t in (q, self.k(x), self.v(x)))
         return ctx.rope(q), {"k": ctx.rope(k), "v": v}
+
+    def shard(self, rank: int, ranks: int) -> Self:
+        heads = share(self.site.n_heads, rank, ranks)
+        layer = self.copy_for_heads(heads)
+        keep_outputs(layer.q_up, heads, self.width)
+        return layer

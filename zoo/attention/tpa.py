@@ -8,12 +8,15 @@ RoPE rotates `B` for q and k. Cache: the factors of k and v, 2R(H + h).
 """
 
 import math
+from typing import Self
 
 from torch import Tensor, nn
 
 from zoo.attention.context import Context, State
 from zoo.attention.contract import Attention, Site, linear, split_heads
+from zoo.attention.keys import Factored
 from zoo.attention.rope import require_even
+from zoo.attention.sharding import keep_outputs, share
 from zoo.errors import require_positive
 
 
@@ -46,11 +49,18 @@ class TPA(Attention):
     def project(self, x: Tensor, ctx: Context) -> tuple[Tensor, State]:
         (q_a, q_b), (k_a, k_b), (v_a, v_b) = self.q(x), self.k(x), self.v(x)
         state = {"k_a": k_a, "k_b": ctx.rope(k_b), "v_a": v_a, "v_b": v_b}
-        return product(q_a, ctx.rope(q_b)), state
+        return q_a @ ctx.rope(q_b), state
 
     def mix(self, q: Tensor, state: State, ctx: Context) -> Tensor:
-        k, v = product(state["k_a"], state["k_b"]), product(state["v_a"], state["v_b"])
+        k, v = Factored(state["k_a"], state["k_b"]), Factored(state["v_a"], state["v_b"])
         return ctx.attend(q, k, v, scale=self.scale)
+
+    def shard(self, rank: int, ranks: int) -> Self:
+        heads = share(self.site.n_heads, rank, ranks)
+        layer = self.copy_for_heads(heads)
+        for factors in (layer.q, layer.k, layer.v):
+            keep_outputs(factors.a, heads, factors.rank)
+        return layer
 
 
 class Factors(nn.Module):
@@ -61,8 +71,5 @@ class Factors(nn.Module):
         self.b = linear(site.d_model, rank * site.head_dim)
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        return split_heads(self.a(x), self.rank), split_heads(self.b(x), self.head_dim)
-
-
-def product(a: Tensor, b: Tensor) -> Tensor:
-    return (a / a.size(-1)) @ b
+        """A / R and B."""
+        return split_heads(self.a(x), self.rank) / self.rank, split_heads(self.b(x), self.head_dim)

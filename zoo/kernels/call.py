@@ -112,4 +112,8 @@ class Step(NamedTuple):
 def _widen(x: Tensor, width: int) -> Tensor:
     if x.size(-1) < width:
         return F.pad(x, (0, width - x.size(-1)))
-    return x if x.stride(-1) == 1 else x.contiguous()
+    # A GPU's kernels load 16 bytes at a time, which a slice of odd width would misalign.
+    aligned = x.is_cpu or all(stride % 8 == 0 for stride in x.stride()[:-1])
+    if aligned and not x.is_cpu and not torch.compiler.is_compiling():
+        aligned = x.storage_offset() % 8 == 0
+    return x if aligned and x.stride(-1) == 1 else x.clone(memory_format=torch.contiguous_format)

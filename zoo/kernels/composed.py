@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from zoo.kernels.call import Operands
-from zoo.kernels.pieces import earlier_pieces, own_pieces
+from zoo.kernels.pieces import MOST_SEGMENTS, earlier_pieces, own_pieces
 
 _HUGE = 1e30  # a log-sum-exp that leaves padding no weight, without the NaNs of infinity
 
@@ -109,4 +109,5 @@ def _regular_length(x: Operands) -> int:
     """The one length of all the `own_pieces`, which are then a mere view; otherwise 0."""
     length = x.k.size(1)
     size = min(x.block_size or length, length)
-    return size if x.positions is None and x.q.size(1) == length and length % size == 0 else 0
+    regular = x.positions is None and x.q.size(1) == length and length % size == 0
+    return size if regular and len(x.q) * length // size <= MOST_SEGMENTS else 0

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from zoo.kernels.call import Operands
 
-_MOST_SEGMENTS = 2**15  # CUDA grids have at most 65,535 batch entries
+MOST_SEGMENTS = 2**15  # CUDA grids have at most 65,535 batch entries
 _LEAST_FILL = 0.75  # of a piece's longest segment; shorter ones start a new piece
 
 
@@ -99,7 +99,7 @@ def _batches(
     on_host, done = lengths.cpu().numpy(), 0
     while done < len(on_host):
         longest = int(on_host[done])
-        room = min(max(budget // (heads * max(longest, keys)), threads // heads, 1), _MOST_SEGMENTS)
+        room = min(max(budget // (heads * max(longest, keys)), threads // heads, 1), MOST_SEGMENTS)
         # Padding a few rows costs less than another call.
         shortest = min(longest * _LEAST_FILL, longest - 8)
         now = slice(done, done + int((on_host[done : done + room] >= shortest).sum()))

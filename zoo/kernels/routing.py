@@ -58,13 +58,13 @@ def _choose_blocks(x: Operands, routing: Routing) -> Tensor:
         earlier = (start >= document[:, now]) & (start < own_block[:, now])
         q = x.q[:, now].unflatten(2, (x.k.size(2), -1)).float()
         gate = torch.einsum("btgrd,bgds->btgrs", q, means[..., :slots]).flatten(2, 3)
-        best, slot = _top(gate.where(earlier[:, :, None], -torch.inf), routing.top_k - 1)
+        best, slot = best_of(gate.where(earlier[:, :, None], -torch.inf), routing.top_k - 1)
         picked = starts.gather(1, slot.flatten(1)).view_as(slot)
         chosen[:, now, :, : slot.size(-1)] = picked.where(best > -torch.inf, -1)
     return chosen
 
 
-def _top(gate: Tensor, count: int) -> tuple[Tensor, Tensor]:
+def best_of(gate: Tensor, count: int) -> tuple[Tensor, Tensor]:
     """Like `topk`, which does not say how it breaks ties; here the lowest index wins."""
     if count > 8:
         best, slot = gate.sort(dim=-1, descending=True, stable=True)

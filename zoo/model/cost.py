@@ -1,19 +1,20 @@
 """What a model costs, measured by running it on tensors that hold no data."""
 
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TypeVar
 
 import torch
-from torch import Tensor
 from torch.utils.flop_counter import FlopCounterMode
 
-from zoo.attention import Context, State
-from zoo.attention.registry import package
 from zoo.errors import ZooError
 from zoo.kernels import Call, Routing
-from zoo.kernels.front import describe
+from zoo.model import parallel
 from zoo.model.architecture import Architecture, count_parameters
+from zoo.model.survey import survey
 from zoo.model.transformer import Transformer
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,6 @@ class Cost:
         dense_flops_per_token: The same with full attention in every layer.
         attended_share: The share of causal pairs that the queries read.
         calls: What the layers ask of the kernels, on no particular device.
-        scores_itself: Whether some layer never calls `ctx.attend`.
     """
 
     parameters: int
@@ -41,16 +41,34 @@ class Cost:
     dense_flops_per_token: float
     attended_share: float
     calls: frozenset[Call]
-    scores_itself: bool
 
 
 def measure(architecture: Architecture, seq_len: int = 2048) -> Cost:
     """The costs, without allocating any weights unless the variant has to look at its data."""
-    architecture = architecture.resolved(seq_len)
+    return _without_weights(architecture.resolved(seq_len), lambda model: _measure(model, seq_len))
+
+
+def cache_per_device(architecture: Architecture, ranks: int) -> int | None:
+    """Numbers per token on one tensor-parallel rank, or None if it cannot be split this way."""
+
+    def first_ranks(model: Transformer) -> int | None:
+        try:
+            if ranks > 1:
+                parallel.shard(model, 0, ranks)
+        except ZooError:
+            return None
+        return sum(layer.numbers_per_token for layer in survey(model))
+
+    return _without_weights(architecture, first_ranks)
+
+
+def _without_weights(architecture: Architecture, examine: Callable[[Transformer], T]) -> T:
     try:
-        return _measure(architecture, seq_len, "meta")
+        with torch.device("meta"):
+            model = Transformer(architecture)
+        return examine(model)
     except (NotImplementedError, RuntimeError):  # a fault of any other kind recurs below
-        return _measure(architecture, seq_len, "cpu")
+        return examine(Transformer(architecture))
 
 
 def keys_read(seq_len: int, routing: Routing | None) -> float:
@@ -73,29 +91,11 @@ def attention_flops(call: Call, seq_len: int) -> float:
     return call.heads * flops
 
 
-def _measure(shape: Architecture, seq_len: int, device: str) -> Cost:
-    with torch.device(device):
-        model = Transformer(shape)
-    calls: list[Call] = []
-
-    def observe(
-        q: Tensor, k: Tensor, v: Tensor, *, routing: Routing | None, **given: Any
-    ) -> Tensor:
-        calls.append(describe(q, k, v, given["k_shared"], None, routing))
-        return q.new_zeros(*q.shape[:3], v.size(3))
-
-    tokens = torch.zeros(1, seq_len, dtype=torch.long, device=device)
-    x = torch.zeros(1, seq_len, shape.d_model, device=device)
-    previous: State = {}
-    cache, scores_itself = 0, False
-    with torch.no_grad(), FlopCounterMode(display=False) as counter:
-        for block, ctx in zip(model.blocks, model.contexts(tokens), strict=True):
-            given = previous if block.attention.reads_previous and previous else None
-            ctx, before = replace(ctx, attention=observe, previous=given), len(calls)
-            state = _checked_state(shape, block.attention, x, ctx)
-            scores_itself |= len(calls) == before
-            own = [t for t in state.values() if not any(t is old for old in previous.values())]
-            cache, previous = cache + sum(t[0, 0].numel() for t in own), state
+def _measure(model: Transformer, seq_len: int) -> Cost:
+    shape = model.architecture
+    with FlopCounterMode(display=False) as counter:
+        layers = survey(model, seq_len)
+    calls = [call for layer in layers for call in layer.calls]
 
     tables = sum(count_parameters(block)[1] for block in model.blocks)
     outside = model.head_weight.numel() + sum(count_parameters(b.ffn)[0] for b in model.blocks)
@@ -106,22 +106,9 @@ def _measure(shape: Architecture, seq_len: int, device: str) -> Cost:
         parameters=sum(count_parameters(model)) - tables,
         table_parameters=tables,
         attention_parameters=sum(count_parameters(block.attention)[0] for block in model.blocks),
-        cache_per_token=cache,
+        cache_per_token=sum(layer.numbers_per_token for layer in layers),
         flops_per_token=products + sum(attention_flops(call, seq_len) for call in calls),
         dense_flops_per_token=products + sum(attention_flops(c, seq_len) for c in dense_calls),
         attended_share=sum(read) / len(read) / keys_read(seq_len, None),
         calls=frozenset(calls),
-        scores_itself=scores_itself,
     )
-
-
-def _checked_state(shape: Architecture, layer: Any, x: Tensor, ctx: Context) -> State:
-    _, state = layer(x, ctx)
-    if not isinstance(state, dict) or any(
-        not isinstance(t, Tensor) or t.shape[:2] != x.shape[:2] for t in state.values()
-    ):
-        raise ZooError(
-            f"attention '{shape.attention}' (from the package {package(shape.attention)}) breaks "
-            "the contract: the state must be a dict of [batch, time, ...] tensors."
-        )
-    return state

@@ -14,13 +14,24 @@ class TokenLoss(Metric):
     nats: Tensor
     tokens: Tensor
     text_bytes: Tensor
+    hits: Tensor
 
-    def __init__(self, seq_len: int) -> None:
+    def __init__(self, seq_len: int, accuracy: bool = False) -> None:
         super().__init__(compute_with_cache=False)
-        for name, shape in {"nats": [seq_len], "tokens": [seq_len], "text_bytes": []}.items():
+        self.accuracy = accuracy
+        shapes = {"nats": [seq_len], "tokens": [seq_len], "text_bytes": [], "hits": []}
+        for name, shape in shapes.items():
             self.add_state(name, torch.zeros(shape, dtype=torch.float64), dist_reduce_fx="sum")
 
-    def update(self, losses: Tensor, targets: Tensor, target_bytes: Tensor | None = None) -> None:
+    def update(
+        self,
+        losses: Tensor,
+        targets: Tensor,
+        target_bytes: Tensor | None = None,
+        guesses: Tensor | None = None,
+    ) -> None:
+        if guesses is not None:
+            self.hits += (guesses == targets).sum()
         self.nats += losses.sum(dim=0, dtype=torch.float64)
         self.tokens += (targets >= 0).sum(dim=0)
         if target_bytes is not None:
@@ -29,6 +40,7 @@ class TokenLoss(Metric):
     def compute(self) -> dict[str, Tensor]:
         loss = self.nats.sum() / self.tokens.sum()
         return {
+            **({"accuracy": self.hits / self.tokens.sum()} if self.accuracy else {}),
             "loss": loss,
             "perplexity": loss.exp(),
             "bits_per_byte": self.nats.sum() / math.log(2) / self.text_bytes,

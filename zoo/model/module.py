@@ -61,6 +61,7 @@ class LanguageModel(LightningModule):
         seed: int = 0,
         compiled: bool = False,
         recompute: bool = False,
+        accuracy: bool = False,
     ) -> None:
         super().__init__()
         self.architecture, self.optimization = architecture, optimization
@@ -70,7 +71,7 @@ class LanguageModel(LightningModule):
         self.train_loss = TokenLoss(seq_len)
         self.held_out = list(held_out)
         self.held_out_loss: Any = nn.ModuleList(
-            TokenLoss(seq_len) for _ in range(len(held_out) + 1)
+            TokenLoss(seq_len, accuracy) for _ in range(len(held_out) + 1)
         )
         self.scores: dict[str, dict[str, Tensor]] = {}
         self.grad_norm = torch.zeros(())
@@ -165,6 +166,7 @@ class LanguageModel(LightningModule):
 
     def _score(self, batch: Mapping[str, Tensor], *metrics: TokenLoss) -> Tensor:
         total, each = self.model(batch["tokens"], batch.get("positions"), batch["targets"])
+        guesses = self.model(batch["tokens"]).argmax(dim=-1) if metrics[0].accuracy else None
         for metric in metrics:
-            metric.update(each, batch["targets"], batch.get("target_bytes"))
+            metric.update(each, batch["targets"], batch.get("target_bytes"), guesses)
         return total

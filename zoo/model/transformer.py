@@ -1,7 +1,8 @@
 """The decoder: pre-norm blocks of some attention and a SwiGLU feed-forward layer."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -13,7 +14,9 @@ from torch.utils.checkpoint import checkpoint
 from zoo.attention import Context, RMSNorm, Rope, State
 from zoo.attention.contract import linear
 from zoo.kernels import Kernel
+from zoo.model import generation
 from zoo.model.architecture import Architecture
+from zoo.model.cache import Cache
 from zoo.model.initialisation import initialise, seeded
 from zoo.model.loss import head_loss
 
@@ -71,6 +74,7 @@ class Transformer(nn.Module):
         routed: Whether the architecture's routing is in force. Hybrid training turns it off.
         routed_kernel: The kernel for routed layers, if not `kernel`.
         recompute: Keep only the blocks' inputs for the backward pass.
+        ranks: How many processes share the model, after `tensor_parallel`.
         tokenizer: The tokenizer, in a model that was loaded with one.
     """
 
@@ -88,6 +92,7 @@ class Transformer(nn.Module):
         self.routed = shape.routing is not None
         self.recompute = False
         self.compiled_loss = False
+        self.ranks = 1
         self.tokenizer: Any = None
         self.rope = Rope(shape.rope_base, shape.rope_scaling)
         self.vocab_size = shape.site(0).vocab_size
@@ -112,7 +117,11 @@ class Transformer(nn.Module):
         return self.embedding.weight if self.head is None else self.head.weight
 
     def forward(
-        self, tokens: Tensor, positions: Tensor | None = None, targets: Tensor | None = None
+        self,
+        tokens: Tensor,
+        positions: Tensor | None = None,
+        targets: Tensor | None = None,
+        observe: Callable[..., Tensor] | None = None,
     ) -> Any:
         """The `[batch, time, vocab]` logits of `[batch, time]` tokens.
 
@@ -121,11 +130,40 @@ class Transformer(nn.Module):
             positions: For packed rows, each token's position in its document.
             targets: The next ids, or -100 to ignore. With these, the result is the summed loss and
                 each token's loss, and the logits never exist all at once.
+            observe: Called instead of `zoo.kernels.attention`, with the layer's index first.
         """
-        hidden = self.hidden(tokens, self.contexts(tokens, positions))
+        contexts = self.contexts(tokens, positions)
+        if observe is not None:
+            contexts = [replace(c, attention=partial(observe, n)) for n, c in enumerate(contexts)]
+        hidden = self.hidden(tokens, contexts)
         if targets is None:
-            return F.linear(hidden, self.head_weight)
+            return self.logits(hidden)
         return head_loss(hidden, self.head_weight, targets, self.compiled_loss)
+
+    def generate(
+        self, prompts: Sequence[Sequence[int]], max_new_tokens: int = 32, **sampling: Any
+    ) -> list[list[int]]:
+        """The new ids after each prompt's ids. `Sampling` describes the options."""
+        steps = list(self.stream(prompts, max_new_tokens, **sampling))
+        return [
+            [t for step in steps if (t := step[row]) is not None] for row in range(len(prompts))
+        ]
+
+    def stream(
+        self, prompts: Sequence[Sequence[int]], max_new_tokens: int = 32, **sampling: Any
+    ) -> Iterator[list[int | None]]:
+        """Like `generate`, step by step: each row's next id, or None once the row has stopped."""
+        return generation.stream(self, prompts, max_new_tokens, generation.Sampling(**sampling))
+
+    @torch.no_grad()
+    def extend(self, tokens: Tensor, cache: Cache, last_only: bool = False) -> Tensor:
+        """The logits of `[batch, time]` tokens that follow those in the cache, and join them."""
+        cache.advance(tokens.size(1))
+        hidden = self.hidden(tokens, cache.contexts(self, tokens, None))
+        return self.logits(hidden[:, -1:] if last_only else hidden)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return F.linear(hidden, self.head_weight)
 
     def hidden(self, tokens: Tensor, contexts: list[Context]) -> Tensor:
         x, state = self.embedding(tokens), None

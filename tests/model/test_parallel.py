@@ -1,0 +1,62 @@
+import pytest
+import torch
+
+from tests.helpers import ROOT, every_variant, python, random_model, random_tokens
+from tests.training.test_distributed import free_port, torchrun
+from zoo import ZooError
+from zoo.attention.contract import CannotShard
+from zoo.model import Architecture, Cache, parallel
+from zoo.model.cost import cache_per_device
+
+
+@every_variant
+@pytest.mark.parametrize("ranks", [2, 4, 8])
+def test_shards_sum_to_the_whole(name, ranks):
+    model = random_model(name, output_gate=True, routing={"block_size": 4, "top_k": 2})
+    layer, x, ctx = (
+        model.blocks[0].attention,
+        torch.randn(2, 13, 40),
+        model.contexts(random_tokens(2, 13))[0],
+    )
+    if name == "eg_mla":
+        with pytest.raises(CannotShard, match="norm spans all heads"):
+            layer.shard(0, ranks)
+        return
+    parts = [layer.shard(rank, ranks)(x, ctx)[0] for rank in range(ranks)]
+    torch.testing.assert_close(sum(parts), layer(x, ctx)[0], atol=1e-5, rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("name", "args", "published"),
+    [
+        ("gqa", {"kv_heads": 8}, [16, 8, 4, 2]),
+        ("mla", {}, [4.5] * 4),
+        ("gla2", {}, [4.5, 2.5, 2.5, 2.5]),
+        ("mlra4", {}, [4.5, 2.5, 1.5, 1.5]),
+    ],
+)
+def test_the_papers_cache_per_device(name, args, published):
+    """In units of the head's width, with 64 query heads (arXiv 2603.02188)."""
+    for ranks, widths in zip([1, 2, 4, 8], published, strict=True):
+        model = random_model(name, attention_args=args, n_heads=64, n_layers=1)
+        assert cache_per_device(model.architecture, ranks) == widths * 8
+        parallel.shard(model, ranks - 1, ranks)
+        assert Cache(model, 1, 10).state_bytes == 10 * widths * 8 * 4
+
+
+@pytest.mark.parametrize(
+    ("name", "heads", "ranks"), [("mha", 8, 3), ("gqa", 12, 2), ("mlra4", 8, 3)]
+)
+def test_a_degree_that_does_not_divide_is_refused(name, heads, ranks):
+    with pytest.raises(ZooError, match="parallel degree"):
+        parallel.shard(random_model(name, n_heads=heads), 0, ranks)
+    assert cache_per_device(Architecture(name, d_model=96, n_heads=heads), ranks) is None
+
+
+@pytest.mark.parametrize("ranks", [2, 4])
+def test_processes_give_the_single_processs_logits(ranks):
+    launch = torchrun(f"--nproc-per-node={ranks}", f"--master-port={free_port()}")
+    done = python(*launch, "-m", "tests.model.sharded_decoding", cwd=ROOT, timeout=200)
+    assert done.stdout.count("agrees") == 12 * 2
+    assert "mla cannot split its cache" in done.stderr
+    assert "mlra4 cannot" not in done.stderr
