@@ -9,15 +9,16 @@ from typing import Any, Literal
 import numpy as np
 import torch
 from lightning.pytorch import LightningDataModule
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Dataset
 
 from zoo.data.batch import Batch
 from zoo.data.corpus import Corpus, paths_by_split, sets_of, setting_of
 from zoo.data.prepare import default_cache, prepare
+from zoo.data.probes import PREFIX, Probe, ProbeWindows
 from zoo.data.splits import TRAIN
 from zoo.data.store import Prepared
 from zoo.data.tokenizer import Tokenizer
-from zoo.data.windows import HeldOutWindows, TrainingOrder, Windows
+from zoo.data.windows import HeldOutWindows, TrainingOrder, Windows, held_out_batches
 from zoo.errors import ZooError, require_positive
 
 
@@ -26,7 +27,8 @@ class TextData(LightningDataModule):
 
     Args:
         path: Files, folders, globs or hf:// paths of text, JSON Lines, Parquet or token shards;
-            a folder of prepared data; or `stdlib`, the source of Python's standard library.
+            a folder of prepared data; `stdlib`, the source of Python's standard library; or
+            `probe:recall` or `probe:passkey`, which are synthetic.
         tokenizer: `bytes`, a tokenizer.json, a hub name, or `bpe:SIZE` to train one.
         seq_len: Tokens per sequence.
         batch_size: Sequences per optimiser step, over all devices.
@@ -76,13 +78,19 @@ class TextData(LightningDataModule):
             raise ZooError(f"data.num_workers must be at least 0, not {num_workers}.")
         paths = paths_by_split(path, val=val, test=test)
         self.corpus = Corpus(paths, tokenizer, text_field, val_share, test_share)
+        first, *others = paths[TRAIN]
+        self.probe = Probe.parse(first, seq_len) if first.startswith(PREFIX) else None
+        if self.probe and (others or len(paths) > 1 or tokenizer != "bytes" or mask_documents):
+            raise ZooError(f"data.path: {first} takes no other text, tokenizer or document masks.")
         self.cache_dir = Path(cache_dir) if cache_dir else default_cache()
         self.seq_len, self.batch_size, self.micro_batch_size = seq_len, batch_size, micro_batch_size
         self.mask_documents, self.eval_tokens = mask_documents, eval_tokens
         self.num_workers, self.seed, self.eval_within = num_workers, seed, eval_within
 
     @cached_property
-    def prepared(self) -> Prepared:
+    def prepared(self) -> Prepared | Probe:
+        if self.probe is not None:
+            return self.probe
         prepared = prepare(self.corpus, self.cache_dir)
         self._require_enough(prepared)
         return prepared
@@ -118,7 +126,7 @@ class TextData(LightningDataModule):
                 name: {"tokens": split.tokens, "documents": split.documents}
                 for name, split in self.prepared.splits.items()
             },
-            "prepared": str(self.prepared.folder),
+            "prepared": self.prepared.folder and str(self.prepared.folder),
         }
 
     def train_dataloader(self) -> DataLoader[Batch]:
@@ -130,9 +138,7 @@ class TextData(LightningDataModule):
             *self._rank_of_ranks(),
             first_step=lambda: self.trainer.global_step if self.trainer else 0,
         )
-        split = self.prepared.splits[TRAIN]
-        windows = Windows(split, self.tokenizer, self.seq_len, self.mask_documents)
-        return self._loader(windows, order)
+        return self._loader(self._windows(TRAIN, Windows), order)
 
     def val_dataloader(self) -> list[DataLoader[Batch]]:
         return [self._held_out_loader(f"val/{name}") for name in self.val_names]
@@ -143,12 +149,20 @@ class TextData(LightningDataModule):
     def _held_out_loader(self, name: str) -> DataLoader[Batch]:
         rank, ranks = self._rank_of_ranks()
         rows = min(self.micro_batch_size or self.batch_size, self.batch_size // ranks)
-        split = self.prepared.splits[name]
-        windows = HeldOutWindows(split, self.tokenizer, self.seq_len, self.mask_documents)
-        among = windows.inside_documents() if self.eval_within else None
-        return self._loader(windows, windows.sample(self.eval_tokens, rows, rank, ranks, among))
+        windows, among = self._windows(name, HeldOutWindows), None
+        if self.eval_within and isinstance(windows, HeldOutWindows):
+            among = windows.inside_documents()
+        sizes = self.prepared.splits[name].tokens, self.seq_len, self.eval_tokens
+        return self._loader(windows, held_out_batches(*sizes, rows, rank, ranks, among))
 
-    def _loader(self, windows: Windows, order: Iterable[np.ndarray]) -> DataLoader[Batch]:
+    def _windows(self, name: str, of_text: type[Windows]) -> Dataset[Batch]:
+        if isinstance(self.prepared, Probe):
+            return ProbeWindows(self.prepared, name)
+        return of_text(
+            self.prepared.splits[name], self.tokenizer, self.seq_len, self.mask_documents
+        )
+
+    def _loader(self, windows: Dataset[Batch], order: Iterable[np.ndarray]) -> DataLoader[Batch]:
         return DataLoader(
             windows,
             batch_size=None,

@@ -79,17 +79,24 @@ class HeldOutWindows(Windows):
             )
         return inside
 
-    def sample(
-        self, max_tokens: int, rows: int, rank: int, ranks: int, among: np.ndarray | None = None
-    ) -> list[np.ndarray]:
-        """This rank's batches of evenly spaced windows. All ranks get as many, of one shape."""
-        total = -(-(self.split.tokens - 1) // self.seq_len)
-        among = np.arange(total) if among is None else among
-        kept = min(len(among), max(1, max_tokens // self.seq_len))
-        rows = min(rows, -(-kept // ranks))
-        windows = among[(2 * np.arange(kept) + 1) * len(among) // (2 * kept)]
-        filler = np.full(-kept % (rows * ranks), total)  # past the end, so wholly ignored
-        return list(np.concatenate([windows, filler]).reshape(-1, ranks, rows)[:, rank])
+
+def held_out_batches(
+    tokens: int,
+    seq_len: int,
+    max_tokens: int,
+    rows: int,
+    rank: int = 0,
+    ranks: int = 1,
+    among: np.ndarray | None = None,
+) -> list[np.ndarray]:
+    """This rank's batches of evenly spaced windows. All ranks get as many, of one shape."""
+    total = -(-(tokens - 1) // seq_len)
+    among = np.arange(total) if among is None else among
+    kept = min(len(among), max(1, max_tokens // seq_len))
+    rows = min(rows, -(-kept // ranks))
+    windows = among[(2 * np.arange(kept) + 1) * len(among) // (2 * kept)]
+    filler = np.full(-kept % (rows * ranks), total)  # past the end, so wholly ignored
+    return list(np.concatenate([windows, filler]).reshape(-1, ranks, rows)[:, rank])
 
 
 @dataclass(frozen=True)
@@ -117,21 +124,21 @@ def shuffle(samples: np.ndarray, size: int, seed: int) -> np.ndarray:
     results that are too large restricts it to those below `size`. No table is needed.
     """
     passes, values = np.divmod(samples.astype(np.uint64), np.uint64(size))
-    keys = _mix(_mix(np.full_like(passes, seed % 2**64)) + passes)
+    keys = mix(mix(np.full_like(passes, seed % 2**64)) + passes)
     half = np.uint64(max(1, ((size - 1).bit_length() + 1) // 2))
     mask = np.uint64(2 ** int(half) - 1)
     todo = np.ones(values.shape, bool)
     while todo.any():
         left, right, key = values[todo] >> half, values[todo] & mask, keys[todo]
         for _ in range(ROUNDS):
-            key = _mix(key)
-            left, right = right, left ^ (_mix(right ^ key) & mask)
+            key = mix(key)
+            left, right = right, left ^ (mix(right ^ key) & mask)
         values[todo] = left << half | right
         todo = values >= size
     return values.astype(np.int64)
 
 
-def _mix(x: np.ndarray) -> np.ndarray:
+def mix(x: np.ndarray) -> np.ndarray:
     """SplitMix64's step: each bit of the result depends on every bit of x."""
     x = x + np.uint64(0x9E3779B97F4A7C15)
     x = (x ^ x >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)

@@ -13,8 +13,9 @@ from torch.nn.utils.rnn import pad_sequence
 
 from zoo.data.encode import progress_bar
 from zoo.errors import ZooError, require_positive, suggest
-from zoo.interop.scoring import require_masks_honoured, tokenizer_of
+from zoo.interop.scoring import tokenizer_of
 from zoo.model import Transformer
+from zoo.model.survey import require_masks
 
 try:
     from lm_eval import simple_evaluate
@@ -83,7 +84,7 @@ class HarnessModel(TemplateLM):
         super().__init__()
         require_positive(**{"data.seq_len": seq_len, "data.batch_size": batch_size})
         if model.routed:
-            require_masks_honoured(model)
+            require_masks(model, "model.routing")
         self.model, self.seq_len, self.batch_size = model, seq_len, batch_size
         self._tokenizer, self._device = tokenizer_of(model), model.embedding.weight.device
 

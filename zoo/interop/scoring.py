@@ -6,18 +6,17 @@ from pathlib import Path
 import torch
 from lightning.fabric.utilities import move_data_to_device
 
-from zoo import attention
 from zoo.data.corpus import Corpus, paths_by_split
 from zoo.data.encode import progress_bar
 from zoo.data.prepare import default_cache, prepare
 from zoo.data.splits import TRAIN
 from zoo.data.store import MANIFEST, Prepared
 from zoo.data.tokenizer import Tokenizer
-from zoo.data.windows import HeldOutWindows
+from zoo.data.windows import HeldOutWindows, held_out_batches
 from zoo.errors import ZooError, require_positive
 from zoo.model import Transformer
-from zoo.model.cost import measure
 from zoo.model.metrics import TokenLoss
+from zoo.model.survey import require_masks
 from zoo.training.pretrained import setting_for
 
 
@@ -53,7 +52,7 @@ def score(
     sizes = {"seq_len": seq_len, "batch_size": batch_size, "eval_tokens": eval_tokens}
     require_positive(**{f"data.{name}": size for name, size in sizes.items()})
     if mask_documents or model.routed:
-        require_masks_honoured(model)
+        require_masks(model, "model.routing" if model.routed else "data.mask_documents")
     tokenizer, device = tokenizer_of(model), model.embedding.weight.device
     prepared = _prepared(paths_by_split(path), tokenizer, text_field, cache_dir)
     splits = [split for split in prepared.splits.values() if split.tokens >= 2]
@@ -62,7 +61,8 @@ def score(
     for split in splits:
         windows = HeldOutWindows(split, tokenizer, seq_len, mask_documents)
         most = eval_tokens * split.tokens // total if eval_tokens else split.tokens + seq_len
-        batches += [(windows, rows) for rows in windows.sample(most, batch_size, rank=0, ranks=1)]
+        sample = held_out_batches(split.tokens, seq_len, most, batch_size)
+        batches += [(windows, rows) for rows in sample]
     metric = TokenLoss(seq_len).to(device)
     with progress_bar() as progress:
         for windows, rows in progress.track(batches, description="Scoring"):
@@ -105,9 +105,3 @@ def _prepared(
         return prepared
     corpus = Corpus(paths, setting_for(tokenizer), text_field, val_share=0, test_share=0)
     return prepare(corpus, Path(cache_dir) if cache_dir else default_cache())
-
-
-def require_masks_honoured(model: Transformer) -> None:
-    name = model.architecture.attention
-    if not attention.variant(name).honours_masks and measure(model.architecture).scores_itself:
-        raise ZooError(f"{name} does its own scoring, which ignores routing and document masks.")

@@ -15,9 +15,11 @@ from zoo.errors import ZooError, require_positive
 from zoo.kernels import Choice
 from zoo.kernels.selection import candidates
 from zoo.model import Architecture
+from zoo.model.causality import leak, miniature, randomised
 from zoo.model.cost import Cost, measure
 from zoo.model.module import ModelSettings
 from zoo.model.optimizers import Optimization
+from zoo.model.survey import require_masks
 from zoo.training.recipes import Recipe
 from zoo.training.runs import Run
 from zoo.training.settings import Saving
@@ -64,19 +66,7 @@ class Experiment:
 
     @cached_property
     def cost(self) -> Cost:
-        cost = measure(self.architecture, self.seq_len)
-        name = self.settings.attention
-        if cost.scores_itself and not attention.variant(name).honours_masks:
-            asked = {
-                "model.routing": self.architecture.routing,
-                "data.mask_documents": self.data.mask_documents,
-            }
-            for setting in (setting for setting, on in asked.items() if on):
-                raise ZooError(
-                    f"{setting} would have no effect: {name} does its own scoring. "
-                    "Its `mix` must obey `ctx.mask`, and its class must set `honours_masks = True`."
-                )
-        return cost
+        return measure(self.architecture, self.seq_len)
 
     def require_sparse(self) -> None:
         """Routing that keeps every block would be full attention under another name."""
@@ -91,6 +81,18 @@ class Experiment:
             )
         if not any(map(shape.routing_in, range(shape.n_layers))):
             raise ZooError("model.routing.full_layers leaves no layer routed.")
+
+    def require_sound(self) -> None:
+        """Refuse a variant that would ignore a mask or read the future, from a small copy of it."""
+        model = randomised(miniature(self.architecture))
+        if model.routed or self.data.mask_documents:
+            require_masks(model, "model.routing" if model.routed else "data.mask_documents")
+        if reason := leak(model):
+            name = self.settings.attention
+            raise ZooError(
+                f"model.attention: {name} reads the future, so its loss would mean nothing: "
+                f"{reason}. `zoo check {name}` tells more."
+            )
 
     def choose_kernels(
         self, device: torch.device, dtype: torch.dtype, rows: int, pinned: Mapping[str, Any]

@@ -12,6 +12,7 @@ from zoo.model.module import LanguageModel
 from zoo.model.weights import load_weights
 from zoo.training import machine, pretrained, resuming, state, trainers
 from zoo.training.checkpoints import Checkpoint
+from zoo.training.diagnostics import Diagnostics
 from zoo.training.experiment import Experiment
 from zoo.training.monitor import Monitor
 from zoo.training.pretrained import Saved
@@ -51,6 +52,7 @@ class Job(Callback):
             if command == "fit":
                 resuming.require_resumable(checkpoint, experiment.recipe, data.fingerprint)
             resuming.require_same_model(checkpoint, experiment.architecture)
+        experiment.require_sound()
         if initial is not None:
             pretrained.require_fit(initial, experiment.architecture, data.tokenizer)
         held_out = data.test_names if command == "test" else data.val_names
@@ -67,12 +69,17 @@ class Job(Callback):
             micro_batch_size=data.micro_batch_size,
             seed=experiment.seed,
             compiled=command == "fit" and trainers.compiles(experiment, self.trainer, checkpoint),
+            accuracy=data.probe is not None,
             recompute=experiment.settings.recompute,
         )
-        self.monitor = Monitor(experiment.tokens_per_step, data.train_tokens)
+        self.monitor = Monitor(
+            experiment.tokens_per_step, data.train_tokens, experiment.cost.flops_per_token
+        )
         trainers.add_callbacks(
             self.trainer, self.monitor, self, Saver(experiment.saving, self._save)
         )
+        if command == "fit":
+            trainers.add_callbacks(self.trainer, Diagnostics())
         if experiment.recipe["trainer"]["enable_progress_bar"] is not False:
             trainers.add_callbacks(self.trainer, StepBar(self.monitor))
 

@@ -9,6 +9,7 @@ import torch
 from lightning.pytorch import Callback, Trainer
 from torch import Tensor
 
+from zoo.model.timing import now, peak_flops
 from zoo.training.machine import peak_memory
 from zoo.training.saving import require_finite
 
@@ -23,7 +24,8 @@ class Monitor(Callback):
         by_position: The newest held-out loss at each position.
     """
 
-    def __init__(self, tokens_per_step: int, train_tokens: int) -> None:
+    def __init__(self, tokens_per_step: int, train_tokens: int, flops_per_token: float) -> None:
+        self.flops_per_token = flops_per_token
         self.tokens_per_step, self.train_tokens = tokens_per_step, train_tokens
         self.latest: dict[str, float] = {}
         self.by_position: list[float] = []
@@ -41,6 +43,7 @@ class Monitor(Callback):
         )
 
     def on_train_start(self, trainer: Trainer, module: Any, /) -> None:
+        self._peak_flops = trainer.world_size * peak_flops(module.device, module.compute_dtype)
         self._first_step_began = time.perf_counter()
 
     def on_train_batch_end(self, trainer: Any, module: Any, *_: Any) -> None:
@@ -49,24 +52,26 @@ class Monitor(Callback):
         if step % trainer.log_every_n_steps == 0 or trainer.should_stop:
             self._log_training(trainer, module)
         elif self._window is None:
-            self._window = step, _now(module.device)
+            self._window = step, now(module.device)
 
     def _log_training(self, trainer: Trainer, module: Any) -> None:
         require_finite(trainer, module)
-        step, now = trainer.global_step, _now(module.device)
+        step, ended = trainer.global_step, now(module.device)
         first, began = self._window or (step - 1, self._first_step_began)
         if self._window:
             self.timed_steps += step - first
-            self.timed_seconds += now - began
-        self._window = step, now
+            self.timed_seconds += ended - began
+        self._window = step, ended
         tokens = step * self.tokens_per_step
+        speed = (step - first) * self.tokens_per_step / (ended - began)
         scalars = {
             "train/loss": module.train_loss.compute()["loss"].item(),
             "train/lr": trainer.optimizers[0].param_groups[0]["lr"],
             "train/grad_norm": module.grad_norm.item(),
             "train/tokens": tokens,
             "train/passes": tokens / self.train_tokens,
-            "perf/tokens_per_s": (step - first) * self.tokens_per_step / (now - began),
+            "perf/tokens_per_s": speed,
+            "perf/utilisation": speed * self.flops_per_token / self._peak_flops,
             "perf/peak_memory_gib": peak_memory(module.device) / 2**30,
         }
         module.train_loss.reset()
@@ -75,7 +80,7 @@ class Monitor(Callback):
 
     def on_validation_start(self, trainer: Trainer, module: Any, /) -> None:
         require_finite(trainer, module)
-        self._paused = _now(module.device)
+        self._paused = now(module.device)
 
     def on_validation_end(self, trainer: Trainer, module: Any, /) -> None:
         prefix = "test" if trainer.testing else "val"
@@ -99,13 +104,13 @@ class Monitor(Callback):
 
     @contextmanager
     def untimed(self, device: torch.device) -> Iterator[None]:
-        began = _now(device)
+        began = now(device)
         yield
         self._leave_out(began, device)
 
     def _leave_out(self, began: float, device: torch.device) -> None:
         if self._window:
-            self._window = self._window[0], self._window[1] + _now(device) - began
+            self._window = self._window[0], self._window[1] + now(device) - began
 
     def _log(self, trainer: Trainer, scalars: Mapping[str, float]) -> None:
         self.latest |= scalars
@@ -120,10 +125,3 @@ def _by_range(prefix: str, nats: Tensor, tokens: Tensor) -> dict[str, float]:
         for span in torch.arange(len(nats), device=nats.device).tensor_split(POSITION_RANGES)
         if (count := tokens[span].sum())
     }
-
-
-def _now(device: torch.device) -> float:
-    """The time once the device has caught up."""
-    if device.type == "cuda":
-        torch.cuda.synchronize(device)
-    return time.perf_counter()

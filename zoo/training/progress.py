@@ -16,6 +16,7 @@ from zoo.training.monitor import Monitor
 _SHOWN = {
     "train/loss": "loss {:.3f}",
     "val/loss": "val {:.3f}",
+    "val/accuracy": "accuracy {:.1%}",
     "perf/tokens_per_s": "{:,.0f} tok/s",
 }
 

@@ -1,0 +1,1 @@
+"""Attention variants that live outside the zoo, and use only its public names."""

@@ -1,0 +1,20 @@
+"""A whole plugin: it only says what each token leaves behind."""
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+import zoo
+
+
+class NormedMQA(zoo.Attention):
+    """Multi-query attention with unit-RMS queries and keys."""
+
+    def __init__(self, site: zoo.Site, dim: int = 64) -> None:
+        super().__init__(site, qk_dim=dim, v_dim=dim)
+        self.dim = dim
+        self.qkv = nn.Linear(site.d_model, (site.n_heads + 2) * dim, bias=False)
+
+    def project(self, x: Tensor, ctx: zoo.Context) -> tuple[Tensor, dict[str, Tensor]]:
+        qk, v = self.qkv(x).unflatten(-1, (-1, self.dim)).tensor_split([-1], dim=2)
+        q, k = ctx.rope(F.rms_norm(qk, (self.dim,))).tensor_split([-1], dim=2)
+        return q, {"k": k, "v": v}
