@@ -1,0 +1,1 @@
+"""Time variants and kernels on this machine: `zoo bench`."""

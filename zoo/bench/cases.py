@@ -1,0 +1,118 @@
+"""Measure one kind of work for one variant, kernel and size."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+
+from zoo import kernels
+from zoo.errors import ZooError
+from zoo.kernels import Kernel
+from zoo.model import Architecture, Transformer, parallel, timing
+from zoo.model.cost import measure
+from zoo.model.survey import survey
+
+Row = dict[str, Any]
+WORKS = "train", "prefill", "decode"
+
+
+@dataclass(frozen=True)
+class Case:
+    """With `shards`, the work is one rank's, without the sums between ranks."""
+
+    work: Literal["train", "prefill", "decode"]
+    architecture: Architecture
+    kernel: Kernel
+    length: int
+    batch: int
+    device: torch.device
+    dtype: torch.dtype
+    shards: int = 1
+    documents: bool = False
+    compiled: bool = False
+
+    def measure(self, budget: float) -> Row:
+        """The case's row. One that cannot run says why under `skipped`."""
+        row = {key: getattr(self, key) for key in ("work", "kernel", "length", "batch", "shards")}
+        row |= {"variant": self.architecture.attention, "label": self.architecture.label}
+        try:
+            model = Transformer(self.architecture, kernel=self.kernel)
+            if self.shards > 1:
+                parallel.shard(model, 0, self.shards)
+            model.to(self.device, torch.float32 if self.work == "train" else self.dtype)
+            row |= (
+                self._decode(model, budget) if self.work == "decode" else self._pass(model, budget)
+            )
+            return row | {
+                "tokens_per_s": row["tokens"] / row["seconds"],
+                "ran_on": self._ran_on(model),
+            }
+        except (ZooError, torch.OutOfMemoryError) as reason:
+            return row | {"skipped": str(reason).partition("\n")[0]}
+
+    def _pass(self, model: Transformer, budget: float) -> Row:
+        flops = measure(self.architecture, self.length).flops_per_token
+        held = sum(weight.nbytes for weight in model.parameters())
+        if self.work == "train":
+            if self.compiled:
+                torch.compiler.reset()
+                model.compile_blocks()
+            work = timing.training_step(model, self.batch, self.length, self.dtype, self.documents)
+            held *= 3  # with AdamW's two moments
+        else:
+            work = timing.prefill(model.eval(), self.batch, self.length)
+            flops = flops / 3 - 2 * model.head_weight.numel()  # only the last token has logits
+        seconds, tokens = timing.seconds(work, self.device, budget), self.batch * self.length
+        # Masks skip an unknown share of the pairs, and a shard's share of the work is not counted.
+        counted = self.shards == 1 and not (self.documents and self.work == "train")
+        peak = timing.peak_flops(self.device, self.dtype)
+        return {
+            "seconds": seconds,
+            "tokens": tokens,
+            "peak_bytes": held + timing.extra_memory(work, self.device),
+            "share_of_peak": flops * tokens / seconds / peak if counted else None,
+        }
+
+    def _decode(self, model: Transformer, budget: float) -> Row:
+        work, cache = timing.decoding_step(model.eval(), self.batch, self.length)
+        seconds = timing.seconds(work, self.device, budget)
+        cache_bytes = cache.state_bytes // cache.capacity * self.length
+        read = sum(
+            layer.buffers[name][:, 0].nbytes * self._tokens_read(index, cache.routed)
+            for index, layer in enumerate(cache.layers)
+            for name in layer.buffers
+        )
+        read += cache.means_bytes
+        weights = sum(weight.nbytes for weight in model.parameters())
+        return {
+            "seconds": seconds,
+            "tokens": self.batch,
+            "peak_bytes": weights
+            + cache_bytes
+            + cache.means_bytes
+            + timing.extra_memory(work, self.device),
+            "cache_bytes": cache_bytes + cache.means_bytes,
+            "cache_bytes_per_s": read / seconds,
+            "share_of_peak": read / seconds / timing.peak_bandwidth(self.device),
+        }
+
+    def _tokens_read(self, layer: int, routed: bool) -> int:
+        """At the least: heads that share a routed key may each read other blocks of it."""
+        rule = self.architecture.routing_in(layer) if routed else None
+        if rule is None:
+            return self.length
+        return min(
+            self.length, (rule.top_k - 1) * rule.block_size + self.length % rule.block_size + 1
+        )
+
+    def _ran_on(self, model: Transformer) -> str:
+        decoding, documents = self.work == "decode", self.documents and self.work == "train"
+        calls = (call for layer in survey(model) for call in layer.calls)
+        alike = {
+            c._replace(dtype=self.dtype, decoding=decoding, documents=documents) for c in calls
+        }
+        names = {
+            kernels.choose(self.kernel, [c], batch=self.batch, length=self.length).name
+            for c in alike
+        }
+        return ", ".join(sorted(names)) or "its own"

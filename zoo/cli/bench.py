@@ -1,0 +1,151 @@
+"""zoo bench."""
+
+import json
+from argparse import ArgumentParser, Namespace
+from collections.abc import Iterator
+from itertools import product
+from pathlib import Path
+
+import torch
+from rich.console import Console
+from rich.progress import track
+
+from zoo import attention
+from zoo.bench.cases import WORKS, Case, Row
+from zoo.cli.options import DTYPES, add_device_options, device_and_dtype
+from zoo.cli.tables import show
+from zoo.data.tokenizer import load_tokenizer
+from zoo.errors import ZooError, require_positive
+from zoo.kernels.selection import candidates
+from zoo.model import timing
+from zoo.model.module import ModelSettings
+from zoo.studies.plan import known_vocabulary
+from zoo.training import machine
+from zoo.training.settings import recipe_cli
+
+
+def main(command: str, args: list[str]) -> None:
+    given, recipe_flags = _parser().parse_known_args(args)
+    device, dtype = device_and_dtype(given)
+    if given.dtype is None and machine.default_precision(device.type) == "bf16-mixed":
+        dtype = DTYPES["bf16"]
+    if given.output:
+        _make_folder(given.output)
+    cases, errors = list(_cases(given, recipe_flags, device, dtype)), Console(stderr=True)
+    rows = [
+        case.measure(given.seconds)
+        for case in track(
+            cases,
+            "Timing",
+            console=errors,
+            transient=True,
+            auto_refresh=False,
+            disable=not errors.is_terminal,
+        )
+    ]
+    flops, bandwidth = timing.peak_flops(device, dtype), timing.peak_bandwidth(device)
+    title = f"{machine.device_name(device)}, {str(dtype).removeprefix('torch.')}"
+    print(f"{title}. Measured peaks: {flops / 1e9:,.0f} GFLOP/s and {bandwidth / 1e9:,.0f} GB/s.")
+    for work in dict.fromkeys(given.work):
+        _table(work, [row for row in rows if row["work"] == work])
+    if given.output:
+        from zoo.bench.plot import plot
+
+        results = {
+            "machine": title,
+            "peak_flops": flops,
+            "peak_bytes_per_s": bandwidth,
+            "versions": machine.versions(),
+            "arguments": args,
+            "rows": rows,
+        }
+        (given.output / "bench.json").write_text(json.dumps(results, indent=2))
+        plot(rows, title, given.output / "bench.png")
+        print(f"\nWrote bench.json and bench.png in {given.output}")
+    if all("skipped" in row for row in rows):
+        raise ZooError("Nothing could be timed.")
+
+
+def _parser() -> ArgumentParser:
+    parser = ArgumentParser(
+        "zoo bench",
+        description="Time models on random data. --config and --model.* set their size.",
+        allow_abbrev=False,
+    )
+    parser.add_argument("--work", nargs="+", choices=WORKS, default=["train"])
+    parser.add_argument("--variants", nargs="+", metavar="NAME", help="default: all registered")
+    parser.add_argument("--kernels", nargs="+", default=["auto"], metavar="NAME")
+    parser.add_argument("--lengths", nargs="+", type=int, metavar="N", help="default: data.seq_len")
+    parser.add_argument("--batches", nargs="+", type=int, default=[1], metavar="N")
+    parser.add_argument(
+        "--shards", nargs="+", type=int, default=[1], metavar="N", help="time one rank of N"
+    )
+    parser.add_argument(
+        "--seconds", type=float, default=1.0, help="about how long to repeat each case"
+    )
+    parser.add_argument(
+        "--output", type=Path, metavar="DIR", help="write bench.json and bench.png here"
+    )
+    add_device_options(parser, dtype="what training would use here")
+    return parser
+
+
+def _cases(
+    given: Namespace, flags: list[str], device: torch.device, dtype: torch.dtype
+) -> Iterator[Case]:
+    cli = recipe_cli()
+    layers, _ = cli.split(flags)
+    for kernel in given.kernels:
+        candidates(kernel)
+    for name in given.variants or attention.names():
+        recipe = cli.resolve([*layers, {"model.attention": name}])
+        settings, data = ModelSettings.from_dict(recipe["model"]), recipe["data"]
+        vocabulary = known_vocabulary(recipe) or load_tokenizer(data["tokenizer"]).vocab_size
+        sizes = given.lengths or [data["seq_len"]], given.batches, given.shards
+        for work, kernel, length, batch, shards in product(given.work, given.kernels, *sizes):
+            require_positive(**{"--lengths": length, "--batches": batch, "--shards": shards})
+            if work != "train" or shards == given.shards[0]:  # training is not split this way
+                shape = settings.architecture().resolved(length, vocabulary)
+                split = 1 if work == "train" else shards
+                masked, compiled = data["mask_documents"], settings.compile is True
+                yield Case(
+                    work, shape, kernel, length, batch, device, dtype, split, masked, compiled
+                )
+
+
+def _make_folder(folder: Path) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise ZooError(f"--output: cannot create {folder}: {error.strerror}.") from error
+
+
+def _table(work: str, rows: list[Row]) -> None:
+    columns = {
+        ">ms": lambda row: f"{row['seconds'] * 1e3:,.2f}",
+        ">tokens/s": lambda row: f"{row['tokens_per_s']:,.0f}",
+        ">peak MiB": lambda row: f"{row['peak_bytes'] / 2**20:,.0f}",
+    }
+    if work == "decode":
+        columns[">cache MiB"] = lambda row: f"{row['cache_bytes'] / 2**20:,.1f}"
+        columns[">cache GB/s"] = lambda row: f"{row['cache_bytes_per_s'] / 1e9:,.1f}"
+    columns[">of peak"] = lambda row: f"{row['share_of_peak']:.0%}" if row["share_of_peak"] else "-"
+    sizes = ["length", "batch", *["shards"] * any(row["shards"] > 1 for row in rows)]
+    print()
+    show(
+        [work, "kernel", *(f">{size}" for size in sizes), *columns],
+        (
+            [
+                row["label"],
+                row["ran_on"],
+                *(row[size] for size in sizes),
+                *(cell(row) for cell in columns.values()),
+            ]
+            for row in rows
+            if "skipped" not in row
+        ),
+    )
+    for note in dict.fromkeys(
+        f"{r['variant']} on {r['kernel']}: {r['skipped']}" for r in rows if "skipped" in r
+    ):
+        print(f"Skipped {note}")
