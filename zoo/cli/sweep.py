@@ -35,8 +35,8 @@ def main(command: str, args: list[str]) -> None:
             print(f"Queued {len(jobs)}; {len(tasks) - len(jobs)} were queued already.")
             print("Run zoo compare on that folder for the report, at any time.")
             return
-        unfinished = _run(tasks, given.jobs)
-    present([folder], folder / "report", serving=bool(tasks) and not unfinished)
+        unfinished = _run(tasks, given.jobs, len(trials))
+    present([folder], folder / "report", serving=given.slurm is None)
     if unfinished:
         raise SystemExit(1)
 
@@ -68,14 +68,14 @@ def _parse(args: list[str]) -> tuple[Namespace, list[str]]:
     return given, flags
 
 
-def _run(tasks: list["Task"], jobs: int | None) -> int:
+def _run(tasks: list["Task"], jobs: int | None, total: int) -> int:
     """Returns how many did not finish."""
     from zoo.studies.executors import run_here
 
     unfinished = 0
     before = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        with closing(run_here(tasks, jobs)) as ended:
+        with closing(run_here(tasks, jobs, total)) as ended:
             for count, task in enumerate(ended, 1):
                 unfinished += not (done := task.done())
                 outcome = "done" if done else "DID NOT FINISH"

@@ -27,12 +27,16 @@ def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def run_here(tasks: Sequence[Task], jobs: int | None = None) -> Generator[Task, None, None]:
-    """Yields each task as its process ends. If closed early, it has the rest save and stop."""
+def run_here(tasks: Sequence[Task], jobs: int | None, total: int) -> Generator[Task, None, None]:
+    """Yields each task as its process ends. If closed early, it has the rest save and stop.
+
+    Threads change the rounding, so they follow from the study's `total` runs, not from those left.
+    """
     if not tasks:
         return
     free = _slots(tasks, jobs)
-    threads = max(1, cores() // min(len(free), sum(task.trial.devices for task in tasks)))
+    at_once = min(len(free), total * tasks[0].trial.devices)
+    threads = int(os.getenv("OMP_NUM_THREADS") or max(1, cores() // at_once))
     # Each run is forked from a clean process that has imported Lightning once for them all.
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload([__name__])

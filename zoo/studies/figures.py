@@ -21,7 +21,7 @@ from zoo.studies.panels import Canvas
 COLUMNS = 3
 MOST_SETS = 6  # of default figures
 _BLIND = "These runs cannot rank designs: the block-local control is not shown to be worse."
-_SHORT = FuncFormatter(lambda value, _: short(value))
+_SHORT = FuncFormatter(lambda value, _: short(value) if value >= 1e4 else f"{value:.4g}")
 
 
 class Picture(NamedTuple):
@@ -57,9 +57,9 @@ def draw(comparison: Comparison) -> Iterator[Picture]:
                 if not ax.lines:
                     absent = f"No run has {panel.y}" + f" and {panel.x}" * (panel.kind == "points")
                     ax.text(0.5, 0.5, absent, ha="center", transform=ax.transAxes)
-            if any(
-                shown and shown.blind for _, shown in parts
-            ):  # a figure travels without its report
+            spans_groups = any(panel.kind == "scaling" for panel, _ in parts)
+            drawn = main.values() if spans_groups else [shown for _, shown in parts if shown]
+            if any(ranking.blind for ranking in drawn):  # a figure travels without its report
                 figure.supxlabel(_BLIND, size="small", color="0.3")
             png, svg = io.BytesIO(), io.BytesIO()
             figure.savefig(png, format="png", dpi=150)

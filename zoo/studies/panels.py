@@ -13,6 +13,8 @@ from zoo.studies.layout import Panel
 from zoo.studies.results import Result
 
 MOST_POINTS = 100
+_LINE: dict[str, Any] = {"marker": "none"}
+_MARK: dict[str, Any] = {"linestyle": "none"}
 
 
 @dataclass
@@ -53,11 +55,11 @@ class Canvas:
             values, look = np.array(list(arm.by_seed(tag).values())), self.looks[arm.name]
             x, y = arm.mean(panel.x), float(values.mean())
             if arm.name in panel.levels and np.isfinite(y):
-                self.ax.axhline(y, label=arm.name, **look | {"marker": "none"})
+                self.ax.axhline(y, label=arm.name, **look | _LINE)
                 self.ax.axhspan(min(values), max(values), color=look["color"], alpha=0.12, lw=0)
             elif np.isfinite([x, y]).all():
                 self.ax.vlines(x, min(values), max(values), color=look["color"], lw=1)
-                self.ax.plot(x, y, label=arm.name, ms=7, **look | {"linestyle": "none"})
+                self.ax.plot(x, y, label=arm.name, ms=7, **look | _MARK)
                 spots.append((x, y))
         if panel.join and spots:
             self.ax.plot(*zip(*sorted(spots), strict=True), color="0.6", zorder=1)
@@ -106,9 +108,9 @@ class Canvas:
             if isinstance(given, list):
                 ends, (a, b) = np.array([0.1, 10.0]), given
                 label = f"{name}: a = {a}, b = {b}"
-                self.ax.plot(ends, a * ends**-b, label=label, **look | {"marker": "none"})
+                self.ax.plot(ends, a * ends**-b, label=label, **look | _LINE)
             elif not isinstance(given, dict):
-                self.ax.axhline(given, label=name, **look | {"marker": "none"})
+                self.ax.axhline(given, label=name, **look | _LINE)
             elif all(str(x).replace(".", "", 1).isdigit() for x in given):
                 self.ax.plot(list(map(float, given)), list(given.values()), label=name, **look)
             else:

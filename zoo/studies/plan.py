@@ -127,6 +127,7 @@ def _costed(study: Study, group: str, arm: str, recipe: Recipe, dry: bool) -> Tr
         vocabulary = known_vocabulary(recipe) or ASSUMED_VOCABULARY
         experiment.architecture = experiment.sized(vocabulary)
         return Trial(group, arm, recipe, experiment.cost, None)
+    experiment.require_sound()
     data = experiment.data
     if not data.val_names or not data.val_dataloader():
         raise ZooError("a study ranks on validation text. Set data.val or data.val_share.")

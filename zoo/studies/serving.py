@@ -1,8 +1,13 @@
 """Costs of serving, which need PyTorch to measure. They are kept beside each run's record."""
 
 import json
+import logging
+from typing import Any
 
-from zoo.model import Architecture, cost, timing
+from zoo.errors import ZooError
+from zoo.model import Architecture
+from zoo.model.cost import cache_per_device
+from zoo.model.timing import decode_seconds
 from zoo.studies.results import SERVING, Result
 from zoo.training.files import atomic
 
@@ -11,17 +16,18 @@ DEVICES = 4
 
 def measure(runs: list[Result]) -> None:
     """Once for each architecture, one after another, so that the timings can be compared."""
-    measured: dict[str, bytes] = {}
+    measured: dict[str, dict[str, Any]] = {}
     for run in (run for run in runs if run.status == "finished"):
         shape, context = run.record["architecture"], run.record["recipe"]["data"]["seq_len"]
+        if (shape["routing"] or {}).get("full_after"):  # a hybrid ends with full attention
+            shape = shape | {"routing": None}
         if (key := json.dumps([shape, context])) not in measured:
-            architecture = Architecture.from_dict(shape)
-            costs = {
-                "cache_devices": DEVICES,
-                "cache_per_device": cost.cache_per_device(architecture, DEVICES),
-                "decode_context": context,
-                "decode_tokens_per_s": 1 / timing.decode_seconds(architecture, context),
-            }
-            measured[key] = json.dumps(costs).encode()
+            costs = measured[key] = {"cache_devices": DEVICES, "decode_context": context}
+            try:
+                architecture = Architecture.from_dict(shape)
+                costs["cache_per_device"] = cache_per_device(architecture, DEVICES)
+                costs["decode_tokens_per_s"] = 1 / decode_seconds(architecture, context)
+            except (ZooError, RuntimeError) as error:  # the rest of the report still stands
+                logging.getLogger("zoo").warning("%s: serving not measured: %s", run.name, error)
         with atomic(run.folder / SERVING) as file:
-            file.write(measured[key])
+            file.write(json.dumps(measured[key]).encode())

@@ -148,8 +148,8 @@ def _group(name: str, spec: Recipe, folder: Path) -> Group:
                 raise ZooError(f"the grid has {label} twice.")
             arms[label] = [*layers, point]
             first_of.setdefault(arm, label)
-    baseline = spec.get("baseline", next(iter(arms)))
-    if (baseline := first_of.get(baseline, baseline)) not in arms:
+    named: str = spec.get("baseline", next(iter(arms)))
+    if (baseline := first_of.get(named, named)) not in arms:
         raise ZooError(f"baseline '{baseline}' is not an arm. {suggest(baseline, arms)}")
     if "control" in spec:
         if CONTROL in arms:

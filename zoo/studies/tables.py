@@ -65,7 +65,7 @@ def run_rows(comparison: Comparison) -> list[Row]:
 
 
 def readable(comparison: Comparison, wide: bool) -> list[Table]:
-    """Unless `wide`, costs beyond the main ones get a table of their own, or none."""
+    """Unless `wide`, they fit a terminal: costs get a table of their own, or are cut short."""
     tables = []
     for ranking in comparison.rankings:
         arms, title = rows(ranking), ranking.group
@@ -75,10 +75,10 @@ def readable(comparison: Comparison, wide: bool) -> list[Table]:
         main, more = _costs(arms)
         if wide:
             parts = [quality | main | more]
-        elif ">seeds" in quality:
+        elif ">seeds" in quality or ">decode/s" in more:
             parts = [quality, {"arm": quality["arm"]} | main | more]
         else:
-            parts = [quality | main | {k: v for k, v in more.items() if "decode" in k or "÷" in k}]
+            parts = [quality | main]
         for columns in parts:
             cells = [[show(arm) for show in columns.values()] for arm in arms]
             notes = ranking.notes if columns is parts[-1] else []
