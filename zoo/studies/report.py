@@ -44,7 +44,7 @@ def write(comparison: Comparison, folder: Path) -> Path:
             (folder / f"{as_folder(picture.name)}.png").write_bytes(picture.png)
             (folder / f"{as_folder(picture.name)}.svg").write_bytes(picture.svg)
         (folder / PAGE).write_text(_page(comparison, shown, pictures, sheets), encoding="utf-8")
-        _write_board(folder, comparison, shown, pictures)
+        _write_board(folder, comparison, pictures)
     except OSError as error:
         raise ZooError(f"Cannot write in {folder}: {error.strerror}. Give --out.") from error
     return folder / PAGE
@@ -72,11 +72,10 @@ def _page(
     )
 
 
-def _write_board(
-    folder: Path, comparison: Comparison, shown: list[Table], pictures: list[Picture]
-) -> None:
+def _write_board(folder: Path, comparison: Comparison, pictures: list[Picture]) -> None:
     for old in folder.rglob(_EVENTS.format("*")):
         old.unlink()
+    shown = tables.readable(comparison, wide=False)
     text = "\n\n".join([*map(_markdown, shown), *map(as_markdown, comparison.notes)])
     images = [
         Summary.Value(tag=f"figures/{p.name}", image=Summary.Image(encoded_image_string=p.png))

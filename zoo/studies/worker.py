@@ -34,7 +34,8 @@ class Task:
     keep_optimizer: bool
 
     def done(self) -> bool:
-        return self._trained() and not self._needs_test() and not self._needs_trimming()
+        failed = (self.run.logs / ERROR).exists()
+        return self._trained() and not (failed or self._needs_test() or self._needs_trimming())
 
     def __call__(self) -> None:
         launch.quieten_lightning()
