@@ -7,10 +7,10 @@ groups:
   gates: {}
   layers:
     arms:
-      group 0: {model.attention_args.layer_group: 0}
-      group 2: {model.attention_args.layer_group: 2}
-      group 4: {model.attention_args.layer_group: 4}
-      group 6: {model.attention_args.layer_group: 6}
+      group-0: {model.attention_args.layer_group: 0}
+      group-2: {model.attention_args.layer_group: 2}
+      group-4: {model.attention_args.layer_group: 4}
+      group-6: {model.attention_args.layer_group: 6}
 
 figures:
   gate-width:
@@ -50,26 +50,28 @@ figures:
         mla: 12.10
 
 scales:
-  cpu:  # the paper's gates and ranks, in proportion to the width
+  cpu:  # about 130K and 90K parameters, with narrower gates and ranks than the paper's
     base:
-      model: {d_model: 48, n_layers: 6, n_heads: 3, compile: false}
+      model: {d_model: 64, n_layers: 2, n_heads: 4, compile: false}
       data: {path: stdlib, tokenizer: "bpe:512", seq_len: 128, batch_size: 16, eval_tokens: 65536}
       optimizer: {lr: 6e-3}
-      trainer: {max_steps: 1400, val_check_interval: 0.25, accelerator: cpu}
+      trainer: {max_steps: 1000, val_check_interval: 0.25, accelerator: cpu, precision: 32-true}
     control: 16
     groups:
       gates:
         base: {model.attention_args.kv_rank: 4}
         arms:
           mla: {model.attention_args.kv_rank: 16}
-          gate 4: {model.attention_args.gate_dim: 4}
-          gate 8: {model.attention_args.gate_dim: 8}
-          gate 16: {model.attention_args.gate_dim: 16}
-          gate 32: {model.attention_args.gate_dim: 32}
-          gate 64: {model.attention_args.gate_dim: 64}
-          gate 128: {model.attention_args.gate_dim: 128}
+          gate-4: {model.attention_args.gate_dim: 4}
+          gate-8: {model.attention_args.gate_dim: 8}
+          gate-16: {model.attention_args.gate_dim: 16}
+          gate-32: {model.attention_args.gate_dim: 32}
+          gate-64: {model.attention_args.gate_dim: 64}
+          gate-128: {model.attention_args.gate_dim: 128}
       layers:
-        base: {model.attention_args: {kv_rank: 8, gate_dim: 16}}
+        base:
+          model: {d_model: 32, n_layers: 6, n_heads: 2, attention_args: {kv_rank: 8, gate_dim: 16}}
+          trainer: {max_steps: 700}
         arms:
           mla: {model.attention_args.kv_rank: 16}
   gpu:
@@ -80,12 +82,12 @@ scales:
         base: {model.attention_args: {kv_rank: 64, rope_dim: 64}}  # this rank is ours
         arms:
           mla: {model.attention_args: {kv_rank: 256, rope_dim: 64}}
-          gate 64: {model.attention_args.gate_dim: 64}
-          gate 128: {model.attention_args.gate_dim: 128}
-          gate 256: {model.attention_args.gate_dim: 256}
-          gate 512: {model.attention_args.gate_dim: 512}
-          gate 1024: {model.attention_args.gate_dim: 1024}
-          gate 2048: {model.attention_args.gate_dim: 2048}
+          gate-64: {model.attention_args.gate_dim: 64}
+          gate-128: {model.attention_args.gate_dim: 128}
+          gate-256: {model.attention_args.gate_dim: 256}
+          gate-512: {model.attention_args.gate_dim: 512}
+          gate-1024: {model.attention_args.gate_dim: 1024}
+          gate-2048: {model.attention_args.gate_dim: 2048}
       layers:
         base: {model.attention_args: {kv_rank: 128, gate_dim: 256, rope_dim: 64}}
         arms:

@@ -21,10 +21,10 @@ scales:
   cpu:
     base:
       model: {d_model: 96, n_layers: 2, n_heads: 8, compile: false}
-      data: {path: stdlib, seq_len: 256, batch_size: 8, eval_tokens: 65536}
+      data: {path: stdlib, seq_len: 128, batch_size: 16, eval_tokens: 65536}
       optimizer: {lr: 6e-3}
-      trainer: {max_steps: 1800, val_check_interval: 0.2, accelerator: cpu}
-    control: 32
+      trainer: {max_steps: 1800, val_check_interval: 0.2, accelerator: cpu, precision: 32-true}
+    control: 16
   gpu:
     base: [124m, {trainer.accelerator: cuda}]
     control: 64

@@ -2,11 +2,11 @@
 # Each arm reads a quarter of the blocks. The scales give the blocks' sizes.
 arms:
   full: mha
-  2 of 8: [moba, {model.routing.top_k: 2}]
-  4 of 16: [moba, {model.routing.top_k: 4}]
-  8 of 32: [moba, {model.routing.top_k: 8}]
-  16 of 64: [moba, {model.routing.top_k: 16}]
-  32 of 128: [moba, {model.routing.top_k: 32}]
+  2-of-8: [moba, {model.routing.top_k: 2}]
+  4-of-16: [moba, {model.routing.top_k: 4}]
+  8-of-32: [moba, {model.routing.top_k: 8}]
+  16-of-64: [moba, {model.routing.top_k: 16}]
+  32-of-128: [moba, {model.routing.top_k: 32}]
 baseline: full
 
 figures:
@@ -19,7 +19,7 @@ figures:
       log: x
       join: true
       levels: [full]
-      arms: [2 of 8, 4 of 16, 8 of 32, 16 of 64, 32 of 128]
+      arms: [2-of-8, 4-of-16, 8-of-32, 16-of-64, 32-of-128]
     - {<<: *measured, y: attended_share, title: What each arm really reads}
     - kind: published
       source: arXiv 2502.13189, figure 4
@@ -33,16 +33,16 @@ figures:
 scales:
   cpu:
     base:
-      model: {d_model: 64, n_layers: 4, n_heads: 4, compile: false}
+      model: {d_model: 96, n_layers: 2, n_heads: 2, compile: false}
       data: {path: stdlib, seq_len: 512, batch_size: 4, eval_tokens: 65536}
       optimizer: {lr: 6e-3}
-      trainer: {max_steps: 1900, val_check_interval: 0.2, accelerator: cpu}
+      trainer: {max_steps: 1800, val_check_interval: 0.2, accelerator: cpu, precision: 32-true}
     arms:
-      2 of 8: {model.routing.block_size: 64}
-      4 of 16: {model.routing.block_size: 32}
-      8 of 32: {model.routing.block_size: 16}
-      16 of 64: {model.routing.block_size: 8}
-      32 of 128: {model.routing.block_size: 4}
+      2-of-8: {model.routing.block_size: 64}
+      4-of-16: {model.routing.block_size: 32}
+      8-of-32: {model.routing.block_size: 16}
+      16-of-64: {model.routing.block_size: 8}
+      32-of-128: {model.routing.block_size: 4}
     control: 32
   gpu:
     base:
@@ -50,11 +50,11 @@ scales:
       - data: {seq_len: 8192, batch_size: 64, micro_batch_size: 4}
         trainer: {accelerator: cuda}
     arms:
-      2 of 8: {model.routing.block_size: 1024}
-      4 of 16: {model.routing.block_size: 512}
-      8 of 32: {model.routing.block_size: 256}
-      16 of 64: {model.routing.block_size: 128}
-      32 of 128: {model.routing.block_size: 64}
+      2-of-8: {model.routing.block_size: 1024}
+      4-of-16: {model.routing.block_size: 512}
+      8-of-32: {model.routing.block_size: 256}
+      16-of-64: {model.routing.block_size: 128}
+      32-of-128: {model.routing.block_size: 64}
     control: 256
   paper:
     base:
@@ -68,10 +68,10 @@ scales:
       optimizer: {lr: 3e-4}
       trainer: {max_steps: 26131, accelerator: cuda, devices: 8, strategy: fsdp2}
     arms:
-      2 of 8: {model.routing.block_size: 4096}
-      4 of 16: {model.routing.block_size: 2048}
-      8 of 32: {model.routing.block_size: 1024}
-      16 of 64: {model.routing.block_size: 512}
-      32 of 128: {model.routing.block_size: 256}
+      2-of-8: {model.routing.block_size: 4096}
+      4-of-16: {model.routing.block_size: 2048}
+      8-of-32: {model.routing.block_size: 1024}
+      16-of-64: {model.routing.block_size: 512}
+      32-of-128: {model.routing.block_size: 256}
     control: 1024  # ours
     seeds: 1  # ours

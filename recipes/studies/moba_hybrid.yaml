@@ -5,7 +5,7 @@ arms:
   full: mha
   moba: moba
   hybrid: [moba, hybrid]
-  last layers full: moba
+  last-layers-full: moba
 baseline: full
 
 figures:
@@ -24,21 +24,20 @@ figures:
 scales:
   cpu:
     base:
-      model: {d_model: 64, n_layers: 4, n_heads: 4, compile: false}
+      model: {d_model: 96, n_layers: 2, n_heads: 2, compile: false}
       data: {path: stdlib, seq_len: 512, batch_size: 4, eval_tokens: 262144}
       optimizer: {lr: 6e-3}
-      trainer: {max_steps: 1900, val_check_interval: 0.5, accelerator: cpu}
+      trainer: {max_steps: 1800, val_check_interval: 0.5, accelerator: cpu, precision: 32-true}
     arms:
-      last layers full: {model.routing.full_layers: [-1]}
+      last-layers-full: {model.routing.full_layers: [-1]}
     control: 32
-    seeds: 4
   gpu:
     base:
       - 124m
       - data: {seq_len: 8192, batch_size: 64, micro_batch_size: 4}
         trainer: {accelerator: cuda}
     arms:
-      last layers full: {model.routing.full_layers: [-2, -1]}
+      last-layers-full: {model.routing.full_layers: [-2, -1]}
     control: 512
   paper:
     base:
@@ -52,6 +51,6 @@ scales:
       optimizer: {lr: 3e-4}
       trainer: {max_steps: 28610, accelerator: cuda, devices: 8, strategy: fsdp2}
     arms:
-      last layers full: {model.routing.full_layers: [-3, -2, -1]}  # ours
+      last-layers-full: {model.routing.full_layers: [-3, -2, -1]}  # ours
     control: 2048  # ours
     seeds: 1  # ours

@@ -18,7 +18,7 @@ from zoo.training.recipes import Recipe
 from zoo.training.settings import recipe_cli
 
 ASSUMED_VOCABULARY = 50_257
-ASSUMED_FLOPS_PER_S = {"cpu": 8e10, "cuda": 4e14}  # one core; one H100
+ASSUMED_FLOPS_PER_S = {"cpu": 5e10, "cuda": 4e14}  # one core; one H100
 
 
 @dataclass(frozen=True)
