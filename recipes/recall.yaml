@@ -1,15 +1,18 @@
-# Associative recall of 16 pairs by a two-layer model, with accuracy logged.
+# Associative recall of 8 pairs by a two-layer model, with accuracy logged. Under a minute.
 model:
   attention: mha
   d_model: 64
   n_layers: 2
-  n_heads: 4
+  n_heads: 8
+  head_dim: 16
 data:
-  path: probe:recall:16
-  seq_len: 64
+  path: probe:recall:8
+  seq_len: 32
   batch_size: 32
   eval_tokens: 16384
 optimizer:
-  lr: 3e-3
+  name: muon
+  lr: 5e-3
+  final_lr: 0.3
 trainer:
-  max_steps: 2000
+  max_steps: 800

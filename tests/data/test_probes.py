@@ -10,7 +10,7 @@ def first(loader):
 
 
 def test_recall_asks_for_the_values_of_earlier_keys():
-    batch = first(TextData("probe:recall:5", seq_len=41, batch_size=16).train_dataloader())
+    batch = first(TextData("probe:recall:5", seq_len=41, batch_size=16).val_dataloader()[0])
     for tokens, targets in zip(batch["tokens"].tolist(), batch["targets"].tolist(), strict=True):
         pairs = dict(zip(tokens[:10:2], tokens[1:10:2], strict=True))
         assert len(pairs) == 5

@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from zoo.kernels import Call, Routing, attention, routing, torch_backend
+from zoo.kernels import Call, Routing, attention, panels, reference, routing, torch_backend
 from zoo.kernels.composed import Composed
 from zoo.kernels.trials import disagreement, sample
 
@@ -49,6 +49,21 @@ def test_routing_in_several_slices_of_queries(monkeypatch):
     assert disagreement("torch", x, Routing(8, 4)) is None
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("routed", [None, Routing(96, 3)])
+@pytest.mark.parametrize(("length", "queries", "documents"), [(1, 1, False), (384, 384, False), (701, 650, True)])
+def test_panels_match_the_reference(monkeypatch, dtype, routed, length, queries, documents):
+    monkeypatch.setattr(torch_backend, "_panels_are_faster", lambda x: True)
+    monkeypatch.setattr(panels, "_SCORES_AT_ONCE", 2**15)
+    x = sample(Call(CPU, dtype, 6, 2, 16, 8, 20, documents), 2, length, queries)
+    assert disagreement("torch", x, routed) is None
+
+
+def test_panels_find_the_log_sum_exp_when_the_first_key_has_no_weight():
+    x = sample(Call(CPU, torch.float32, 2, 2, 16, 0, 16), 1, 70)._replace(scale=30.0)
+    torch.testing.assert_close(panels.dense(*x[:3], True, 30.0)[1], reference.scores(x).logsumexp(-1))
+
+
 def test_the_operators_pass_opcheck():
     x = sample(Call(CPU, torch.float32, 4, 2, 8, 0, 8, True), 2, 24)
     torch.library.opcheck(torch.ops.zoo.choose_blocks, (x.q, x.k, None, x.positions, 4, 3))
@@ -56,3 +71,4 @@ def test_the_operators_pass_opcheck():
     for tensor in x[:3]:
         tensor.requires_grad_()
     torch.library.opcheck(torch.ops.zoo.torch_attention, tuple(x))
+    torch.library.opcheck(torch.ops.zoo.panel_attention, tuple(x))

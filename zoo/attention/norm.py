@@ -1,5 +1,7 @@
 """The one norm that blocks and variants share."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -14,7 +16,32 @@ class RMSNorm(nn.Module):
         self.weight = nn.Parameter(torch.ones(width))
 
     def forward(self, x: Tensor) -> Tensor:
-        wide = x.to(torch.promote_types(x.dtype, torch.float32)).unflatten(-1, (self.groups, -1))
-        return (F.rms_norm(wide, wide.shape[-1:], eps=self.eps).flatten(-2) * self.weight).to(
-            x.dtype
+        wide = x.to(torch.promote_types(x.dtype, torch.float32))
+        if self.groups > 1:
+            parts = wide.unflatten(-1, (self.groups, -1))
+            normed = F.rms_norm(parts, parts.shape[-1:], eps=self.eps).flatten(-2) * self.weight
+        elif x.is_cpu and x.requires_grad and not torch.compiler.is_compiling():
+            normed = _FewPasses.apply(wide, self.weight.to(wide.dtype), self.eps)
+        else:
+            normed = F.rms_norm(wide, wide.shape[-1:], self.weight.to(wide.dtype), self.eps)
+        return normed.to(x.dtype)
+
+
+class _FewPasses(torch.autograd.Function):
+    """On a CPU, PyTorch fuses LayerNorm's backward pass but not RMSNorm's, so this borrows it."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, gain: Tensor, eps: float) -> Tensor:
+        scale = (torch.linalg.vector_norm(x, dim=-1, keepdim=True) ** 2 / len(gain) + eps).rsqrt()
+        ctx.save_for_backward(x, gain, scale)
+        return (x * scale).mul_(gain)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
+        x, gain, scale = ctx.saved_tensors
+        dx, d_gain, _ = torch.ops.aten.native_layer_norm_backward(
+            grad, x, gain.shape, torch.zeros_like(scale), scale, gain, None, [True, True, False]
         )
+        with torch.autocast("cpu", enabled=False):
+            centring = scale * (grad @ gain)[..., None] / len(gain)  # LayerNorm subtracts this
+        return dx.add_(centring), d_gain, None

@@ -29,6 +29,8 @@ def main(command: str, args: list[str]) -> None:
     device, dtype = device_and_dtype(given)
     if given.dtype is None and machine.default_precision(device.type) == "bf16-mixed":
         dtype = DTYPES["bf16"]
+    if device.type == "cpu":
+        machine.retain_freed_memory()  # as in training
     if given.output:
         _make_folder(given.output)
     cases, errors = list(_cases(given, recipe_flags, device, dtype)), Console(stderr=True)

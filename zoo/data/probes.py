@@ -21,7 +21,7 @@ from zoo.errors import ZooError, suggest
 
 PREFIX = "probe:"
 _SEQUENCES = {"train": 2**32, "val": 2**12, "test": 2**12}
-_SYMBOLS = 127  # keys are 1 to 127, values 128 to 254, and 0 fills the rest
+_SYMBOLS = 127  # keys count from 1 and values from 128, and 0 fills the rest
 _MARK, _DIGITS, _LETTERS = ord("#"), ord("0"), ord("a")
 
 Random = Callable[[int], np.ndarray]
@@ -101,7 +101,7 @@ class ProbeWindows(Dataset[Batch]):
             ).astype(np.int64)
 
         if probe.task == "recall":
-            tokens, targets = _recall(random, probe.seq_len, probe.size)
+            tokens, targets = _recall(random, probe.seq_len, probe.size, self.name == TRAIN)
         else:
             tokens, targets = _passkey(
                 random, probe.seq_len, probe.size, probe.placements[self.name]
@@ -113,17 +113,21 @@ class ProbeWindows(Dataset[Batch]):
         )
 
 
-def _recall(random: Random, length: int, pairs: int) -> tuple[np.ndarray, np.ndarray]:
+def _recall(random: Random, length: int, pairs: int, easier: bool) -> tuple[np.ndarray, np.ndarray]:
     """Multi-query associative recall, after Arora et al. (arXiv 2312.04927).
 
     The first half opens with key, value, key, value... Every token of the second half is one of
-    those keys, and its target is that key's value.
+    those keys, and its target is that key's value. With `easier`, rows have any number of pairs up
+    to `pairs`: without short rows, training stays at guessing for many times as long.
     """
-    keys = 1 + random(_SYMBOLS).argsort(axis=1)[:, :pairs]
-    values = 1 + _SYMBOLS + random(pairs) % _SYMBOLS
+    symbols = min(max(32, 2 * pairs), _SYMBOLS)
+    keys = 1 + random(symbols).argsort(axis=1)[:, :pairs]
+    values = 1 + _SYMBOLS + random(pairs) % symbols
+    count = 1 + random(1) % pairs if easier else pairs
+    listed = np.stack([keys, values], axis=2) * (np.arange(pairs) < count)[..., None]
     tokens, targets = np.zeros((len(keys), length), np.int64), np.full((len(keys), length), IGNORE)
-    tokens[:, : 2 * pairs] = np.stack([keys, values], axis=2).reshape(len(keys), -1)
-    asked = random(length - length // 2) % pairs
+    tokens[:, : 2 * pairs] = listed.reshape(len(keys), -1)
+    asked = random(length - length // 2) % count
     tokens[:, length // 2 :] = np.take_along_axis(keys, asked, axis=1)
     targets[:, length // 2 :] = np.take_along_axis(values, asked, axis=1)
     return tokens, targets

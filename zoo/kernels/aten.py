@@ -50,3 +50,8 @@ def dense_backward(
 def ungrouped(heads: Tensor, q: Tensor) -> Tensor:
     """One key or value head for each query head, with heads before time."""
     return heads[:, :, None].expand(-1, -1, q.size(1) // heads.size(1), -1, -1).flatten(1, 2)
+
+
+def softmax_backward_(grad: Tensor, weights: Tensor) -> None:
+    """Turn the gradient of a softmax over the last axis into that of its scores, in one pass."""
+    torch._softmax_backward_data(grad, weights, -1, grad.dtype, grad_input=grad)

@@ -99,10 +99,12 @@ def _batches(
     on_host, done = lengths.cpu().numpy(), 0
     while done < len(on_host):
         longest = int(on_host[done])
+        # Libraries build a kernel for each new shape, so lengths are rounded to four binary digits.
+        padded = longest + -longest % (1 << max(0, longest.bit_length() - 4))
         room = min(max(budget // (heads * max(longest, keys)), threads // heads, 1), MOST_SEGMENTS)
         # Padding a few rows costs less than another call.
         shortest = min(longest * _LEAST_FILL, longest - 8)
         now = slice(done, done + int((on_host[done : done + room] >= shortest).sum()))
-        offset, last = torch.arange(longest, device=lengths.device), lengths[now, None] - 1
+        offset, last = torch.arange(padded, device=lengths.device), lengths[now, None] - 1
         yield order[now], firsts[order[now], None] + offset.minimum(last), offset <= last
         done = now.stop

@@ -1,11 +1,11 @@
-"""The `torch` back end: PyTorch's fused kernels, kept off their quadratic fallback."""
+"""The `torch` back end: PyTorch's own operators, kept off any path that is quadratic in memory."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from zoo.kernels import aten
+from zoo.kernels import aten, panels
 from zoo.kernels.call import Call, Operands
 from zoo.kernels.composed import Composed
 from zoo.kernels.operators import attention_operator
@@ -17,6 +17,10 @@ __all__ = ["attend", "choose_blocks", "decline", "decode"]
 _FUSED = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]
 _composed = Composed(aten.dense, aten.dense_backward)
 _attend_in_pieces = attention_operator("torch_attention", _composed.forward, _composed.backward)
+_panelled = Composed(panels.dense, panels.dense_backward)
+_attend_in_panels = attention_operator("panel_attention", _panelled.forward, _panelled.backward)
+# With AMX, PyTorch's fused kernel has a path of its own for bf16.
+_PANELS_FOR_BF16 = torch.cpu._is_avx512_bf16_supported() and not torch.cpu._is_amx_tile_supported()
 
 
 def decline(call: Call) -> str | None:
@@ -29,12 +33,25 @@ def decline(call: Call) -> str | None:
 
 def attend(x: Operands) -> Tensor:
     qk_dim, v_dim = x.q.size(3), x.v.size(3)
+    if x.q.is_cpu and 0 < x.block_size < 64 and x.q.dtype.itemsize < 4:
+        # Half precision's fixed cost for each product is more than such small ones save.
+        wide = (t if t is None else t.float() for t in x[:4])
+        return attend(Operands._make([*wide, *x[4:]])).to(x.q.dtype)
+    if x.q.is_cpu and _panels_are_faster(x):
+        return _attend_in_panels(x.padded(qk_dim, v_dim))
     if x.q.is_cpu:  # the CPU's kernel needs equal widths, and the GPU's need multiples of 8
         x = x.padded(max(qk_dim, v_dim), max(qk_dim, v_dim))
     else:
         x = x.padded(qk_dim + -qk_dim % 8, v_dim + -v_dim % 8)
     plain = x.positions is None and x.chosen is None and x.q.size(1) == x.k.size(1)
     return (_attend_whole(x) if plain else _attend_in_pieces(x))[..., :v_dim]
+
+
+def _panels_are_faster(x: Operands) -> bool:
+    if x.q.dtype == torch.bfloat16:
+        return _PANELS_FOR_BF16
+    # In float32 they win only where the fused kernel computes most of the masked half.
+    return x.q.dtype == torch.float32 and x.chosen is None and 256 <= x.k.size(1) < 768
 
 
 def _attend_whole(x: Operands) -> Tensor:

@@ -86,7 +86,8 @@ class _Batch:
         longest = max(map(len, rows))
         padding = [longest - len(row) for row in rows]
         self.model, self.chunk = model, sampling.prefill_chunk
-        self.cache = Cache(model, len(rows), longest + new - 1, padding)
+        capacity = -(-(longest + new - 1) // 8) * 8  # keeps every head's tokens aligned on a GPU
+        self.cache = Cache(model, len(rows), capacity, padding)
         self.prompt = torch.tensor(
             [[0] * pad + row for pad, row in zip(padding, rows, strict=True)],
             device=self.cache.tokens.device,

@@ -9,6 +9,7 @@ from functools import cache
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 _LOGITS_AT_ONCE = {"cpu": 2**24, "cuda": 2**29}
@@ -17,11 +18,16 @@ _LOGITS_AT_ONCE = {"cpu": 2**24, "cuda": 2**29}
 def head_loss(
     hidden: Tensor, weight: Tensor, targets: Tensor, compiled: bool = False
 ) -> tuple[Tensor, Tensor]:
-    """The differentiable sum of the losses, and each token's. Negative targets cost nothing."""
+    """The differentiable sum of the losses, and each token's. Targets of -100 cost nothing."""
     device = hidden.device.type
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else hidden.dtype
     learning = torch.is_grad_enabled() and (hidden.requires_grad or weight.requires_grad)
-    score = _compiled_score() if compiled and learning else _score
+    if not learning:
+        score: Callable[[Tensor, Tensor], Tensor] = _losses
+    elif (device, dtype) == ("cpu", torch.bfloat16):
+        score = _in_one_pass_
+    else:
+        score = _compiled() if compiled else _losses_and_gradient_
     with torch.autocast(device, enabled=False):
         total, each = _HeadLoss.apply(
             hidden.flatten(0, -2), weight, targets.flatten(), dtype, learning, score
@@ -38,19 +44,22 @@ class _HeadLoss(torch.autograd.Function):
         targets: Tensor,
         dtype: torch.dtype,
         learning: bool,
-        score: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]],
+        score: Callable[[Tensor, Tensor], Tensor],
     ) -> tuple[Tensor, Tensor]:
         most = max(128, _LOGITS_AT_ONCE.get(hidden.device.type, 2**24) // len(weight))
         slices = -(-len(hidden) // most)
-        narrow, losses, d_hidden, d_weight = weight.to(dtype), [], [], None
+        narrow, losses, d_hidden = weight.to(dtype), [], []
+        # A few slices can be summed in bf16, inside the product.
+        total = dtype if dtype == torch.bfloat16 and slices <= 8 else hidden.dtype
+        d_weight = torch.zeros_like(weight, dtype=total) if learning else None
+        room = narrow.new_empty(-(-len(hidden) // slices), len(weight))
         for x, y in zip(hidden.to(dtype).chunk(slices), targets.chunk(slices), strict=True):
-            loss, d_logits = score(x @ narrow.T, y)
-            losses.append(loss)
-            if learning:
-                d_hidden.append(d_logits @ narrow)
-                share = _wide_product(d_logits.T, x)
-                d_weight = share.to(loss.dtype) if d_weight is None else d_weight.add_(share)
-        if learning:
+            logits = torch.mm(x, narrow.T, out=room[: len(x)])
+            losses.append(score(logits, y))
+            if d_weight is not None:
+                d_hidden.append(logits @ narrow)
+                _add_product(d_weight, logits.T, x)
+        if d_weight is not None:
             ctx.save_for_backward(torch.cat(d_hidden), d_weight)
         each = torch.cat(losses)
         ctx.mark_non_differentiable(each)
@@ -59,30 +68,50 @@ class _HeadLoss(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, d_total: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         d_hidden, d_weight = ctx.saved_tensors
-        return d_hidden.to(d_total.dtype) * d_total, d_weight * d_total, None, None, None, None
+        grads = (grad.to(d_total.dtype, copy=True).mul_(d_total) for grad in (d_hidden, d_weight))
+        return *grads, None, None, None, None
 
 
-def _score(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-    """Each row's loss, and its gradient with respect to the logits."""
+def _losses(logits: Tensor, targets: Tensor) -> Tensor:
+    wide = logits.to(torch.promote_types(logits.dtype, torch.float32))
+    return F.cross_entropy(wide, targets, reduction="none")
+
+
+def _losses_and_gradient_(logits: Tensor, targets: Tensor) -> Tensor:
+    """Each row's loss. The logits are overwritten with their gradient."""
     counted, target = targets[:, None] >= 0, targets[:, None].clamp(min=0)
     log_p = logits.log_softmax(dim=1, dtype=torch.promote_types(logits.dtype, torch.float32))
     loss = -log_p.gather(1, target).where(counted, 0)[:, 0]
     if torch.compiler.is_compiling():  # a comparison fuses, where a scatter would not
-        d_logits = (
-            log_p.exp() - (torch.arange(logits.size(1), device=logits.device) == target).int()
-        )
+        grad = log_p.exp() - (torch.arange(logits.size(1), device=logits.device) == target).int()
     else:
-        d_logits = log_p.exp_().scatter_add_(1, target, log_p.new_full(target.shape, -1))
-    return loss, d_logits.mul_(counted).to(logits.dtype)
+        grad = log_p.exp_().scatter_add_(1, target, log_p.new_full(target.shape, -1))
+    logits.copy_(grad.mul_(counted))
+    return loss
+
+
+def _in_one_pass_(logits: Tensor, targets: Tensor) -> Tensor:
+    """The same for bf16 on a CPU, which can take the softmax in place and faster than compiled."""
+    counted, target = targets >= 0, (torch.arange(len(targets)), targets.clamp(min=0))
+    # The loss is from the likeliest token's logit and probability, as the target's may underflow.
+    behind = logits.amax(dim=1).float() - logits[target]
+    torch.softmax(logits, dim=1, out=logits)
+    loss = behind - logits.amax(dim=1).float().log()
+    logits[target] = 0
+    logits[target] = -logits.sum(dim=1)  # not p - 1, since bf16 rounds a p near 1 to 1
+    logits.index_fill_(0, counted.logical_not().nonzero()[:, 0], 0)
+    return loss.where(counted, 0)
 
 
 @cache
-def _compiled_score() -> Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]:
-    return torch.compile(_score, dynamic=False)
+def _compiled() -> Callable[[Tensor, Tensor], Tensor]:
+    return torch.compile(_losses_and_gradient_, dynamic=False)
 
 
-def _wide_product(a: Tensor, b: Tensor) -> Tensor:
-    """A sum over thousands of tokens can overflow float16, and no loss scale would cure that."""
-    if a.dtype == torch.float16:
-        return torch.mm(a, b, out_dtype=torch.float32) if a.is_cuda else a.float() @ b.float()
-    return a @ b
+def _add_product(total: Tensor, a: Tensor, b: Tensor) -> None:
+    if total.dtype == a.dtype:
+        total.addmm_(a, b)
+    elif a.is_cuda:
+        total += torch.mm(a, b, out_dtype=torch.float32)
+    else:  # a float16 sum over many tokens can overflow, and no loss scale would cure that
+        total += a.float() @ b.float() if a.dtype == torch.float16 else a @ b

@@ -104,7 +104,7 @@ def prefill(model: Transformer, batch: int, length: int) -> Work:
 
 def decoding_step(model: Transformer, batch: int, context: int) -> tuple[Work, Cache]:
     """One more token per row, over a cache that is filled with noise to spare the prefill."""
-    held = Cache(model, batch, context + 2 * MOST_REPEATS)
+    held = Cache(model, batch, (context + 2 * MOST_REPEATS) // 8 * 8)
     for layer in held.layers:
         for name in layer.own:
             layer.buffers[name].uniform_(-1, 1)

@@ -119,6 +119,8 @@ class Job(Callback):
         return self.monitor.latest
 
     def setup(self, trainer: Trainer, module: Any, /, stage: str) -> None:
+        if module.device.type == "cpu":
+            machine.retain_freed_memory()
         if trainer.world_size > 1:
             machine.leave_group_at_exit()
         self.experiment.data.train_dataloader()  # refuses a batch that the ranks cannot share

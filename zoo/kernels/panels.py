@@ -1,0 +1,125 @@
+"""Dense attention on a CPU as matrix products, for a panel of queries at a time.
+
+PyTorch's fused CPU kernel multiplies at a third of the speed of its bf16 matrix products, computes
+all of a 512-wide tile that the causal mask half hides, and needs equal widths. A panel meets only
+the keys up to its last query, and is small enough to stay in the cache.
+"""
+
+import math
+from collections.abc import Iterator
+from functools import lru_cache
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from zoo.kernels.aten import softmax_backward_
+
+_SCORES_AT_ONCE = 2**20
+
+
+class _Panel(NamedTuple):
+    groups: slice  # of key heads, over all rows of the batch
+    rows: slice  # of a key head's queries, which are ordered by token and then by head
+    keys: slice
+    weights: Tensor  # the softmax over the panel's keys
+    lse: Tensor
+    spare: Tensor  # room for another such matrix
+
+
+def dense(q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float) -> tuple[Tensor, Tensor]:
+    kv_heads = k.size(2)
+    q_, k_, v_ = _folded(q, kv_heads, scale), _folded(k, kv_heads), _folded(v, kv_heads)
+    out = q.new_empty(*q_.shape[:2], v.size(3))
+    lse = q.new_empty(*q_.shape[:2], 1, dtype=torch.float32)
+    for groups, rows, keys, weights, panel_lse, _ in _panels(q_, k_, causal):
+        out[groups, rows] = weights @ v_[groups, keys]
+        lse[groups, rows] = panel_lse
+    return _unfolded(out, q), _unfolded(lse, q)[..., 0]
+
+
+def dense_backward(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    lse: Tensor,
+    d_out: Tensor,
+    causal: bool,
+    scale: float,
+) -> tuple[Tensor, Tensor, Tensor]:
+    kv_heads = k.size(2)
+    q_, k_, v_ = _folded(q, kv_heads, scale), _folded(k, kv_heads), _folded(v, kv_heads)
+    d_out_, lse_ = _folded(d_out, kv_heads), _folded(lse[..., None], kv_heads)
+    dq = torch.empty_like(q_)
+    # A few panels can be summed in bf16, since they come in order of growing contribution.
+    total = q.dtype if q.size(1) <= 1024 else torch.float32
+    dk, dv = (torch.zeros_like(x, dtype=total) for x in (k_, v_))
+    mean = None
+    for groups, rows, keys, weights, panel_lse, spare in _panels(q_, k_, causal):
+        q_part, d_part = q_[groups, rows], d_out_[groups, rows]
+        if torch.equal(panel_lse, lse_[groups, rows]):
+            d_scores = torch.bmm(d_part, v_[groups, keys].mT, out=spare)
+            softmax_backward_(d_scores, weights)
+        else:  # these keys are only some of those under the queries' softmax
+            if mean is None:
+                mean = _folded((out * d_out).sum(dim=-1, keepdim=True), kv_heads)
+            share = (panel_lse - lse_[groups, rows]).exp_().to(q.dtype)
+            d_part = d_part * share
+            d_scores = torch.bmm(d_part, v_[groups, keys].mT, out=spare)
+            d_scores.sub_(mean[groups, rows] * share).mul_(weights)
+        dq[groups, rows] = d_scores @ k_[groups, keys]
+        dk[groups, keys].add_(d_scores.mT @ q_part)
+        dv[groups, keys].add_(weights.mT @ d_part)
+    return _unfolded(dq.mul_(scale), q), _unfolded(dk.to(q.dtype), k), _unfolded(dv.to(q.dtype), v)
+
+
+def _panels(q: Tensor, k: Tensor, causal: bool) -> Iterator[_Panel]:
+    groups, queries, length = *q.shape[:2], k.size(1)
+    heads = queries // length if causal else 1
+    # Taller panels multiply faster, and compute more of what the mask hides.
+    tokens = min(max(length // 8, 64), max(256 // heads, 64)) if causal else 1024
+    least = min(torch.get_num_threads(), groups)
+    # Fresh memory for each panel would cost more in page faults than the softmax does.
+    room = q.new_empty(2, max(_SCORES_AT_ONCE, least * min(tokens * heads, queries) * length))
+    for first in reversed(range(0, queries // heads, tokens)):
+        last = min(first + tokens, queries // heads)
+        rows, keys = slice(first * heads, last * heads), slice(last if causal else length)
+        size = (last - first) * heads, keys.stop
+        at_once = max(_SCORES_AT_ONCE // math.prod(size), least)
+        for group in range(0, groups, at_once):
+            some = slice(group, group + at_once)
+            count = min(at_once, groups - group)
+            scores, weights = room[:, : count * math.prod(size)].unflatten(1, (count, *size))
+            torch.bmm(q[some, rows], k[some, keys].mT, out=scores)
+            if causal:
+                scores[..., first:].add_(_future(last - first, heads, q.dtype))
+            torch.softmax(scores, dim=-1, out=weights)
+            yield _Panel(some, rows, keys, weights, _log_sum_exp(scores, weights), scores)
+
+
+def _log_sum_exp(scores: Tensor, weights: Tensor) -> Tensor:
+    """Any score and its weight give it. The first key's spare a pass, unless they underflow."""
+    score, weight = scores[..., :1], weights[..., :1].float()
+    if weight.min() < 1e-30:
+        score, weight = scores.amax(-1, keepdim=True), weights.amax(-1, keepdim=True).float()
+    return score - weight.log()
+
+
+@lru_cache(maxsize=64)
+def _future(tokens: int, heads: int, dtype: torch.dtype) -> Tensor:
+    mask = torch.full((tokens, tokens), -torch.inf, dtype=dtype, device="cpu").triu(1)
+    return mask.repeat_interleave(heads, dim=0)
+
+
+def _folded(x: Tensor, kv_heads: int, scale: float | None = None) -> Tensor:
+    """`[B, T, H, width]` as `[B · G, T · H / G, width]`."""
+    x = x.unflatten(2, (kv_heads, -1)).transpose(1, 2)
+    x = x.contiguous() if scale is None else torch.mul(x, scale, out=x.new_empty(x.shape))
+    return x.flatten(0, 1).flatten(1, 2)
+
+
+def _unfolded(x: Tensor, like: Tensor) -> Tensor:
+    batch, time, heads, _ = like.shape
+    x = x.view(batch, len(x) // batch, time, -1, x.size(-1))
+    return x.transpose(1, 2).reshape(batch, time, heads, -1)
