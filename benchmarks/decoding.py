@@ -17,7 +17,8 @@ from zoo.model import Architecture, RoutingPolicy, Transformer
 from zoo.model.timing import Work, decoding_step
 
 GQA = Architecture("gqa", d_model=512, n_layers=4, n_heads=8, ffn_dim=1368, vocab_size=8192)
-MLA = replace(GQA, attention="mla", attention_args={"kv_rank": 256, "q_rank": 256, "rope_dim": 32})
+RANKS = {"kv_rank": 512, "q_rank": 512, "rope_dim": 64}  # DeepSeek-V3's latent, with its heads of 128
+MLA = replace(GQA, attention="mla", attention_args=RANKS, head_dim=128)
 DTYPES = {"bf16": torch.bfloat16} | ({} if DEVICE.type == "cuda" else {"float32": torch.float32})
 
 
@@ -47,12 +48,12 @@ def theirs(shape: Architecture, batch: int, context: int, dtype: torch.dtype, st
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).to(DEVICE).eval()
     token, first = torch.ones(batch, 1, dtype=torch.long, device=DEVICE), transformers.DynamicCache(config=config)
     cache = transformers.StaticCache(config, context + 100) if static else transformers.DynamicCache(config=config)
-    with torch.no_grad():
+    with torch.inference_mode():
         model(token, cache=first)  # shows what this model caches
         for index, layer in enumerate(first.layers):
             noise = (torch.randn_like(t.expand(-1, -1, context, -1)) for t in (layer.keys, layer.values))
             cache.update(*noise, index)
-    return torch.no_grad()(lambda: model(token, cache=cache).logits.argmax(-1).tolist())
+    return torch.inference_mode()(lambda: model(token, cache=cache).logits.argmax(-1).tolist())
 
 
 def against_transformers(cases: list[tuple[Architecture, int, int]], given: Namespace) -> None:
@@ -87,11 +88,12 @@ def shortcuts(given: Namespace) -> None:
 
 
 if __name__ == "__main__":
-    other = {"d_model": 768, "n_heads": 12, "n_layers": 3, "ffn_dim": 2048}
+    other = {"d_model": 768, "n_heads": 12, "head_dim": 64, "n_layers": 3, "ffn_dim": 2048}
+    narrow = {"attention_args": {"kv_rank": 256, "q_rank": 384, "rope_dim": 32}}
     parts = {
         "llama": partial(against_transformers, [(GQA, 1, 16_384), (GQA, 1, 128)]),
         "deepseek": partial(against_transformers, [(MLA, 1, 4096)]),
-        "untuned": partial(against_transformers, [(replace(GQA, **other), 5, 3000), (replace(MLA, **other), 3, 1500)]),
+        "untuned": partial(against_transformers, [(replace(GQA, **other), 5, 3000), (replace(MLA, **other, **narrow), 3, 1500)]),
         "shortcuts": shortcuts,
     }
     given = arguments(__doc__, parts)

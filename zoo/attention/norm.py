@@ -16,6 +16,8 @@ class RMSNorm(nn.Module):
         self.weight = nn.Parameter(torch.ones(width))
 
     def forward(self, x: Tensor) -> Tensor:
+        if self.groups == 1 and x.dtype == self.weight.dtype and not x.requires_grad:
+            return F.rms_norm(x, self.weight.shape, self.weight, self.eps)  # widens by itself
         wide = x.to(torch.promote_types(x.dtype, torch.float32))
         if self.groups > 1:
             parts = wide.unflatten(-1, (self.groups, -1))

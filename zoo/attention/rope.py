@@ -8,7 +8,7 @@ from torch import Tensor
 
 from zoo.errors import ZooError
 
-Angles = tuple[Tensor, Tensor]  # cosines and sines, [batch or 1, time, 1, width / 2]
+Angles = tuple[Tensor, Tensor]  # [cos | cos] and [-sin | sin], as [batch or 1, time, 1, width]
 
 
 @dataclass(frozen=True)
@@ -55,13 +55,17 @@ class Rope:
         if self.scaling is not None:
             frequency = self.scaling.apply(frequency)
         angle = positions[..., None, None] * frequency
-        return angle.cos().float(), angle.sin().float()
+        cos, sin = angle.cos().float(), angle.sin().float()
+        return torch.cat([cos, cos], dim=-1), torch.cat([-sin, sin], dim=-1)
 
 
 def rotate(x: Tensor, angles: Angles) -> Tensor:
-    (first, second), (cos, sin) = x.chunk(2, dim=-1), angles
-    halves = first * cos - second * sin, second * cos + first * sin
-    return torch.cat([half.to(x.dtype) for half in halves], dim=-1)
+    cos, sin = angles
+    if not torch.compiler.is_compiling():
+        return torch.addcmul(x * cos, x.roll(x.size(-1) // 2, dims=-1), sin).to(x.dtype)
+    # By halves, which a compiler vectorises, as it cannot a roll.
+    halves = zip(x.chunk(2, -1), x.chunk(2, -1)[::-1], cos.chunk(2, -1), sin.chunk(2, -1), strict=True)
+    return torch.cat([(own * c + other * s).to(x.dtype) for own, other, c, s in halves], dim=-1)
 
 
 def require_even(setting: str, width: int) -> None:

@@ -3,20 +3,30 @@
 import torch
 from torch import Tensor
 
+from zoo.kernels import aten
 from zoo.kernels.call import Step
+
+_SHORT = 2048  # keys up to which one fused call beats several faster ones
 
 
 def decode(x: Step) -> tuple[Tensor, Tensor]:
     if x.chosen is not None:
         return _routed(x, x.chosen)
+    batch, length, kv_heads, k_dim = x.k.shape
+    plain = x.window is None and x.k_mix is None and x.k_shared is None and k_dim == x.v.size(3)
+    if plain and x.q.is_cpu and length <= _SHORT and x.k.stride(3) == x.v.stride(3) == 1:
+        rows = x.q.contiguous().view(batch, kv_heads, -1, k_dim).transpose(1, 2)
+        out, lse = aten.dense(rows, x.k, x.v, False, x.scale)
+        return out.transpose(1, 2).flatten(1, 2), lse.mT.flatten(1)
+
     q = x.q * x.scale
     if x.k_mix is None:
-        scores = _grouped(q[..., : x.k.size(3)], x.k.permute(0, 2, 3, 1))
+        scores = _grouped(q[..., :k_dim], x.k.permute(0, 2, 3, 1))
     else:
-        products = q[:, None] @ x.k.permute(0, 2, 3, 1)  # [B, G, H, S]
+        products = _product(q[:, None].expand(-1, kv_heads, -1, -1), x.k.permute(0, 2, 3, 1))
         scores = (products * x.k_mix.permute(0, 3, 2, 1)).sum(dim=1)
     if x.k_shared is not None:
-        scores.baddbmm_(q[..., x.k.size(3) :], x.k_shared[:, :, 0].mT)
+        scores += _grouped(q[..., k_dim:], x.k_shared.permute(0, 2, 3, 1))
     keep = None
     if x.window is not None:
         key = torch.arange(x.k.size(1), device=q.device)
@@ -25,7 +35,7 @@ def decode(x: Step) -> tuple[Tensor, Tensor]:
     if x.v_mix is None:
         return _grouped(weights, x.v.transpose(1, 2)), lse
     mixed = weights[:, None] * x.v_mix.permute(0, 3, 2, 1)
-    return (mixed @ x.v.transpose(1, 2)).sum(dim=1), lse
+    return _product(mixed, x.v.transpose(1, 2)).sum(dim=1), lse
 
 
 def _routed(x: Step, chosen: Tensor) -> tuple[Tensor, Tensor]:
@@ -53,7 +63,19 @@ def _routed(x: Step, chosen: Tensor) -> tuple[Tensor, Tensor]:
 
 def _grouped(rows: Tensor, matrices: Tensor) -> Tensor:
     """`[B, H, n]` times `[B, G, n, m]`, each head with its group's matrix."""
-    return (rows.unflatten(1, (matrices.size(1), -1)) @ matrices).flatten(1, 2)
+    return _product(rows.unflatten(1, (matrices.size(1), -1)), matrices).flatten(1, 2)
+
+
+def _product(a: Tensor, cached: Tensor) -> Tensor:
+    """`[B, G, m, n] @ [B, G, n, p]`."""
+    if not a.is_cpu or a.dtype.itemsize > 2 or cached[0, 0].numel() < 2**14:
+        return a @ cached
+    # In half precision, a CPU's batched product would first copy the filled part of the cache.
+    out = a.new_empty(*a.shape[:3], cached.size(3))
+    for row in zip(a, cached, out, strict=True):
+        for left, right, result in zip(*row, strict=True):
+            torch.mm(left, right, out=result)
+    return out
 
 
 def _softmax(scores: Tensor, keep: Tensor | None) -> tuple[Tensor, Tensor]:

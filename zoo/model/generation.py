@@ -102,7 +102,7 @@ class _Batch:
         return last[:, 0]
 
 
-@torch.no_grad()
+@torch.inference_mode()
 def _steps(
     model: "Transformer", batches: list[_Batch], order: list[int], count: int, sampling: Sampling
 ) -> Iterator[list[int | None]]:

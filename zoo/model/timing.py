@@ -108,12 +108,13 @@ def decoding_step(model: Transformer, batch: int, context: int) -> tuple[Work, C
     for layer in held.layers:
         for name in layer.own:
             layer.buffers[name].uniform_(-1, 1)
-    held.tokens.random_(model.vocab_size)
+    noise = torch.rand(held.tokens.shape, device=held.tokens.device)
+    held.tokens.copy_(model.vocab_size**noise - 1)  # Zipf's law, as in text
     held.advance(context)
     if policy := model.architecture.routing:
         held.routed = policy.decode == "routed"
     step, tokens = Stepper(model, held), held.tokens[:, 0].long()
-    return torch.no_grad()(lambda: step(tokens).argmax(dim=-1).tolist()), held
+    return torch.inference_mode()(lambda: step(tokens).argmax(dim=-1).tolist()), held
 
 
 def decode_seconds(architecture: Architecture, context: int, batch: int = 1) -> float:
