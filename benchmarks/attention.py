@@ -42,9 +42,14 @@ def pytorch(x: Operands, mask: Tensor | None = None) -> Tensor:
     return F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None).transpose(1, 2)
 
 
-def routed(given: Namespace, length: int, routing: Routing, dtype: str, **shape: int) -> dict[str, float]:
+def routed(
+    given: Namespace, length: int, routing: Routing, dtype: str, **shape: int
+) -> dict[str, float]:
     x = sample(CALL._replace(dtype=DTYPES[dtype], **shape), 1, length)
-    contenders = {"zoo MoBA": both_passes(partial(zoo, routing=routing), x), "PyTorch dense": both_passes(pytorch, x)}
+    contenders = {
+        "zoo MoBA": both_passes(partial(zoo, routing=routing), x),
+        "PyTorch dense": both_passes(pytorch, x),
+    }
     title = f"{length:,} tokens, heads of {x.q.size(3)}, block {routing.block_size}, top-k {routing.top_k}"
     return race(f"{title}, {dtype}", contenders, given)
 
@@ -66,7 +71,11 @@ def crossover(given: Namespace) -> None:
         axes = Figure(figsize=(6, 3.6), layout="constrained").subplots()
         for n, (label, seconds) in zip((6, 9, 7), curves.items(), strict=True):
             axes.loglog(lengths, [1e3 * s for s in seconds], label=label, **look(n))
-        axes.set(xlabel="Tokens", ylabel="Forward and backward (ms)", title=f"4 heads of 64, bf16, {device_name(DEVICE)}")
+        axes.set(
+            xlabel="Tokens",
+            ylabel="Forward and backward (ms)",
+            title=f"4 heads of 64, bf16, {device_name(DEVICE)}",
+        )
         axes.set_xticks(lengths, [f"{length:,}" for length in lengths])
         axes.set_xticks([], minor=True)
         axes.legend()
@@ -82,9 +91,16 @@ def widths(given: Namespace) -> None:
 
 def documents(given: Namespace) -> None:
     x = sample(CALL, 2, 4096)
-    x = x._replace(positions=(torch.arange(4096, device=DEVICE) % torch.tensor([[700], [1500]], device=DEVICE)).int())
+    x = x._replace(
+        positions=(
+            torch.arange(4096, device=DEVICE) % torch.tensor([[700], [1500]], device=DEVICE)
+        ).int()
+    )
     mask = visible(x.positions, 4096)[:, None]
-    contenders = {"zoo": both_passes(zoo, x), "PyTorch, with a mask": both_passes(partial(pytorch, mask=mask), x)}
+    contenders = {
+        "zoo": both_passes(zoo, x),
+        "PyTorch, with a mask": both_passes(partial(pytorch, mask=mask), x),
+    }
     race("Documents of 700 and 1,500 tokens in 2 × 4,096, bf16", contenders, given)
 
 

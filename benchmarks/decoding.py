@@ -17,7 +17,11 @@ from zoo.model import Architecture, RoutingPolicy, Transformer
 from zoo.model.timing import Work, decoding_step
 
 GQA = Architecture("gqa", d_model=512, n_layers=4, n_heads=8, ffn_dim=1368, vocab_size=8192)
-RANKS = {"kv_rank": 512, "q_rank": 512, "rope_dim": 64}  # DeepSeek-V3's latent, with its heads of 128
+RANKS = {
+    "kv_rank": 512,
+    "q_rank": 512,
+    "rope_dim": 64,
+}  # DeepSeek-V3's latent, with its heads of 128
 MLA = replace(GQA, attention="mla", attention_args=RANKS, head_dim=128)
 DTYPES = {"bf16": torch.bfloat16} | ({} if DEVICE.type == "cuda" else {"float32": torch.float32})
 
@@ -30,8 +34,16 @@ def theirs(shape: Architecture, batch: int, context: int, dtype: torch.dtype, st
     import transformers
 
     site, args = shape.site(0), shape.attention_args
-    size = {"hidden_size": shape.d_model, "num_hidden_layers": shape.n_layers, "intermediate_size": shape.ffn_dim}
-    size |= {"num_attention_heads": shape.n_heads, "vocab_size": site.vocab_size, "max_position_embeddings": 2**20}
+    size = {
+        "hidden_size": shape.d_model,
+        "num_hidden_layers": shape.n_layers,
+        "intermediate_size": shape.ffn_dim,
+    }
+    size |= {
+        "num_attention_heads": shape.n_heads,
+        "vocab_size": site.vocab_size,
+        "max_position_embeddings": 2**20,
+    }
     if shape.attention == "mla":
         config = transformers.DeepseekV3Config(
             **size,
@@ -46,12 +58,21 @@ def theirs(shape: Architecture, batch: int, context: int, dtype: torch.dtype, st
     else:
         config = transformers.LlamaConfig(**size, num_key_value_heads=shape.n_heads // 4)
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).to(DEVICE).eval()
-    token, first = torch.ones(batch, 1, dtype=torch.long, device=DEVICE), transformers.DynamicCache(config=config)
-    cache = transformers.StaticCache(config, context + 100) if static else transformers.DynamicCache(config=config)
+    token, first = (
+        torch.ones(batch, 1, dtype=torch.long, device=DEVICE),
+        transformers.DynamicCache(config=config),
+    )
+    cache = (
+        transformers.StaticCache(config, context + 100)
+        if static
+        else transformers.DynamicCache(config=config)
+    )
     with torch.inference_mode():
         model(token, cache=first)  # shows what this model caches
         for index, layer in enumerate(first.layers):
-            noise = (torch.randn_like(t.expand(-1, -1, context, -1)) for t in (layer.keys, layer.values))
+            noise = (
+                torch.randn_like(t.expand(-1, -1, context, -1)) for t in (layer.keys, layer.values)
+            )
             cache.update(*noise, index)
     return torch.inference_mode()(lambda: model(token, cache=cache).logits.argmax(-1).tolist())
 
@@ -60,14 +81,24 @@ def against_transformers(cases: list[tuple[Architecture, int, int]], given: Name
     for shape, batch, context in cases:
         for name, dtype in DTYPES.items():
             size = shape, batch, 32 if given.tiny else context, dtype
-            contenders = {"zoo": ours(*size), "transformers": theirs(*size, static=False), "transformers, static cache": theirs(*size, static=True)}
-            race(f"{shape.attention}, {shape.n_layers} × {shape.d_model}, {batch} × {context:,} tokens, {name}", contenders, given)
+            contenders = {
+                "zoo": ours(*size),
+                "transformers": theirs(*size, static=False),
+                "transformers, static cache": theirs(*size, static=True),
+            }
+            race(
+                f"{shape.attention}, {shape.n_layers} × {shape.d_model}, {batch} × {context:,} tokens, {name}",
+                contenders,
+                given,
+            )
 
 
 def shortcuts(given: Namespace) -> None:
     """One layer at the MLRA paper's sizes, with and without its variant's way of decoding."""
     context = 600 if given.tiny else 2**17 if DEVICE.type == "cuda" else 2**14
-    layer = Architecture(d_model=96 if given.tiny else 3072, n_layers=1, n_heads=24, ffn_dim=8, vocab_size=50_304)
+    layer = Architecture(
+        d_model=96 if given.tiny else 3072, n_layers=1, n_heads=24, ffn_dim=8, vocab_size=50_304
+    )
 
     def rebuilding(self: Attention, q: torch.Tensor, state: dict, ctx: object) -> torch.Tensor:
         if "k_a" not in state:
@@ -76,14 +107,22 @@ def shortcuts(given: Namespace) -> None:
         return ctx.attend(q, k, v, scale=self.scale)
 
     for name in ("tpa", "eg_mla"):
-        shape = replace(layer, attention=name, vocab_size=layer.vocab_size if name == "eg_mla" else 256)
+        shape = replace(
+            layer, attention=name, vocab_size=layer.vocab_size if name == "eg_mla" else 256
+        )
         plain = Transformer(shape).to(DEVICE, torch.bfloat16).eval()
         plain.blocks[0].attention.decode = partial(rebuilding, plain.blocks[0].attention)
-        contenders = {"zoo": ours(shape, 1, context, torch.bfloat16), "rebuilding all keys": decoding_step(plain, 1, context)[0]}
+        contenders = {
+            "zoo": ours(shape, 1, context, torch.bfloat16),
+            "rebuilding all keys": decoding_step(plain, 1, context)[0],
+        }
         race(f"{name} layer, {context:,} tokens, bf16", contenders, given)
     dense = replace(layer, vocab_size=256)
     routed = replace(dense, routing=RoutingPolicy(512, 3))
-    contenders = {"zoo, routed": ours(routed, 1, context, torch.bfloat16), "zoo, dense": ours(dense, 1, context, torch.bfloat16)}
+    contenders = {
+        "zoo, routed": ours(routed, 1, context, torch.bfloat16),
+        "zoo, dense": ours(dense, 1, context, torch.bfloat16),
+    }
     race(f"moba layer, block 512, top-k 3, {context:,} tokens, bf16", contenders, given)
 
 
@@ -93,7 +132,10 @@ if __name__ == "__main__":
     parts = {
         "llama": partial(against_transformers, [(GQA, 1, 16_384), (GQA, 1, 128)]),
         "deepseek": partial(against_transformers, [(MLA, 1, 4096)]),
-        "untuned": partial(against_transformers, [(replace(GQA, **other), 5, 3000), (replace(MLA, **other, **narrow), 3, 1500)]),
+        "untuned": partial(
+            against_transformers,
+            [(replace(GQA, **other), 5, 3000), (replace(MLA, **other, **narrow), 3, 1500)],
+        ),
         "shortcuts": shortcuts,
     }
     given = arguments(__doc__, parts)

@@ -19,6 +19,9 @@ WHEELS=${WHEELS:-wheels}
 RESULTS=${RESULTS:-results}
 SECONDS_PER_PART=540
 
+SIZE="--config 124m --model.vocab_size 50304 --lengths 1024 8192 --batches 4 --seconds 0.3"
+[[ -z ${TINY:-} ]] || SIZE="--config quickstart --variants gqa --seconds 0"
+
 # One line for each part: its name, then Python's arguments. @ stands for $RESULTS/NAME.
 PARTS="
 tests        -m pytest -m gpu -n 8 --ignore tests/kernels/test_triton_gpu.py --junitxml @.xml
@@ -27,6 +30,11 @@ dense        -m benchmarks.gpu_kernels dense --out @.jsonl ${TINY:+--tiny}
 moba         -m benchmarks.gpu_kernels moba --out @.jsonl ${TINY:+--tiny}
 latent       -m benchmarks.gpu_kernels latent --out @.jsonl ${TINY:+--tiny}
 decode       -m benchmarks.gpu_kernels decode --out @.jsonl ${TINY:+--tiny}
+layers       -m benchmarks.training layers --out @.jsonl ${TINY:+--tiny}
+gpt2         -m benchmarks.training gpt2 --out @.jsonl ${TINY:+--tiny}
+shortcuts    -m benchmarks.decoding shortcuts --out @.jsonl ${TINY:+--tiny}
+variants     -m zoo bench $SIZE --output @
+generation   -m zoo bench --work prefill decode $SIZE --output @
 "
 
 names() { awk 'NF { print $1 }' <<<"$PARTS"; }

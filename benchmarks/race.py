@@ -40,10 +40,19 @@ def race(
     medians = {name: statistics.median(each) for name, each in times.items()}
     print(title)
     for name, seconds in medians.items():
-        mib, ratio = extra_memory(contenders[name], DEVICE) / 2**20, seconds / next(iter(medians.values()))
+        mib, ratio = (
+            extra_memory(contenders[name], DEVICE) / 2**20,
+            seconds / next(iter(medians.values())),
+        )
         rate = f"{tokens / seconds:>10,.0f} tokens/s" if tokens else ""
-        print(f"  {name:<28} {seconds * 1e3:>10,.2f} ms {rate} {mib:>8,.0f} MiB {ratio:>7.2f}×", flush=True)
+        print(
+            f"  {name:<28} {seconds * 1e3:>10,.2f} ms {rate} {mib:>8,.0f} MiB {ratio:>7.2f}×",
+            flush=True,
+        )
         if given.out:
             with given.out.open("a") as file:
-                print(json.dumps({"race": title, "contender": name, "ms": seconds * 1e3, "MiB": mib}), file=file)
+                print(
+                    json.dumps({"race": title, "contender": name, "ms": seconds * 1e3, "MiB": mib}),
+                    file=file,
+                )
     return medians

@@ -38,7 +38,11 @@ def litgpt_step(shape: Architecture, batch: int, length: int, chunk: int) -> Wor
 
     site, latent = shape.site(0), None
     if args := shape.attention_args:
-        latent = {"q_lora_rank": args["q_rank"], "kv_lora_rank": args["kv_rank"], "qk_rope_head_dim": args["rope_dim"]}
+        latent = {
+            "q_lora_rank": args["q_rank"],
+            "kv_lora_rank": args["kv_rank"],
+            "qk_rope_head_dim": args["rope_dim"],
+        }
         latent |= {"qk_nope_head_dim": site.head_dim, "v_head_dim": site.head_dim}
     config = Config(
         block_size=length,
@@ -97,18 +101,29 @@ def steps(part: str, given: Namespace) -> None:
         if shape.site(0).vocab_size > 10_000:
             contenders["litgpt, chunked loss"] = litgpt_step(shape, batch, length, chunk=256)
         size = f"{shape.n_layers} × {shape.d_model}, vocabulary {shape.site(0).vocab_size:,}"
-        race(f"{shape.attention}, {size}, {batch} × {length:,} tokens", contenders, given, batch * length)
+        race(
+            f"{shape.attention}, {size}, {batch} × {length:,} tokens",
+            contenders,
+            given,
+            batch * length,
+        )
 
 
-def by_branch(heads: int, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, **options: object) -> torch.Tensor:
+def by_branch(
+    heads: int, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, **options: object
+) -> torch.Tensor:
     """One of PyTorch's calls for each branch, on joined keys."""
     parts = zip(*(x.split(heads, dim=2) for x in (q, k, v)), strict=True)
     outs = [kernels.attention(*part, **options | {"kernel": "torch"}) for part in parts]
     return torch.cat(outs, dim=2) if len(outs) > 1 else outs[0]
 
 
-def layer_passes(name: str, d_model: int, heads: int, batch: int, length: int) -> Iterator[tuple[str, Work]]:
-    model = Transformer(Architecture(name, d_model=d_model, n_heads=heads, n_layers=1, ffn_dim=8)).to(DEVICE)
+def layer_passes(
+    name: str, d_model: int, heads: int, batch: int, length: int
+) -> Iterator[tuple[str, Work]]:
+    model = Transformer(
+        Architecture(name, d_model=d_model, n_heads=heads, n_layers=1, ffn_dim=8)
+    ).to(DEVICE)
     x = torch.randn(batch, length, d_model, device=DEVICE, requires_grad=True)
     (ctx,) = model.contexts(torch.zeros(batch, length, dtype=torch.long, device=DEVICE))
     layer = torch.compile(model.blocks[0].attention, dynamic=False)
@@ -118,7 +133,10 @@ def layer_passes(name: str, d_model: int, heads: int, batch: int, length: int) -
             layer(x, ctx)[0].sum().backward()
 
     yield "zoo", partial(both_passes, ctx)
-    yield "a call per branch", partial(both_passes, replace(ctx, attention=partial(by_branch, heads)))
+    yield (
+        "a call per branch",
+        partial(both_passes, replace(ctx, attention=partial(by_branch, heads))),
+    )
 
 
 def layers(given: Namespace) -> None:

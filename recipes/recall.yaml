@@ -13,6 +13,8 @@ data:
 optimizer:
   name: muon
   lr: 5e-3
+  momentum: 0.95
+  warmup: 0.05
   final_lr: 0.3
 trainer:
   max_steps: 800

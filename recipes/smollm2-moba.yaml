@@ -4,7 +4,7 @@ model:
   routing:
     block_size: 512
     top_k: 3
-    full_layers: [-3, -2, -1]  # the paper keeps the last three of Llama's 32 layers full
+    full_layers: [-3, -2, -1]  # the paper also keeps the last few layers full
 data:
   seq_len: 8192  # SmolLM2's own context
   batch_size: 32
@@ -12,5 +12,7 @@ data:
   eval_tokens: 1048576
 optimizer:
   lr: 1e-4
+  betas: [0.9, 0.95]
+  warmup: 100
 trainer:
   max_steps: 2000

@@ -11,5 +11,7 @@ data:
   eval_tokens: 4194304
 optimizer:
   lr: 3e-4
+  betas: [0.9, 0.95]
+  warmup: 700
 trainer:
   max_steps: 25000

@@ -9,5 +9,6 @@ data:
   batch_size: 8
 optimizer:
   lr: 2e-3
+  warmup: 200
 trainer:
   max_steps: 4000

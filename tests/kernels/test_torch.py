@@ -51,7 +51,9 @@ def test_routing_in_several_slices_of_queries(monkeypatch):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("routed", [None, Routing(96, 3)])
-@pytest.mark.parametrize(("length", "queries", "documents"), [(1, 1, False), (384, 384, False), (701, 650, True)])
+@pytest.mark.parametrize(
+    ("length", "queries", "documents"), [(1, 1, False), (384, 384, False), (701, 650, True)]
+)
 def test_panels_match_the_reference(monkeypatch, dtype, routed, length, queries, documents):
     monkeypatch.setattr(torch_backend, "_panels_are_faster", lambda x: True)
     monkeypatch.setattr(panels, "_SCORES_AT_ONCE", 2**15)
@@ -61,7 +63,9 @@ def test_panels_match_the_reference(monkeypatch, dtype, routed, length, queries,
 
 def test_panels_find_the_log_sum_exp_when_the_first_key_has_no_weight():
     x = sample(Call(CPU, torch.float32, 2, 2, 16, 0, 16), 1, 70)._replace(scale=30.0)
-    torch.testing.assert_close(panels.dense(*x[:3], True, 30.0)[1], reference.scores(x).logsumexp(-1))
+    torch.testing.assert_close(
+        panels.dense(*x[:3], True, 30.0)[1], reference.scores(x).logsumexp(-1)
+    )
 
 
 def test_the_operators_pass_opcheck():

@@ -25,7 +25,9 @@ def test_every_shape_of_update_has_the_same_size_and_an_even_spectrum(shape):
 def test_muon_points_where_pytorchs_does_and_leaves_the_rest_to_adamw():
     ours, theirs = random_model("gqa"), random_model("gqa")
     start = ours.blocks[0].ffn.up.weight.clone()
-    optimizer = Optimization("muon", lr=0.01, warmup=0, final_lr=1).build(ours)
+    optimizer = Optimization("muon", 0.01, (0.9, 0.95), momentum=0.95, warmup=0, final_lr=1).build(
+        ours
+    )
     peers = [
         torch.optim.Muon([theirs.blocks[0].ffn.up.weight], 0.01, adjust_lr_fn="match_rms_adamw"),
         torch.optim.AdamW([theirs.embedding.weight], 0.01, (0.9, 0.95), weight_decay=0.1),

@@ -64,7 +64,9 @@ def rotate(x: Tensor, angles: Angles) -> Tensor:
     if not torch.compiler.is_compiling():
         return torch.addcmul(x * cos, x.roll(x.size(-1) // 2, dims=-1), sin).to(x.dtype)
     # By halves, which a compiler vectorises, as it cannot a roll.
-    halves = zip(x.chunk(2, -1), x.chunk(2, -1)[::-1], cos.chunk(2, -1), sin.chunk(2, -1), strict=True)
+    halves = zip(
+        x.chunk(2, -1), x.chunk(2, -1)[::-1], cos.chunk(2, -1), sin.chunk(2, -1), strict=True
+    )
     return torch.cat([(own * c + other * s).to(x.dtype) for own, other, c, s in halves], dim=-1)
 
 

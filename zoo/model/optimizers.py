@@ -30,12 +30,12 @@ class Optimization:
     """
 
     name: Literal["adamw", "muon"] = "adamw"
-    lr: float = 1e-3
-    betas: tuple[float, float] = (0.9, 0.95)
-    momentum: float = 0.95
+    lr: float = 2e-3
+    betas: tuple[float, float] = (0.8, 0.95)
+    momentum: float = 0.85
     weight_decay: float = 0.1
-    warmup: float = 0.05
-    decay: Literal["cosine", "linear"] = "cosine"
+    warmup: float = 0.2
+    decay: Literal["cosine", "linear"] = "linear"
     final_lr: float = 0.1
 
     def __post_init__(self) -> None:

@@ -1,0 +1,60 @@
+import re
+import shlex
+
+import pytest
+
+import zoo
+from tests.helpers import ROOT
+from zoo.training.experiment import Experiment
+from zoo.training.launch import parse
+
+PAGES = [ROOT / "README.md", ROOT / "checkpoints/README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
+
+
+def run_code(name):
+    names = {"zoo": zoo}
+    for code in blocks(ROOT / name, "python"):
+        exec(code, names)
+    return names
+
+
+def test_the_plugin_pages_code_runs(install):
+    names = run_code("docs/plugins.md")
+    names["test_conforms"]("decoding")
+    assert all(weight.grad.any() for layer in names["layers"] for weight in layer.parameters())
+    install("from_the_docs", blocks(ROOT / "docs/plugins.md", "python")[0], normed="NormedMQA")
+    zoo.testing.require("causality", "normed")
+
+
+def test_the_kernel_pages_code_runs():
+    assert run_code("docs/kernels.md")["out"].isfinite().all()
+
+
+def test_the_decoding_pages_code_runs(lab):
+    lab.fit("gqa")
+    assert [len(ids) for ids in run_code("docs/decoding.md")["new_ids"]] == [32, 32]
+
+
+@pytest.mark.parametrize("name", ["recipes", "variants"])
+def test_the_recipes_shown_are_valid(tmp_path, name):
+    for text in blocks(ROOT / f"docs/{name}.md", "yaml"):
+        (tmp_path / "shown.yaml").write_text(text)
+        recipe = parse("fit", ["--config", str(tmp_path / "shown.yaml")]).recipe
+        assert Experiment(recipe).sized(256).routing.top_k == 3
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
+def test_links_and_fit_commands(page):
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        path = page.parent / target if target else page
+        assert path.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
+    for line in "".join(blocks(page, "sh")).splitlines():
+        if line.startswith("zoo fit") and not re.search(r"ckpt_path|print_config|\.yaml|\\$", line):
+            Experiment(parse("fit", shlex.split(line, comments=True)[2:]).recipe).require_sparse()
