@@ -50,7 +50,7 @@ def routed(
         "zoo MoBA": both_passes(partial(zoo, routing=routing), x),
         "PyTorch dense": both_passes(pytorch, x),
     }
-    title = f"{length:,} tokens, heads of {x.q.size(3)}, block {routing.block_size}, top-k {routing.top_k}"
+    title = f"{length:,} tokens, heads of {x.q.size(3)}, {routing}"
     return race(f"{title}, {dtype}", contenders, given)
 
 

@@ -87,7 +87,7 @@ def against_transformers(cases: list[tuple[Architecture, int, int]], given: Name
                 "transformers, static cache": theirs(*size, static=True),
             }
             race(
-                f"{shape.attention}, {shape.n_layers} × {shape.d_model}, {batch} × {context:,} tokens, {name}",
+                f"{shape.attention}, d_model {shape.d_model}, {batch} × {context:,}, {name}",
                 contenders,
                 given,
             )

@@ -58,6 +58,11 @@ class Operands(NamedTuple):
     block_size: int  # 0 without routing
     scale: float
 
+    @property
+    def plain(self) -> bool:
+        """Whether this is ordinary causal attention: no documents, routing or cached keys."""
+        return self.positions is None and self.chosen is None and self.q.size(1) == self.k.size(1)
+
     def joined_keys(self) -> Tensor:
         """The whole key of each head, for back ends that cannot read it in two parts."""
         if self.k_shared is None:

@@ -33,6 +33,8 @@ class Composed:
     ]
 
     def forward(self, x: Operands) -> tuple[Tensor, Tensor]:
+        if x.plain:
+            return self.dense(x.q, x.k, x.v, True, x.scale)
         q, k, v = x.q.contiguous(), x.k.contiguous(), x.v.contiguous()
         out, lse = self._own_forward(x, q, k, v)
         if not x.block_size and q.size(1) == k.size(1):
@@ -57,6 +59,9 @@ class Composed:
         return values.div_(weights[..., None]).to(q.dtype), peak + weights.log()
 
     def backward(self, x: Operands, out: Tensor, lse: Tensor, d_out: Tensor) -> list[Tensor]:
+        if x.plain:
+            d_out = d_out.contiguous()
+            return list(self.dense_backward(x.q, x.k, x.v, out, lse, d_out, True, x.scale))
         q, k, v, d_out = x.q.contiguous(), x.k.contiguous(), x.v.contiguous(), d_out.contiguous()
         pieces = earlier_pieces(x)
         if length := _regular_length(x):
@@ -64,10 +69,10 @@ class Composed:
                 t.view(-1, length, *t.shape[2:]) for t in (q, k, v, out, lse, d_out)
             )
             own = self.dense_backward(q_, k_, v_, out_, lse_, d_out_, True, x.scale)
-            grads = [g.contiguous().view_as(t) for g, t in zip(own, (q, k, v), strict=True)]
-            if not x.block_size:
-                return grads
-            dq, dk, dv = (grad.to(lse.dtype) for grad in grads)
+            dq, dk, dv = (
+                grad.to(lse.dtype).contiguous().view_as(t)
+                for grad, t in zip(own, (q, k, v), strict=True)
+            )
         else:
             dq, dk, dv = (torch.zeros_like(t, dtype=lse.dtype) for t in (q, k, v))
             pieces = chain(own_pieces(x), pieces)

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from zoo.kernels.aten import softmax_backward_
 
-_SCORES_AT_ONCE = 2**20
+_SCORES_AT_ONCE = 2**21
 
 
 class _Panel(NamedTuple):
@@ -78,7 +78,7 @@ def _panels(q: Tensor, k: Tensor, causal: bool) -> Iterator[_Panel]:
     groups, queries, length = *q.shape[:2], k.size(1)
     heads = queries // length if causal else 1
     # Taller panels multiply faster, and compute more of what the mask hides.
-    tokens = min(max(length // 8, 64), max(256 // heads, 64)) if causal else 1024
+    tokens = min(max(length // 4, 64), max(256 // heads, 64)) if causal else 1024
     least = min(torch.get_num_threads(), groups)
     # Fresh memory for each panel would cost more in page faults than the softmax does.
     room = q.new_empty(2, max(_SCORES_AT_ONCE, least * min(tokens * heads, queries) * length))
@@ -86,7 +86,7 @@ def _panels(q: Tensor, k: Tensor, causal: bool) -> Iterator[_Panel]:
         last = min(first + tokens, queries // heads)
         rows, keys = slice(first * heads, last * heads), slice(last if causal else length)
         size = (last - first) * heads, keys.stop
-        at_once = max(_SCORES_AT_ONCE // math.prod(size), least)
+        at_once = max(_SCORES_AT_ONCE // math.prod(size) // least, 1) * least  # even over threads
         for group in range(0, groups, at_once):
             some = slice(group, group + at_once)
             count = min(at_once, groups - group)

@@ -43,8 +43,7 @@ def attend(x: Operands) -> Tensor:
         x = x.padded(max(qk_dim, v_dim), max(qk_dim, v_dim))
     else:
         x = x.padded(qk_dim + -qk_dim % 8, v_dim + -v_dim % 8)
-    plain = x.positions is None and x.chosen is None and x.q.size(1) == x.k.size(1)
-    return (_attend_whole(x) if plain else _attend_in_pieces(x))[..., :v_dim]
+    return (_attend_whole(x) if x.plain else _attend_in_pieces(x))[..., :v_dim]
 
 
 def _panels_are_faster(x: Operands) -> bool:

@@ -31,7 +31,7 @@ _LIBRARIES = (
     "xformers",
 )
 # Training FLOPs per device from which compiling a block saves more time than it takes.
-_WORTH_COMPILING = {"cpu": 4e13, "cuda": 3e16}
+_WORTH_COMPILING = {"cpu": 1e14, "cuda": 3e16}
 
 
 def default_accelerator() -> str:
