@@ -20,7 +20,7 @@ from zoo.kernels.call import Operands
 from zoo.kernels.reference import visible
 from zoo.kernels.trials import sample
 from zoo.model.timing import Work
-from zoo.studies.style import RC, look
+from zoo.studies.style import RC, log_ticks, look
 from zoo.training.machine import device_name
 
 CALL = Call(DEVICE, torch.bfloat16, heads=4, kv_heads=4, k_dim=64, shared_dim=0, v_dim=64)
@@ -62,14 +62,18 @@ def moba(given: Namespace) -> None:
 
 
 def crossover(given: Namespace) -> None:
-    lengths, rules = [2**n for n in range(9, 16)], [Routing(512, 3), Routing(64, 3)]
-    times = [[routed(given, length, rule, "bf16") for length in lengths] for rule in rules]
-    curves = {"PyTorch, dense": [each["PyTorch dense"] for each in times[0]]}
-    for rule, results in zip(rules, times, strict=True):
-        curves[f"MoBA, block {rule.block_size}, top-k 3"] = [each["zoo MoBA"] for each in results]
+    lengths = [2**n for n in range(9, 15)]
+    ways = {"PyTorch, dense": pytorch, "zoo, dense": zoo}
+    ways |= {f"MoBA, block {n}, top-k 3": partial(zoo, routing=Routing(n, 3)) for n in (512, 64)}
+    times = []
+    for length in lengths:
+        x = sample(CALL, 1, length)
+        contenders = {name: both_passes(way, x) for name, way in ways.items()}
+        times.append(race(f"{length:,} tokens", contenders, given))
+    curves = {name: [each[name] for each in times] for name in ways}
     with matplotlib.rc_context(RC):
         axes = Figure(figsize=(6, 3.6), layout="constrained").subplots()
-        for n, (label, seconds) in zip((6, 9, 7), curves.items(), strict=True):
+        for n, (label, seconds) in zip((6, 3, 9, 7), curves.items(), strict=True):
             axes.loglog(lengths, [1e3 * s for s in seconds], label=label, **look(n))
         axes.set(
             xlabel="Tokens",
@@ -78,6 +82,7 @@ def crossover(given: Namespace) -> None:
         )
         axes.set_xticks(lengths, [f"{length:,}" for length in lengths])
         axes.set_xticks([], minor=True)
+        log_ticks(axes.yaxis, *axes.get_ylim())
         axes.legend()
         axes.figure.savefig("docs/figures/moba.png", dpi=130)
 

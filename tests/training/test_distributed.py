@@ -126,3 +126,33 @@ def test_signalling_one_rank_saves_and_stops_all(lab):
             os.killpg(job.pid, signal.SIGKILL)
     assert job.returncode == 128 + signal.SIGTERM
     assert f"after step {Checkpoint(lab.checkpoint('run')).step}. Resume with" in printed
+
+
+def test_a_kill_during_a_sharded_save_leaves_a_whole_checkpoint(lab):
+    always = (
+        TWO,
+        "--trainer.strategy=fsdp2",
+        "--checkpoint.every_minutes=1e-9",
+        "--trainer.max_steps=9999",
+    )
+    job = subprocess.Popen(
+        [sys.executable, "-m", "zoo", *fit("run", *always)], start_new_session=True
+    )
+    last, steps = lab.checkpoint("run"), set()
+    try:
+        while len(steps) < 20:  # a frozen job has on the disk just what a killed one would leave
+            assert job.poll() is None
+            time.sleep(0.007)
+            os.killpg(job.pid, signal.SIGSTOP)
+            os.waitpid(job.pid, os.WUNTRACED)
+            if last.exists() and len(list(last.parent.glob("*.shards"))) > 1:
+                steps.add(Checkpoint(last).step)
+                assert dict(Checkpoint(last).tensors("optimizer"))
+            if len(steps) < 20:
+                os.killpg(job.pid, signal.SIGCONT)
+    finally:
+        os.killpg(job.pid, signal.SIGKILL)
+        job.wait()
+    one = "--trainer.devices=1", "--trainer.strategy=auto"
+    lab.zoo("fit", "--ckpt_path", last, *one, f"--trainer.max_steps={Checkpoint(last).step + 1}")
+    assert not list(last.parent.glob("*.shards"))

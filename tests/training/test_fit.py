@@ -175,7 +175,7 @@ def test_named_validation_sets_and_none_at_all(lab):
 def test_a_name_stays_text(lab):
     lab.fit("$HOME [red]é")
     assert list(lab.logs("$HOME [red]é").glob("events.*"))
-    assert "$HOME [red]é" in lab.zoo("compare", "logs")
+    assert lab.checkpoint("$HOME [red]é").is_file()
 
 
 def test_lightnings_callbacks_work_and_their_checkpoints_load(lab):

@@ -309,3 +309,16 @@ def test_twenty_kills_end_in_the_weights_of_an_unbroken_run(lab):
     lab.zoo("fit", *args, "--name=unbroken")
     lab.assert_same_run("unbroken", "killed")
     assert board(lab.logs("killed"), "val/loss") == board(lab.logs("unbroken"), "val/loss")
+
+
+def test_compiled_and_eager_runs_resume_each_other(lab, stop_after):
+    small = "--config=mlra2", "--model.routing={}", "--model.n_layers=1"
+    lab.fit("eager", *small)
+    for name, first, then in [
+        ("compiled-first", "true", "false"),
+        ("eager-first", "false", "true"),
+    ]:
+        stop_after(4, name, *small, f"--model.compile={first}")
+        lab.zoo("fit", "--ckpt_path", lab.checkpoint(name), f"--model.compile={then}")
+        assert lab.record(name)["compiled"] == (then == "true")
+        lab.assert_same_run("eager", name, tolerance=1e-4)

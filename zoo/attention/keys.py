@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 
@@ -29,4 +30,10 @@ Rebuild = Callable[[Take], Keys]
 
 
 def whole(heads: Tensor | Factored) -> Tensor:
-    return heads.mix @ heads.rows if isinstance(heads, Factored) else heads
+    if not isinstance(heads, Factored):
+        return heads
+    if not heads.mix.is_cpu:
+        return heads.mix @ heads.rows
+    with torch.autocast("cpu", enabled=False):  # a CPU's bf16 products are slow when this small
+        wide = torch.promote_types(heads.mix.dtype, torch.float32)
+        return (heads.mix.to(wide) @ heads.rows.to(wide)).to(heads.rows.dtype)

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from zoo.attention.context import Context, State
 from zoo.attention.contract import Attention, Site, linear, split_heads
-from zoo.attention.keys import Factored
+from zoo.attention.keys import Factored, whole
 from zoo.attention.rope import require_even
 from zoo.attention.sharding import keep_outputs, share
 from zoo.errors import require_positive
@@ -49,7 +49,7 @@ class TPA(Attention):
     def project(self, x: Tensor, ctx: Context) -> tuple[Tensor, State]:
         (q_a, q_b), (k_a, k_b), (v_a, v_b) = self.q(x), self.k(x), self.v(x)
         state = {"k_a": k_a, "k_b": ctx.rope(k_b), "v_a": v_a, "v_b": v_b}
-        return q_a @ ctx.rope(q_b), state
+        return whole(Factored(q_a, ctx.rope(q_b))), state
 
     def mix(self, q: Tensor, state: State, ctx: Context) -> Tensor:
         k, v = Factored(state["k_a"], state["k_b"]), Factored(state["v_a"], state["v_b"])

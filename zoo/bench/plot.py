@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 
 from zoo import attention
 from zoo.bench.cases import Row
-from zoo.studies.style import RC, look
+from zoo.studies.style import RC, log_ticks, look
 
 _PANELS = {"tokens_per_s": ("Tokens per second", 1), "peak_bytes": ("Peak memory (MiB)", 2**20)}
 _DASHES = "-", "--", ":", "-."
@@ -40,5 +40,6 @@ def plot(rows: list[Row], title: str, path: Path) -> None:
                 axes.set(title=work, xlabel="Length (tokens)", ylabel=label)
                 axes.set_xticks(lengths, [f"{length:,}" for length in lengths])
                 axes.set_xticks([], minor=True)
+                log_ticks(axes.yaxis, *axes.get_ylim())
         figure.legend(*grid[0, 0].get_legend_handles_labels(), loc="outside right center")
         figure.savefig(path, dpi=130)

@@ -104,7 +104,10 @@ def _batches(
         room = min(max(budget // (heads * max(longest, keys)), threads // heads, 1), MOST_SEGMENTS)
         # Padding a few rows costs less than another call.
         shortest = min(longest * _LEAST_FILL, longest - 8)
-        now = slice(done, done + int((on_host[done : done + room] >= shortest).sum()))
+        count = int((on_host[done : done + room] >= shortest).sum())
+        if not lengths.is_cuda:  # counts are shapes too
+            count = 1 << (count.bit_length() - 1)
+        now = slice(done, done + count)
         offset, last = torch.arange(padded, device=lengths.device), lengths[now, None] - 1
         yield order[now], firsts[order[now], None] + offset.minimum(last), offset <= last
         done = now.stop

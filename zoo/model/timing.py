@@ -27,7 +27,8 @@ def now(device: torch.device) -> float:
 
 def timings(work: Work, device: torch.device, budget: float = 1.0) -> list[float]:
     """Seconds for each of three runs or more, after a warm-up, within about `budget` seconds."""
-    work()
+    for _ in range(2):  # the heap still grows in the second
+        work()
     times: list[float] = []
     while len(times) < 3 or (sum(times) < budget and len(times) < MOST_REPEATS):
         began = now(device)
@@ -60,7 +61,7 @@ def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
     """FLOP/s of the fastest of a few large matrix products."""
     size = 8192 if device.type == "cuda" else 256 if dtype == torch.float16 else 1024
     generator = torch.Generator(device).manual_seed(0)
-    a, b, out = torch.randn(3, size, size, generator=generator, device=device).to(dtype)
+    a, b, out = torch.randn(3, size, size, generator=generator, device=device, dtype=dtype)
     return 2 * size**3 / min(timings(lambda: torch.mm(a, b.T, out=out), device, budget=0.05))
 
 

@@ -8,20 +8,16 @@ from typing import Any, NamedTuple
 
 import matplotlib
 import numpy as np
-from matplotlib.axis import Axis
 from matplotlib.figure import Figure
-from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
 
 from zoo.studies import style
 from zoo.studies.comparison import Comparison, Ranking
 from zoo.studies.layout import DEFAULT_FIGURES, Panel
-from zoo.studies.names import short
 from zoo.studies.panels import Canvas
 
 COLUMNS = 3
 MOST_SETS = 6  # of default figures
 _BLIND = "These runs cannot rank designs: the block-local control is not shown to be worse."
-_SHORT = FuncFormatter(lambda value, _: short(value) if value >= 1e4 else f"{value:.4g}")
 
 
 class Picture(NamedTuple):
@@ -79,14 +75,14 @@ def _draw(canvas: Canvas) -> None:
     log = "xy" if panel.kind == "scaling" or panel.laws else panel.log
     if "x" in log:
         ax.set_xscale("log")
-        _log_ticks(ax.xaxis, *ax.get_xlim())
+        style.log_ticks(ax.xaxis, *ax.get_xlim())
     elif ax.xaxis.units is None:
-        ax.xaxis.set_major_formatter(_SHORT)
+        ax.xaxis.set_major_formatter(style.SHORT)
     if "y" in log:
         ax.set_yscale("log")
-        _log_ticks(ax.yaxis, *ax.get_ylim())
+        style.log_ticks(ax.yaxis, *ax.get_ylim())
     elif ax.get_ylim()[1] - ax.get_ylim()[0] > 10_000:
-        ax.yaxis.set_major_formatter(_SHORT)
+        ax.yaxis.set_major_formatter(style.SHORT)
     if panel.join or (panel.values and "x" in log):
         marked = (line for line in ax.lines if line.get_marker() != "none")
         ax.set_xticks(sorted({x for line in marked for x in np.ravel(line.get_xdata())}))
@@ -95,11 +91,3 @@ def _draw(canvas: Canvas) -> None:
         columns = max(1, min(4, 62 // (max(map(len, labels)) + 8)))
         below: Any = {"loc": "upper center", "bbox_to_anchor": (0.5, -0.16)}
         ax.legend(lines, labels, ncols=columns, columnspacing=1.2, handlelength=2.6, **below)
-
-
-def _log_ticks(axis: Axis, low: float, high: float) -> None:
-    """Plain numbers, and enough of them when the axis spans less than a decade."""
-    steps = (1, 2, 5) if high / low < 200 else (1,)
-    axis.set_major_locator(MaxNLocator(5) if high / low < 6 else LogLocator(subs=steps))
-    axis.set_minor_locator(NullLocator())
-    axis.set_major_formatter(_SHORT)

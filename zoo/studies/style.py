@@ -5,7 +5,11 @@ from importlib.metadata import entry_points
 from itertools import chain, count
 from typing import Any
 
+from matplotlib.axis import Axis
+from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
+
 from zoo.studies.comparison import Arm
+from zoo.studies.names import short
 
 RC: Any = {
     "text.parse_math": False,  # a name with dollar signs stays text
@@ -38,6 +42,7 @@ _COLOURS = (
     *("#c2185b", "#6a3d9a", "#b58be0", "#1b9e50", "#8c564b", "#9a9a00", "#1a1a1a", "#1f6fd0"),
     *("#f39c12", "#d62718", "#00a5b5", "#0b3a75", "#f078b4", "#6cc24a", "#a34a00", "#00675b"),
 )
+SHORT = FuncFormatter(lambda value, _: short(value) if value >= 1e4 else f"{value:.4g}")
 _MARKERS = "sD^vP<oX>*hpd"
 _CONTROL: dict[str, Any] = {"color": "0.55", "marker": "x", "linestyle": ":"}
 _DASHES = "-", "--", "-."
@@ -69,3 +74,11 @@ def look(n: int) -> dict[str, Any]:
         "marker": _MARKERS[n % len(_MARKERS)],
         "linestyle": _DASHES[n % len(_DASHES)],
     }
+
+
+def log_ticks(axis: Axis, low: float, high: float) -> None:
+    """Plain numbers, and enough of them when the axis spans less than a decade."""
+    steps = (1, 2, 5) if high / low < 200 else (1,)
+    axis.set_major_locator(MaxNLocator(5) if high / low < 6 else LogLocator(subs=steps))
+    axis.set_minor_locator(NullLocator())
+    axis.set_major_formatter(SHORT)

@@ -137,6 +137,6 @@ def on_first_rank(trainer: Trainer, decide: Callable[[], T]) -> T:
 def largest_over_ranks(trainer: Trainer, *values: int) -> list[int]:
     if trainer.world_size == 1:
         return list(values)
-    shared = torch.tensor(values, device=trainer.strategy.root_device)
+    shared = torch.tensor(values, dtype=torch.long, device=trainer.strategy.root_device)
     torch.distributed.all_reduce(shared, torch.distributed.ReduceOp.MAX)
     return shared.tolist()

@@ -44,6 +44,8 @@ class Monitor(Callback):
 
     def on_train_start(self, trainer: Trainer, module: Any, /) -> None:
         self._peak_flops = trainer.world_size * peak_flops(module.device, module.compute_dtype)
+        if module.device.type == "cuda":  # those matrices are not the run's
+            torch.cuda.reset_peak_memory_stats(module.device)
         self._first_step_began = time.perf_counter()
 
     def on_train_batch_end(self, trainer: Any, module: Any, *_: Any) -> None:
