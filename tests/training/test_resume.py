@@ -322,3 +322,10 @@ def test_compiled_and_eager_runs_resume_each_other(lab, stop_after):
         lab.zoo("fit", "--ckpt_path", lab.checkpoint(name), f"--model.compile={then}")
         assert lab.record(name)["compiled"] == (then == "true")
         lab.assert_same_run("eager", name, tolerance=1e-4)
+
+
+def test_validating_with_a_tokenizer_trained_on_other_text_is_refused(lab):
+    lab.fit("run", "--data.tokenizer=bpe:300")
+    Path("other.txt").write_text(Path("text.txt").read_text().upper())
+    message = lab.error("validate", "--ckpt_path", lab.checkpoint("run"), "--data.path=other.txt")
+    assert "data.tokenizer is not the one" in message

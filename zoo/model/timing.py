@@ -81,10 +81,10 @@ def training_step(
     device = model.embedding.weight.device
     tokens, targets = torch.randint(model.vocab_size, (2, batch, length), device=device)
     positions = None
-    if documents:  # about four to a row
-        token = torch.arange(length, device=device)
-        begins = torch.rand(batch, length, device=device) < 3 / length
-        positions = token - token.where(begins, 0).cummax(dim=1).values
+    if documents:  # the same four in every row, so that all variants get the same work
+        cuts = [length * tenths // 10 for tenths in (1, 5, 7)]
+        pieces = torch.arange(length, device=device).tensor_split(cuts)
+        positions = torch.cat([piece - piece[:1] for piece in pieces]).repeat(batch, 1)
     optimizer = Optimization().build(model, dtype)
 
     def step() -> None:

@@ -51,7 +51,7 @@ class Job(Callback):
         if checkpoint is not None:
             if command == "fit":
                 resuming.require_resumable(checkpoint, experiment.recipe, data.fingerprint)
-            resuming.require_same_model(checkpoint, experiment.architecture)
+            resuming.require_same_model(checkpoint, experiment.architecture, data.tokenizer)
         experiment.require_sound()
         if initial is not None:
             pretrained.require_fit(initial, experiment.architecture, data.tokenizer)
@@ -87,7 +87,8 @@ class Job(Callback):
         record = self.run and self.run.record()
         at_the_end = self.checkpoint and self.checkpoint.step == self.experiment.steps
         if self.run and record and at_the_end:
-            if record["status"] != "finished":  # killed between its last save and its last words
+            # It may have been killed between its last save and its last record.
+            if record["status"] != "finished" and self.trainer.is_global_zero:
                 self.run.write_record(record | {"status": "finished"})
             self._say(f"{self.run.logs} has already finished. Raise trainer.max_steps to go on.")
             return

@@ -5,6 +5,7 @@ from glob import glob
 from pathlib import Path
 from typing import Any
 
+from zoo.data.tokenizer import Tokenizer
 from zoo.errors import ZooError
 from zoo.model import Architecture
 from zoo.training import recipes
@@ -12,7 +13,7 @@ from zoo.training.checkpoints import Checkpoint
 from zoo.training.recipes import Recipe, differences
 from zoo.training.runs import Run
 
-_FIXED = "seed_everything", "data.seq_len", "data.batch_size", "optimizer.name"
+_FIXED = "seed_everything", "data.seq_len", "data.batch_size", "optimizer.name", "model.init_from"
 _PATHS = "data.path", "data.val", "data.test", "data.tokenizer", "data.cache_dir"
 
 
@@ -121,8 +122,15 @@ def earlier_choice(
     return record[fact] if same else None
 
 
-def require_same_model(checkpoint: Checkpoint, architecture: Architecture) -> None:
+def require_same_model(
+    checkpoint: Checkpoint, architecture: Architecture, tokenizer: Tokenizer
+) -> None:
     """Routing has no weights, so it alone may change."""
+    if tokenizer.state().get("json") != checkpoint.header["tokenizer"].get("json"):
+        raise ZooError(
+            f"data.tokenizer is not the one that {checkpoint.path} was trained with. "
+            "To score other text with the model's own, use `zoo eval`."
+        )
     saved = Architecture.from_dict(checkpoint.header["architecture"]).to_dict()
     for key, value in architecture.to_dict().items():
         if key != "routing" and value != saved[key]:
