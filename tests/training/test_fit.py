@@ -77,7 +77,7 @@ def test_tensorboard_has_curves_and_one_table_for_all_variants(lab):
         assert [point.step for point in events.Scalars("val/loss_by_position")] == list(range(64))
         columns.append(set(row.hparams))
     assert columns[0] == columns[1]
-    assert row.hparams["variant"].string_value == "moba, top-3 of 16-blocks"
+    assert row.hparams["attention"].string_value == "moba, top-3 of 16-blocks"
 
 
 def test_accumulation_changes_only_memory(lab):

@@ -21,14 +21,15 @@ from zoo.training.monitor import Monitor
 from zoo.training.runs import Run, kernel_names
 
 _COLUMNS = {
-    "name": "name",
-    "seed": "seed_everything",
-    "steps": "trainer.max_steps",
-    "optimizer": "optimizer.name",
     "lr": "optimizer.lr",
-    "batch_size": "data.batch_size",
-    "seq_len": "data.seq_len",
+    "run.name": "name",
+    "run.seed": "seed_everything",
+    "training.steps": "trainer.max_steps",
+    "training.optimizer": "optimizer.name",
+    "training.batch_size": "data.batch_size",
+    "training.seq_len": "data.seq_len",
 }
+_SHAPE = "d_model", "n_layers", "n_heads", "head_dim", "ffn_dim"
 
 
 class Recorder:
@@ -130,16 +131,14 @@ class Recorder:
         return "\n".join([*lines, f"  run      {self.run.logs}{resumed}"])
 
     def _columns(self) -> dict[str, Any]:
-        """The same columns for every variant, or TensorBoard's table would have holes."""
-        record, shape = self.record, self.record["architecture"]
+        """The same for every variant. TensorBoard opens with the first five in the alphabet."""
+        record = self.record
         settings = dict(recipes.leaves(record["recipe"])) | {"name": record["name"]}
         return {
-            "variant": record["label"],
-            **{key: record["cost"][key] for key in ("parameters", "cache_per_token")},
+            "attention": record["label"],
             "kernel": kernel_names(record),
-            **{
-                key: shape[key] for key in ("d_model", "n_layers", "n_heads", "head_dim", "ffn_dim")
-            },
+            **{key: record["cost"][key] for key in ("parameters", "cache_per_token")},
+            **{f"shape.{key}": record["architecture"][key] for key in _SHAPE},
             **{column: settings[key] for column, key in _COLUMNS.items()},
-            "precision": record["precision"],
+            "training.precision": record["precision"],
         }

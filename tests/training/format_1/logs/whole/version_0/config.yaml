@@ -18,9 +18,11 @@ model:
   ffn_dim: 8
   vocab_size: null
   rope_base: 10000.0
+  rope_scaling: null
   norm_eps: 1.0e-06
   tie_embeddings: true
   zero_init: true
+  init_from: null
   kernel: auto
   compile: auto
   recompute: false
@@ -38,17 +40,18 @@ data:
   val_share: 0.04
   test_share: 0.01
   eval_tokens: 262144
+  eval_within: null
   cache_dir: cache
 optimizer:
   name: adamw
-  lr: 0.001
+  lr: 0.002
   betas:
-  - 0.9
+  - 0.8
   - 0.95
-  momentum: 0.95
+  momentum: 0.85
   weight_decay: 0.1
-  warmup: 0.05
-  decay: cosine
+  warmup: 0.2
+  decay: linear
   final_lr: 0.1
 checkpoint:
   every_minutes: 5.0
