@@ -11,8 +11,7 @@ from functools import partial
 import torch
 
 from benchmarks.race import DEVICE, arguments, race
-from zoo.attention import Attention, Factored
-from zoo.attention.keys import whole
+from zoo.attention import Attention
 from zoo.model import Architecture, RoutingPolicy, Transformer
 from zoo.model.timing import Work, decoding_step
 
@@ -103,7 +102,7 @@ def shortcuts(given: Namespace) -> None:
     def rebuilding(self: Attention, q: torch.Tensor, state: dict, ctx: object) -> torch.Tensor:
         if "k_a" not in state:
             return self.mix(q, state, ctx)
-        k, v = (whole(Factored(state[f"{x}_a"], state[f"{x}_b"])) for x in "kv")
+        k, v = (state[f"{x}_a"] @ state[f"{x}_b"] for x in "kv")
         return ctx.attend(q, k, v, scale=self.scale)
 
     for name in ("tpa", "eg_mla"):

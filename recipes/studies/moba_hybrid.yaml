@@ -48,7 +48,7 @@ scales:
         batch_size: 32
         micro_batch_size: 1
         eval_tokens: 16777216
-      optimizer: {lr: 3e-4}
+      optimizer: {lr: 3e-4, betas: [0.9, 0.95], warmup: 700}
       trainer: {max_steps: 28610, accelerator: cuda, devices: 8, strategy: fsdp2}
     arms:
       last-layers-full: {model.routing.full_layers: [-3, -2, -1]}  # ours

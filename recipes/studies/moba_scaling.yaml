@@ -61,7 +61,7 @@ scales:
         batch_size: 32
         micro_batch_size: 1
         eval_tokens: 16777216
-      optimizer: {lr: 3e-4}
+      optimizer: {lr: 3e-4, betas: [0.9, 0.95], warmup: 700}
       trainer: {accelerator: cuda, devices: 8, strategy: fsdp2}
     arms:
       moba: {model.routing: {block_size: 512, top_k: 3}}

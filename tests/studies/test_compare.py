@@ -59,7 +59,7 @@ def test_pairing_resolves_a_gap_far_smaller_than_the_spread_of_seeds(tmp_path):
 @pytest.mark.parametrize(
     ("settings", "fields", "named"),
     [
-        ({"optimizer.lr": 0.5}, {}, "optimizer.lr is 0.5, not 0.001"),
+        ({"optimizer.lr": 0.5}, {}, "optimizer.lr is 0.5, not 0.002"),
         ({"model.ffn_dim": 64}, {}, "model.ffn_dim is 64"),
         ({"data.eval_tokens": 7}, {}, "data.eval_tokens is 7"),
         ({}, {"precision": "bf16-mixed"}, "trainer.precision is bf16-mixed"),

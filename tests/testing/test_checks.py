@@ -94,6 +94,9 @@ def test_broken_plugins_harm_only_themselves(lab, install):
     }.items():
         message = lab.error("fit", "--config=small.yaml", "--model.attention", name)
         assert all(word in message for word in words), message
+    timed = lab.zoo("bench", "-c", "small.yaml", "--seconds=0", "--device=cpu", "--dtype=float32")
+    assert "Skipped broken" in timed
+    assert "\nmlra4 " in timed
     listing = lab.zoo("list")
     assert "Grouped-Tied Attention" in listing
     assert "no CUDA here" in listing

@@ -17,7 +17,7 @@ from zoo.cli.tables import show
 from zoo.data.tokenizer import load_tokenizer
 from zoo.errors import ZooError, require_positive
 from zoo.kernels.selection import candidates
-from zoo.model import timing
+from zoo.model import Architecture, timing
 from zoo.model.module import ModelSettings
 from zoo.studies.plan import known_vocabulary
 from zoo.training import machine
@@ -99,7 +99,7 @@ def _cases(
     layers, _ = cli.split(flags)
     for kernel in given.kernels:
         candidates(kernel)
-    for name in given.variants or attention.names():
+    for name in given.variants or filter(_usable, attention.names()):
         recipe = cli.resolve([*layers, {"model.attention": name}])
         settings, data = ModelSettings.from_dict(recipe["model"]), recipe["data"]
         vocabulary = known_vocabulary(recipe) or load_tokenizer(data["tokenizer"]).vocab_size
@@ -113,6 +113,16 @@ def _cases(
                 yield Case(
                     work, shape, kernel, length, batch, device, dtype, split, masked, compiled
                 )
+
+
+def _usable(name: str) -> bool:
+    """A plugin that is broken, or needs options, must not stop the others from being timed."""
+    try:
+        Architecture(name).resolved()
+    except ZooError as reason:
+        print(f"Skipped {name}: {reason}")
+        return False
+    return True
 
 
 def _make_folder(folder: Path) -> None:
