@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from matplotlib.figure import Figure
 from torch import Tensor
 
-from benchmarks.race import DEVICE, arguments, race
+from benchmarks.race import DEVICE, main, race
 from zoo.kernels import Call, Routing, attention
 from zoo.kernels.call import Operands
 from zoo.kernels.reference import visible
@@ -27,19 +27,29 @@ CALL = Call(DEVICE, torch.bfloat16, heads=4, kv_heads=4, k_dim=64, shared_dim=0,
 DTYPES = {"bf16": torch.bfloat16, "float32": torch.float32}
 
 
-def both_passes(attend: Callable[[Operands], Tensor], x: Operands) -> Work:
-    leaves = [t.requires_grad_() for t in x[:3]]
-    d_out = torch.randn_like(x.v)
-    return lambda: torch.autograd.grad(attend(x), leaves, d_out)
+def passes(attend: Callable[[Operands], Tensor], x: Operands, backward: bool = True) -> Work:
+    """The work gives the last few outputs, by which contenders are compared."""
+    leaves = [t.requires_grad_(backward) for t in x[:4] if t is not None]
+    d_out = torch.randn_like(x.v[:, :, : x.q.size(2)])
+
+    def work() -> Tensor:
+        out = attend(x)
+        if backward:
+            torch.autograd.grad(out, leaves, d_out)
+        return out.detach()[:, -256:]
+
+    return work
 
 
-def zoo(x: Operands, routing: Routing | None = None) -> Tensor:
-    return attention(*x[:3], scale=x.scale, positions=x.positions, routing=routing)
+def zoo(x: Operands, routing: Routing | None = None, kernel: str = "auto") -> Tensor:
+    options = {"k_shared": x.k_shared, "positions": x.positions, "routing": routing}
+    return attention(*x[:3], scale=x.scale, kernel=kernel, **options)
 
 
 def pytorch(x: Operands, mask: Tensor | None = None) -> Tensor:
     q, k, v = (t.transpose(1, 2) for t in x[:3])
-    return F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None).transpose(1, 2)
+    out = F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, scale=x.scale)
+    return out.transpose(1, 2)
 
 
 def routed(
@@ -47,8 +57,8 @@ def routed(
 ) -> dict[str, float]:
     x = sample(CALL._replace(dtype=DTYPES[dtype], **shape), 1, length)
     contenders = {
-        "zoo MoBA": both_passes(partial(zoo, routing=routing), x),
-        "PyTorch dense": both_passes(pytorch, x),
+        "zoo MoBA": passes(partial(zoo, routing=routing), x),
+        "PyTorch dense": passes(pytorch, x),
     }
     title = f"{length:,} tokens, heads of {x.q.size(3)}, {routing}"
     return race(f"{title}, {dtype}", contenders, given)
@@ -68,7 +78,7 @@ def crossover(given: Namespace) -> None:
     times = []
     for length in lengths:
         x = sample(CALL, 1, length)
-        contenders = {name: both_passes(way, x) for name, way in ways.items()}
+        contenders = {name: passes(way, x) for name, way in ways.items()}
         times.append(race(f"{length:,} tokens", contenders, given))
     curves = {name: [each[name] for each in times] for name in ways}
     with matplotlib.rc_context(RC):
@@ -90,7 +100,7 @@ def crossover(given: Namespace) -> None:
 def widths(given: Namespace) -> None:
     for name, dtype in DTYPES.items():
         x = sample(CALL._replace(dtype=dtype, k_dim=96), 2, 2048)
-        contenders = {"zoo": both_passes(zoo, x), "PyTorch": both_passes(pytorch, x)}
+        contenders = {"zoo": passes(zoo, x), "PyTorch": passes(pytorch, x)}
         race(f"Keys of 96 and values of 64, 2 × 2,048 tokens, {name}", contenders, given)
 
 
@@ -103,14 +113,12 @@ def documents(given: Namespace) -> None:
     )
     mask = visible(x.positions, 4096)[:, None]
     contenders = {
-        "zoo": both_passes(zoo, x),
-        "PyTorch, with a mask": both_passes(partial(pytorch, mask=mask), x),
+        "zoo": passes(zoo, x),
+        "PyTorch, with a mask": passes(partial(pytorch, mask=mask), x),
     }
     race("Documents of 700 and 1,500 tokens in 2 × 4,096, bf16", contenders, given)
 
 
 if __name__ == "__main__":
     parts = {part.__name__: part for part in (moba, crossover, widths, documents)}
-    given = arguments(__doc__, parts)
-    for part in given.parts:
-        parts[part](given)
+    main(__doc__, parts)

@@ -10,7 +10,7 @@ from functools import partial
 
 import torch
 
-from benchmarks.race import DEVICE, arguments, race
+from benchmarks.race import DEVICE, main, race
 from zoo.attention import Attention
 from zoo.model import Architecture, RoutingPolicy, Transformer
 from zoo.model.timing import Work, decoding_step
@@ -137,6 +137,4 @@ if __name__ == "__main__":
         ),
         "shortcuts": shortcuts,
     }
-    given = arguments(__doc__, parts)
-    for part in given.parts:
-        parts[part](given)
+    main(__doc__, parts)

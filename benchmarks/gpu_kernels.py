@@ -1,18 +1,12 @@
 """Time the attention kernels against their peers on one GPU, in bf16.
 
-python -m benchmarks.gpu_kernels {dense,moba,latent,decode} [--out FILE.jsonl]
+python -m benchmarks.gpu_kernels dense moba latent decode
 TRITON_INTERPRET=1 python -m benchmarks.gpu_kernels dense --tiny
 """
 
-import argparse
-import json
-import statistics
-import time
-from collections.abc import Callable, Iterator
-from contextlib import nullcontext
-from dataclasses import dataclass
+from argparse import Namespace
+from collections.abc import Callable, Mapping
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -21,29 +15,29 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
-from benchmarks.gpu_decode import decoding_races
-from zoo.kernels import Call, Routing, attention
+from benchmarks.attention import passes, zoo
+from benchmarks.gpu_decode import decode
+from benchmarks.race import DEVICE, main, race
+from zoo.kernels import Call, Routing
 from zoo.kernels.call import Operands
 from zoo.kernels.trials import sample
 
 Contender = Callable[[Operands], Tensor]
-ROUNDS = 5
-LEAST_SECONDS = 0.03  # of each timing: short calls are repeated until they take this long
+CALL = Call(DEVICE, torch.bfloat16, 16, 16, 128, 0, 128)
+TINY = Call(DEVICE, torch.float32, 2, 2, 16, 0, 16)
 
 
-@dataclass
-class Race:
-    """Contenders that get the same operands. Their outputs are compared with the first's."""
-
-    name: str
-    x: Operands
-    contenders: dict[str, Contender]
-    backward: bool = True
-    flops: float | None = None
-
-
-def zoo(kernel: str, x: Operands, routing: Routing | None = None) -> Tensor:
-    return attention(*x[:3], scale=x.scale, k_shared=x.k_shared, routing=routing, kernel=kernel)
+def compete(
+    title: str,
+    x: Operands,
+    contenders: Mapping[str, Contender],
+    given: Namespace,
+    backward: bool = True,
+    flops: float | None = None,
+) -> None:
+    works = {name: passes(attend, x, backward) for name, attend in contenders.items()}
+    rates = {"TFLOP/s": flops / 1e12} if flops else {}
+    race(title, works, given, rates=rates, least_seconds=0.03)
 
 
 def sdpa(backend: SDPBackend, x: Operands) -> Tensor:
@@ -68,39 +62,38 @@ def flex(length: int, device: torch.device) -> Contender:
 LIBRARIES: dict[str, Contender] = {
     "PyTorch flash": partial(sdpa, SDPBackend.FLASH_ATTENTION),
     "PyTorch cuDNN": partial(sdpa, SDPBackend.CUDNN_ATTENTION),
-    "xformers": partial(zoo, "xformers"),
+    "xformers": partial(zoo, kernel="xformers"),
 }
-OURS: dict[str, Contender] = {f"zoo {name}": partial(zoo, name) for name in ("triton", "auto")}
+OURS: dict[str, Contender] = {f"zoo {k}": partial(zoo, kernel=k) for k in ("triton", "auto")}
 
 
-def dense(call: Call, tiny: bool) -> Iterator[Race]:
+def dense(call: Call, given: Namespace) -> None:
     # The second and third shapes are ones that no tiling was chosen for.
-    for batch, length, width in (
-        [(1, 48, 16)] if tiny else [(2, 8192, 128), (16, 1024, 64), (3, 5000, 96)]
-    ):
+    shapes = [(1, 48, 16)] if given.tiny else [(2, 8192, 128), (16, 1024, 64), (3, 5000, 96)]
+    for batch, length, width in shapes:
         x = sample(call._replace(k_dim=width, v_dim=width), batch, length)
         flops = 2 * batch * call.heads * length**2 * width
         name = f"{batch} x {length}, heads of {width}"
         peers = LIBRARIES | {"FlexAttention": flex(length, call.device)}
-        yield Race(f"forward, {name}", x, OURS | peers, backward=False, flops=flops)
-        yield Race(f"both passes, {name}", x, OURS | LIBRARIES, flops=3.5 * flops)
+        compete(f"forward, {name}", x, OURS | peers, given, backward=False, flops=flops)
+        compete(f"both passes, {name}", x, OURS | LIBRARIES, given, flops=3.5 * flops)
 
 
-def moba(call: Call, tiny: bool) -> Iterator[Race]:
-    routing = Routing(16, 2) if tiny else Routing(128, 8)
-    for length in [48] if tiny else [2**15, 2**16, 2**17]:
+def moba(call: Call, given: Namespace) -> None:
+    routing = Routing(16, 2) if given.tiny else Routing(128, 8)
+    routed: dict[str, Contender] = {
+        f"zoo {name}": partial(zoo, kernel=name, routing=routing)
+        for name in ("triton", "torch", "xformers")
+    }
+    for length in [48] if given.tiny else [2**15, 2**16, 2**17]:
         x = sample(call, 2, length)
-        routed: dict[str, Contender] = {
-            f"zoo {name}": partial(zoo, name, routing=routing)
-            for name in ("triton", "torch", "xformers")
-        }
-        yield Race(f"MoBA, 2 x {length}", x, routed)
-        yield Race(f"dense, 2 x {length}", x, {"zoo triton": OURS["zoo triton"]} | LIBRARIES)
+        compete(f"MoBA, 2 x {length}", x, routed, given)
+        compete(f"dense, 2 x {length}", x, {"zoo triton": OURS["zoo triton"]} | LIBRARIES, given)
 
 
-def latent(call: Call, tiny: bool) -> Iterator[Race]:
+def latent(call: Call, given: Namespace) -> None:
     """The attention of the paper's layers, from expanded keys on. Projections are left out."""
-    heads, batch, length = (2, 1, 48) if tiny else (24, 8, 2048)
+    heads, batch, length = (2, 1, 48) if given.tiny else (24, 8, 2048)
     for name, branches in ("MLA", 1), ("MLRA-4", 4):
         virtual = heads * branches
         shape = call._replace(heads=virtual, kv_heads=virtual, shared_dim=call.k_dim // 2)
@@ -108,7 +101,7 @@ def latent(call: Call, tiny: bool) -> Iterator[Race]:
         x = x._replace(q=x.q[:, :, :heads].clone())
         ours = {label: partial(in_one_call, attend) for label, attend in OURS.items()}
         peers = {label: partial(by_branch, attend) for label, attend in LIBRARIES.items()}
-        yield Race(f"{name}, {batch} x {length}", x, {**ours, **peers})
+        compete(f"{name}, {batch} x {length}", x, {**ours, **peers}, given)
 
 
 def in_one_call(attend: Contender, x: Operands) -> Tensor:
@@ -127,79 +120,11 @@ def by_branch(attend: Contender, x: Operands) -> Tensor:
     return sum(rest, first)
 
 
-def run(race: Race) -> Iterator[dict[str, Any]]:
-    """Warm every contender up, then time them in turn. One that fails is reported as failed."""
-    device = race.x.q.device
-    leaves = [t.requires_grad_(race.backward) for t in race.x[:4] if t is not None]
-    d_out = torch.randn(*race.x.q.shape[:3], race.x.v.size(3), device=device, dtype=race.x.q.dtype)
-
-    def step(label: str) -> Tensor:
-        out = race.contenders[label](race.x)
-        if race.backward:
-            torch.autograd.grad(out, leaves, d_out)
-        return out.detach()
-
-    def seconds(label: str, repeats: int) -> float:
-        torch.get_device_module(device).synchronize()
-        start = time.perf_counter()
-        for _ in range(repeats):
-            step(label)
-        torch.get_device_module(device).synchronize()
-        return (time.perf_counter() - start) / repeats
-
-    rows, repeats, first = {}, {}, None
-    for label in race.contenders:
-        try:
-            tail = step(label)[:, -256:].float().cpu()
-        except Exception as error:
-            yield {"contender": label, "failed": f"{type(error).__name__}: {error}"[:300]}
-            continue
-        first = tail if first is None else first
-        rows[label] = {"contender": label, "mean difference": (tail - first).abs().mean().item()}
-        if device.type == "cuda":
-            torch.cuda.reset_peak_memory_stats()
-        repeats[label] = int(LEAST_SECONDS / seconds(label, 1)) + 1
-        if device.type == "cuda":  # operands included, and nothing of another contender's
-            rows[label]["peak GiB"] = torch.cuda.max_memory_allocated() / 2**30
-    rounds = [{label: seconds(label, repeats[label]) for label in rows} for _ in range(ROUNDS)]
-    for label, row in rows.items():
-        median = statistics.median(times[label] for times in rounds)
-        rate = {"TFLOP/s": race.flops / median / 1e12} if race.flops else {}
-        yield row | {"ms": median * 1e3} | rate
-
-
-def main() -> None:
-    parts = {part.__name__: part for part in (dense, moba, latent)}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("part", choices=[*parts, "decode"])
-    parser.add_argument("--out", type=Path, help="gets a line of JSON as each result is known")
-    parser.add_argument(
-        "--tiny", action="store_true", help="toy sizes on a CPU: times mean nothing"
-    )
-    options = parser.parse_args()
-    if options.tiny:
-        call, card = Call(torch.device("cpu"), torch.float32, 2, 2, 16, 0, 16), "CPU"
-    elif torch.cuda.is_available():
-        call = Call(torch.device("cuda", 0), torch.bfloat16, 16, 16, 128, 0, 128)
-        card = torch.cuda.get_device_name()
-    else:
-        parser.error("there is no GPU here; --tiny runs without one")
-    if options.part == "decode":
-        results = decoding_races(call, options.tiny)
-    else:
-        results = ((race.name, run(race)) for race in parts[options.part](call, options.tiny))
-    ours_failed = False
-    with options.out.open("w") if options.out else nullcontext() as file:
-        for name, rows in results:
-            print(name)
-            for row in rows:
-                shown = (f"{k} {v:.4g}" if isinstance(v, float) else v for k, v in row.items())
-                print("   ", ", ".join(shown), flush=True)
-                ours_failed |= "failed" in row and row["contender"] in OURS
-                if file:
-                    print(json.dumps({"race": name, "card": card} | row), file=file, flush=True)
-    raise SystemExit(ours_failed)
+def run(part: Callable[[Call, Namespace], None], given: Namespace) -> None:
+    if DEVICE.type != "cuda" and not given.tiny:
+        raise SystemExit("There is no GPU here. --tiny runs without one.")
+    part(TINY if given.tiny else CALL, given)
 
 
 if __name__ == "__main__":
-    main()
+    main(__doc__, {part.__name__: partial(run, part) for part in (dense, moba, latent, decode)})

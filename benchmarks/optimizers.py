@@ -34,6 +34,8 @@ def fit(settings: dict[str, Any]) -> dict[str, Any]:
 
 
 if __name__ == "__main__":
+    if len(sys.argv) < 2:
+        sys.exit(__doc__)
     corpus, *axes = sys.argv[1:]
     grid = {
         key: values.split(";" if "[" in values else ",")

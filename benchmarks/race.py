@@ -2,7 +2,7 @@
 
 import json
 import statistics
-from argparse import ArgumentParser, Namespace
+from argparse import ArgumentParser, Namespace, RawDescriptionHelpFormatter
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -10,49 +10,89 @@ from typing import Any
 import torch
 
 from zoo.model.timing import Work, extra_memory, now
-from zoo.training.machine import retain_freed_memory
+from zoo.training.machine import device_name, retain_freed_memory
 
-DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
 
 
-def arguments(about: str | None, parts: Mapping[str, Callable[..., Any]]) -> Namespace:
+def main(about: str | None, parts: Mapping[str, Callable[[Namespace], object]]) -> None:
+    """Run the parts that the command line names. The status is 1 if a first contender failed."""
     retain_freed_memory()  # as `zoo fit` does; the peers in this process gain from it too
-    parser = ArgumentParser(description=about)
+    parser = ArgumentParser(description=about, formatter_class=RawDescriptionHelpFormatter)
     parser.add_argument("parts", nargs="+", choices=parts)
     parser.add_argument("--out", type=Path, help="gets a line of JSON as each result is known")
     parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--tiny", action="store_true", help="toy sizes, to try the script")
-    return parser.parse_args()
+    given = parser.parse_args(namespace=Namespace(failed=False))
+    for part in given.parts:
+        parts[part](given)
+    raise SystemExit(given.failed)
 
 
 def race(
-    title: str, contenders: Mapping[str, Work], given: Namespace, tokens: int | None = None
+    title: str,
+    contenders: Mapping[str, Work],
+    given: Namespace,
+    *,
+    rates: Mapping[str, float] | None = None,
+    least_seconds: float = 0.0,
+    calls: int = 1,
 ) -> dict[str, float]:
-    """Print and return each one's median seconds. Ratios are against the first, which is ours."""
-    for work in [*contenders.values()] * 2:
-        work()
-    times: dict[str, list[float]] = {name: [] for name in contenders}
-    for _ in range(given.rounds):
-        for name, work in contenders.items():
-            began = now(DEVICE)
-            work()
-            times[name].append(now(DEVICE) - began)
-    medians = {name: statistics.median(each) for name, each in times.items()}
-    print(title)
+    """Print and return each one's median seconds. One that raises is reported, and left out.
+
+    Args:
+        title: What is timed.
+        contenders: The first is ours. The others' times, and any tensor that they return, are
+            compared with its.
+        given: From `main`.
+        rates: Amounts of work in one call, by the name of their rate, such as `tokens/s`.
+        least_seconds: Shorter work is repeated until a timing takes this long.
+        calls: How many calls each work makes.
+    """
+    print(title, flush=True)
+    rows: dict[str, dict[str, Any]] = {}
+    repeats, expected = {}, None
+    for index, (name, work) in enumerate(contenders.items()):
+        try:
+            result = work()
+        except Exception as error:
+            given.failed |= index == 0
+            _report(title, name, {"failed": f"{type(error).__name__}: {error}"[:300]}, given)
+            continue
+        rows[name], repeats[name] = {}, int(least_seconds / _seconds(work, 1)) + 1
+        if isinstance(result, torch.Tensor):
+            result = result.double().cpu()
+            expected = result if expected is None else expected
+            rows[name]["difference"] = ((result - expected).norm() / expected.norm()).item()
+    rounds = [
+        {name: _seconds(contenders[name], repeats[name]) / calls for name in rows}
+        for _ in range(given.rounds)
+    ]
+    medians = {name: statistics.median(each[name] for each in rounds) for name in rows}
     for name, seconds in medians.items():
-        mib, ratio = (
-            extra_memory(contenders[name], DEVICE) / 2**20,
-            seconds / next(iter(medians.values())),
-        )
-        rate = f"{tokens / seconds:>10,.0f} tokens/s" if tokens else ""
-        print(
-            f"  {name:<28} {seconds * 1e3:>10,.2f} ms {rate} {mib:>8,.0f} MiB {ratio:>7.2f}×",
-            flush=True,
-        )
-        if given.out:
-            with given.out.open("a") as file:
-                print(
-                    json.dumps({"race": title, "contender": name, "ms": seconds * 1e3, "MiB": mib}),
-                    file=file,
-                )
+        row = {"ms": seconds * 1e3, "×": seconds / next(iter(medians.values()))}
+        row |= {rate: amount / seconds for rate, amount in (rates or {}).items()}
+        row["MiB"] = extra_memory(contenders[name], DEVICE) / 2**20
+        _report(title, name, row | rows[name], given)
     return medians
+
+
+def _seconds(work: Work, repeats: int) -> float:
+    began = now(DEVICE)
+    for _ in range(repeats):
+        work()
+    return (now(DEVICE) - began) / repeats
+
+
+def _report(title: str, name: str, row: Mapping[str, Any], given: Namespace) -> None:
+    cells = (
+        f"{key}: {value}"
+        if isinstance(value, str)
+        else f"{value:>9{',.0f' if value >= 1000 else '.3g'}} {key}"
+        for key, value in row.items()
+    )
+    print(f"  {name:<28}", *cells, flush=True)
+    if given.out:
+        line = {"race": title, "device": device_name(DEVICE), "contender": name, **row}
+        with given.out.open("a", encoding="utf-8") as file:
+            print(json.dumps(line, ensure_ascii=False), file=file)

@@ -12,7 +12,7 @@ from functools import partial
 
 import torch
 
-from benchmarks.race import DEVICE, arguments, race
+from benchmarks.race import DEVICE, main, race
 from zoo import kernels
 from zoo.model import Architecture, Transformer
 from zoo.model.timing import Work, training_step
@@ -101,12 +101,8 @@ def steps(part: str, given: Namespace) -> None:
         if shape.site(0).vocab_size > 10_000:
             contenders["litgpt, chunked loss"] = litgpt_step(shape, batch, length, chunk=256)
         size = f"{shape.n_layers} × {shape.d_model}, vocabulary {shape.site(0).vocab_size:,}"
-        race(
-            f"{shape.attention}, {size}, {batch} × {length:,} tokens",
-            contenders,
-            given,
-            batch * length,
-        )
+        title = f"{shape.attention}, {size}, {batch} × {length:,} tokens"
+        race(title, contenders, given, rates={"tokens/s": batch * length})
 
 
 def by_branch(
@@ -147,6 +143,4 @@ def layers(given: Namespace) -> None:
 
 if __name__ == "__main__":
     parts = {part: partial(steps, part) for part in STEPS} | {"layers": layers}
-    given = arguments(__doc__, parts)
-    for part in given.parts:
-        parts[part](given)
+    main(__doc__, parts)
