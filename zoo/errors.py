@@ -16,6 +16,15 @@ def suggest(word: str, choices: Iterable[str]) -> str:
     return f"The choices are: {', '.join(choices)}." if choices else "There are none."
 
 
+def first_line(text: object) -> str:
+    return str(text).strip().partition("\n")[0]
+
+
+def brief(error: BaseException) -> str:
+    """Someone else's error, for one line of ours."""
+    return f"{type(error).__name__}: {first_line(error)}"
+
+
 def require_positive(**settings: float | None) -> None:
     """Refuse any of the named settings that is given and not above zero."""
     for name, value in settings.items():

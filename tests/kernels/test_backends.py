@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 from zoo.errors import ZooError
 from zoo.kernels import Call, Routing, attention, reference
 from zoo.kernels.backends import backend
-from zoo.kernels.trials import disagreement, sample
+from zoo.kernels.trials import disagreement, sample, sample_step, step_disagreement
 
 FAST = [
     pytest.param("torch", "cpu"),
@@ -68,6 +68,33 @@ def test_awkward_widths_and_lengths_with_strides(kernel, device, widths, length)
     x = sample(Call(torch.device(device), dtype, 2, 1, widths[0], 0, widths[1]), 1, length)
     x = x._replace(q=strided(x.q), k=strided(x.k), v=strided(x.v))
     assert disagreement(kernel, x) is None
+
+
+@fast
+@pytest.mark.parametrize("widths", [(192, 128), (96, 64), (24, 16), (256, 256), (576, 512)])
+def test_awkward_widths_route_and_decode(kernel, device, widths):
+    call = Call(torch.device(device), torch.float32, 1, 1, widths[0], 0, widths[1])
+    assert disagreement(kernel, sample(call, 1, 35), Routing(16, 2)) is None
+    assert step_disagreement(kernel, sample_step(call, 1, 65)) is None
+
+
+@fast
+@pytest.mark.parametrize("option", ["grouped", "shared", "documents", "routing", "all"])
+@pytest.mark.parametrize("mode", ["train", "prefill", "decode"])
+def test_each_option_matches_the_reference_in_each_mode(kernel, device, option, mode):
+    options = {
+        "grouped": {"kv_heads": 1},
+        "shared": {"shared_dim": 8},
+        "documents": {"documents": True},
+        "routing": {"routing": Routing(8, 2)},
+    }
+    on = options.get(option) or {k: v for each in options.values() for k, v in each.items()}
+    call = Call(torch.device(device), torch.float32, 2, 2, 16, 0, 16)._replace(**on)
+    if mode == "decode":
+        assert step_disagreement(kernel, sample_step(call, 1, 30)) is None
+    else:
+        x = sample(call, 1, 30, 30 if mode == "train" else 11)
+        assert disagreement(kernel, x, call.routing) is None
 
 
 @fast

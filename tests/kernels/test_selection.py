@@ -1,6 +1,8 @@
 """The GPU's rules, on a CPU that is told to follow them, with stand-ins for the GPU's back ends."""
 
+from contextlib import nullcontext
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -63,6 +65,26 @@ def test_auto_takes_the_fastest_that_passes_and_remembers_it(as_on_a_gpu, monkey
     monkeypatch.setattr(trials, "seconds", None)
     monkeypatch.setattr(trials, "check", None)
     assert choose("auto", [CALL]) == choice
+
+
+def test_a_fault_in_any_tuning_fails_the_check(as_on_a_gpu):
+    as_on_a_gpu.triton.tunings = lambda: [
+        nullcontext(),
+        mock.patch.object(as_on_a_gpu.triton, "attend", wrong_gradient),
+    ]
+    assert "gradient of k is off" in choose(["triton", "torch"], [CALL]).passed_over["triton"]
+
+
+def test_running_out_of_memory_in_a_timing_is_not_fatal(as_on_a_gpu, monkeypatch):
+    def seconds(name, *_):
+        if name != "xformers":
+            raise torch.OutOfMemoryError
+        return 1.0
+
+    monkeypatch.setattr(trials, "seconds", seconds)
+    choice = choose("auto", [CALL])
+    assert choice.name == "xformers"
+    assert set(choice.passed_over.values()) == {"timing it ran out of memory"}
 
 
 def test_the_verdict_is_reached_outside_the_compiled_graph(as_on_a_gpu, monkeypatch):

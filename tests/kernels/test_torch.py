@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from zoo.kernels import Call, Routing, attention, panels, reference, routing, torch_backend
+from zoo.kernels import Call, Routing, aten, attention, panels, reference, routing, torch_backend
 from zoo.kernels.composed import Composed
 from zoo.kernels.trials import disagreement, sample
 
@@ -43,6 +43,24 @@ def test_routing_skips_the_blocks_that_it_does_not_choose(documents):
     assert largest.size <= 4 * x.q.numel()
 
 
+@pytest.mark.parametrize("masking", [False, True])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("rule", [Routing(16, 3), Routing(7, 2), Routing(2, 12)], ids=str)
+def test_routing_by_masking_and_by_gathering(monkeypatch, masking, dtype, rule):
+    monkeypatch.setattr(torch_backend, "_masking_is_faster", lambda x: masking)
+    x = sample(Call(CPU, dtype, 4, 2, 12, 4, 10), 2, 96)
+    assert disagreement("torch", x, rule) is None
+
+
+def test_only_short_sequences_score_the_blocks_that_they_do_not_choose():
+    def masks(length):
+        x = sample(Call(CPU, torch.bfloat16, 1, 1, 8, 0, 8), 1, length)
+        chosen = routing.choose_blocks(x, Routing(32, 32))
+        return torch_backend._masking_is_faster(x._replace(chosen=chosen, block_size=32))
+
+    assert (masks(1024), masks(1025)) == (True, False)
+
+
 def test_routing_in_several_slices_of_queries(monkeypatch):
     monkeypatch.setitem(routing._SCORES_AT_ONCE, "cpu", 100)
     x = sample(Call(CPU, torch.float32, 2, 1, 8, 4, 8, True), 2, 150, queries=140)
@@ -57,11 +75,13 @@ def test_routing_in_several_slices_of_queries(monkeypatch):
 def test_panels_match_the_reference(monkeypatch, dtype, routed, length, queries, documents):
     monkeypatch.setattr(torch_backend, "_panels_are_faster", lambda x: True)
     monkeypatch.setattr(panels, "_SCORES_AT_ONCE", 2**15)
+    monkeypatch.setattr(panels, "_WORTH_A_CALL", 2**15)
+    monkeypatch.setattr(aten, "ONEDNN_LEADS", torch.backends.mkldnn.is_available())
     x = sample(Call(CPU, dtype, 6, 2, 16, 8, 20, documents), 2, length, queries)
     assert disagreement("torch", x, routed) is None
 
 
-def test_panels_find_the_log_sum_exp_when_the_first_key_has_no_weight():
+def test_panels_find_the_log_sum_exp_when_the_own_key_has_no_weight():
     x = sample(Call(CPU, torch.float32, 2, 2, 16, 0, 16), 1, 70)._replace(scale=30.0)
     torch.testing.assert_close(
         panels.dense(*x[:3], True, 30.0)[1], reference.scores(x).logsumexp(-1)

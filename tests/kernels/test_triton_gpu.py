@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 from benchmarks.triton_steps import STEPS, full_step
 from zoo.kernels import Call, Routing, attention, reference
@@ -25,25 +26,19 @@ def needs_gib(amount):
         pytest.skip(f"needs {amount} GiB of free GPU memory")
 
 
-def both_passes(x, routing=None):
+def both_passes(x, routing=None, kernel="triton"):
     inputs = [tensor.detach().requires_grad_() for tensor in x[:3]]
-    out = run("triton", x._replace(q=inputs[0], k=inputs[1], v=inputs[2]), routing)
+    out = run(kernel, x._replace(q=inputs[0], k=inputs[1], v=inputs[2]), routing)
     return out.detach(), *torch.autograd.grad(out, inputs, out.detach())
 
 
-@pytest.mark.parametrize("turn", range(3))
 @pytest.mark.parametrize("routing", [None, Routing(128, 4)], ids=["dense", "routed"])
 @pytest.mark.parametrize("shape", PAPERS)
-def test_every_tiling_at_the_papers_shapes(monkeypatch, shape, routing, turn):
-    from zoo.kernels.triton_backend import launch
-
-    def one_in_turn(self, timed):
-        return self.tilings[turn % len(self.tilings)]
-
-    monkeypatch.setattr(launch, "_fastest", {})
-    monkeypatch.setattr(launch.Launch, "_tune", one_in_turn)
+def test_every_tiling_at_the_papers_shapes(shape, routing):
     x = sample(Call(CUDA, torch.bfloat16, *PAPERS[shape], documents=True), 2, 1111)
-    assert disagreement("triton", x, routing) is None
+    for tuning in backend("triton").tunings():
+        with tuning:
+            assert disagreement("triton", x, routing) is None
 
 
 @pytest.mark.parametrize("routing", [None, Routing(16, 64), Routing(512, 3)], ids=str)
@@ -74,12 +69,18 @@ def test_dense_passes_repeat_bit_for_bit():
 
 
 @pytest.mark.parametrize("routing", [None, Routing(64, 2)], ids=["dense", "routed"])
-def test_offsets_past_32_bits(routing):
+@pytest.mark.parametrize("kernel", ["triton", "torch", "xformers"])
+def test_offsets_past_32_bits(kernel, routing):
     needs_gib(60)
-    one = sample(Call(CUDA, torch.bfloat16, 16, 16, 128, 0, 128), 1, 256)
-    batch = 2**31 // one.q.numel() + 2
-    many = one._replace(**{name: getattr(one, name).repeat(batch, 1, 1, 1) for name in "qkv"})
-    for got, want in zip(both_passes(many, routing), both_passes(one, routing), strict=True):
+    last = sample(Call(CUDA, torch.bfloat16, 16, 16, 128, 0, 128), 1, 256)
+    batch = 2**31 // last.q.numel() + 2
+    # Zeros in all other rows, so that reading one of them shows.
+    rows = {name: F.pad(getattr(last, name), (0,) * 6 + (batch - 1, 0)) for name in "qkv"}
+    results = (
+        both_passes(last._replace(**rows), routing, kernel),
+        both_passes(last, routing, kernel),
+    )
+    for got, want in zip(*results, strict=True):
         torch.testing.assert_close(got[-1:], want, atol=2e-2, rtol=2e-2)
 
 

@@ -110,6 +110,15 @@ def test_tuning_happens_once_for_a_range_of_lengths_and_spoils_no_sum(tuner):
         assert tuner(length) == (FAST.rows, 2)
 
 
+def test_a_check_takes_each_tiling_in_turn_and_leaves_tuning_alone(tuner):
+    taken = []
+    for tuning in launch.tunings():
+        with tuning:
+            taken.append(tuner(333))
+    assert set(taken) == {(SLOW.rows, 0), (FAST.rows, 0)}
+    assert tuner(333) == (SLOW.rows, 0)
+
+
 @pytest.mark.parametrize("length", [333, 5000])
 def test_the_smallest_tiling_is_the_last_resort(tuner, length):
     assert tuner(length, [TOO_BIG, TOO_BIG._replace(stages=1)]) == (SMALLEST.rows, 0)

@@ -1,7 +1,9 @@
 """As much of the xformers back end as can be tried without a GPU."""
 
 import ctypes
+import re
 import sys
+from contextlib import contextmanager
 from importlib.util import find_spec
 from types import SimpleNamespace
 
@@ -10,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch._subclasses import FakeTensorMode
 
-from zoo.kernels import Call, Routing, xformers_backend
+from zoo.kernels import Call, Routing, selection, xformers_backend
 from zoo.kernels.trials import disagreement, sample, sample_step, step_disagreement
 
 CPU, CUDA = torch.device("cpu"), torch.device("cuda", 0)
@@ -69,7 +71,7 @@ def card(fmha, monkeypatch):
 
 @pytest.mark.usefixtures("on_a_cpu")
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("routing", [None, Routing(8, 3)])
+@pytest.mark.parametrize("routing", [None, Routing(8, 3), Routing(4, 1)])
 @pytest.mark.parametrize(("documents", "queries"), [(False, 40), (True, 40), (True, 13)])
 def test_the_calls_to_xformers_add_up_to_the_reference(dtype, routing, documents, queries):
     x = sample(Call(CPU, dtype, 4, 2, 20, 6, 12, documents), 2, 40, queries)
@@ -123,28 +125,50 @@ def test_it_declines_cpus_and_float64():
     assert "float64" in xformers_backend.decline(PLAIN._replace(dtype=torch.float64))
 
 
-@pytest.mark.parametrize(
-    ("ops_source", "reason"),
-    [
-        (None, "not installed"),
-        ("raise OSError('undefined symbol')", "raised OSError: undefined symbol"),
-        ("import no_such_dependency", "raised ModuleNotFoundError"),
-        ("", "no attention operators"),
-    ],
-)
-def test_a_missing_broken_or_empty_xformers_gives_a_reason(
-    ops_source, reason, tmp_path, monkeypatch
-):
+BROKEN = [
+    (None, "not installed"),
+    ("raise OSError('undefined symbol')", "raised OSError: undefined symbol"),
+    ("import no_such_dependency", "raised ModuleNotFoundError"),
+    ("", "no attention operators"),
+]
+
+
+@contextmanager
+def xformers_of(ops_source, folder, monkeypatch):
     if ops_source is not None:
-        (tmp_path / "xformers").mkdir()
-        (tmp_path / "xformers/ops.py").write_text(ops_source)
+        (folder / "xformers").mkdir(exist_ok=True)
+        (folder / "xformers/ops.py").write_text(ops_source)
     with monkeypatch.context() as patch:
-        patch.setattr(sys, "path", [str(tmp_path)])
+        patch.setattr(sys, "path", [str(folder)])
         patch.setattr(xformers_backend, "_ops", xformers_backend._ops.__wrapped__)
         for name in ("xformers", "xformers.ops"):
             patch.setitem(sys.modules, name, None)  # so that it is put back as it was
             del sys.modules[name]
+        yield
+
+
+@pytest.mark.parametrize(("ops_source", "reason"), BROKEN)
+def test_a_missing_broken_or_empty_xformers_gives_a_reason(
+    ops_source, reason, tmp_path, monkeypatch
+):
+    with xformers_of(ops_source, tmp_path, monkeypatch):
         assert reason in xformers_backend.decline(PLAIN)
+
+
+@pytest.mark.parametrize(("ops_source", "reason"), BROKEN)
+def test_auto_trains_past_a_broken_xformers(lab, monkeypatch, ops_source, reason):
+    def as_if_on_a_gpu(call):
+        with xformers_of(ops_source, lab.folder, monkeypatch):
+            return decline(call._replace(device=CUDA))
+
+    decline = xformers_backend.decline
+    monkeypatch.setattr(xformers_backend, "decline", as_if_on_a_gpu)
+    monkeypatch.setattr(selection, "_AUTO", ("xformers", "torch"))
+    monkeypatch.setattr(selection, "_TRIED_ON", {"cpu"})
+    monkeypatch.setattr(selection, "_choose", selection._choose.__wrapped__)
+    printed = lab.fit("run", "--trainer.max_steps=2")
+    assert re.search(f"kernel   torch \\(not xformers: .*{reason}", printed)
+    assert lab.record("run")["status"] == "finished"
 
 
 @pytest.mark.usefixtures("fmha")

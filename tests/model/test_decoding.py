@@ -37,7 +37,7 @@ def in_pieces(model, tokens, sizes, padding=None):
         pytest.param("triton", "cpu", marks=pytest.mark.interpreter),
         *(
             pytest.param(kernel, "cuda", marks=pytest.mark.gpu)
-            for kernel in ("torch", "triton", "auto")
+            for kernel in ("torch", "triton", "xformers", "auto")
         ),
     ],
 )
@@ -109,6 +109,7 @@ def test_the_cache_holds_what_the_formula_says(name):
     }
     assert sum(storages.values()) == held.state_bytes == 3 * 100 * numbers * 2
     assert measure(model.architecture).cache_per_token == numbers
+    assert held.tokens.nbytes == 3 * 100 * 4  # the ids, once for all layers
 
 
 def test_layer_groups_share_a_cache_and_routing_adds_one_mean_per_block():
@@ -116,11 +117,12 @@ def test_layer_groups_share_a_cache_and_routing_adds_one_mean_per_block():
         random_model("eg_mla", n_layers=4, attention_args={"layer_group": n}) for n in (4, 0)
     )
     assert Cache(grouped, 1, 10).state_bytes * 4 == Cache(plain, 1, 10).state_bytes
-    model = random_model("gqa", routing=ROUTED)
-    held = Cache(model, 1, 40)
-    for piece in random_tokens(1, 10).split([9, 1], dim=1):
-        model.extend(piece, held)
-    assert held.means_bytes == 2 * 10 * (2 * 8) * 4
+    for name, key_heads in ("gqa", 2), ("moba", 8):
+        model = random_model(name, routing=ROUTED)
+        held = Cache(model, 1, 40)
+        for piece in random_tokens(1, 10).split([9, 1], dim=1):
+            model.extend(piece, held)
+        assert held.means_bytes == 2 * 10 * (key_heads * 8) * 4
 
 
 def test_a_routed_step_reads_only_its_means_and_chosen_blocks():

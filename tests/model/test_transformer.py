@@ -3,7 +3,8 @@ import torch
 import torch.nn.functional as F
 
 from tests.helpers import every_variant, random_model, random_tokens
-from zoo.model import Architecture, Transformer, loss
+from zoo.kernels import aten
+from zoo.model import Architecture, Transformer, linears, loss
 
 SMALL = {"d_model": 64, "n_layers": 2, "n_heads": 8, "ffn_dim": 96}
 
@@ -35,13 +36,28 @@ def test_the_initial_weights():
 
 
 def test_recomputation_keeps_the_gradients_of_shared_state():
-    tokens, grads = random_tokens(2, 12), []
+    tokens, grads, passes = random_tokens(2, 12), [], []
     for recompute in (False, True):
         model = random_model("eg_mla", n_layers=4, attention_args={"layer_group": 3})
         model.recompute = recompute
+        model.blocks[1].attention.register_forward_hook(lambda *_, on=recompute: passes.append(on))
         model(tokens, targets=tokens)[0].backward()
         grads.append([weight.grad for weight in model.parameters()])
     torch.testing.assert_close(*grads)
+    assert passes == [False, True, True]
+
+
+@pytest.mark.parametrize("onednn", {False, torch.backends.mkldnn.is_available()})
+@pytest.mark.parametrize("rows", [(1, 1), (3, 2), (2, 70), (0, 1)])
+@pytest.mark.parametrize("outputs", [256, 301])
+def test_inference_takes_other_products_to_the_same_result(monkeypatch, onednn, rows, outputs):
+    monkeypatch.setattr(aten, "ONEDNN_LEADS", onednn)
+    layer, x = torch.nn.Linear(260, outputs), torch.randn(*rows, 520)[..., ::2]
+    want = layer(x)
+    linears.adopt(layer)
+    assert type(layer) is linears.Linear
+    with torch.no_grad():
+        torch.testing.assert_close(layer(x), want)
 
 
 @pytest.mark.parametrize(
@@ -70,8 +86,11 @@ def test_blocks_compile_whole_and_once_for_any_document_layout(name):
     routing = {"block_size": 4, "top_k": 2, "full_layers": [-1]}
     model, graphs = random_model(name, n_layers=4, routing=routing, output_gate=True), []
     tokens = random_tokens(2, 16)
-    layouts = [torch.stack([torch.arange(16) % (n + 1), torch.arange(16) % 7]) for n in range(20)]
-    want = model(tokens, layouts[-1])
+    layouts = [
+        torch.stack([torch.arange(16) % (n // 2 + 1), torch.arange(16) % (7 + n % 2)])
+        for n in range(20)
+    ]
+    want, names = model(tokens, layouts[-1]), model.state_dict().keys()
 
     def counting(graph, inputs):
         graphs.append(graph)
@@ -82,4 +101,5 @@ def test_blocks_compile_whole_and_once_for_any_document_layout(name):
     for positions in layouts:
         got = model(tokens, positions)
     assert len(graphs) == 2  # a routed block and a full one
+    assert model.state_dict().keys() == names  # so checkpoints pass between compiled and eager
     torch.testing.assert_close(got, want)

@@ -61,6 +61,7 @@ def test_two_processes_train_as_one_does(lab, strategy):
     for name, args in cases.items():
         lab.zoo(*fit(f"one/{name}", *args))
         assert lab.record(f"two/{name}")["devices"] == 2
+        assert lab.curve(f"two/{name}", "train/grad_norm")[0][1] > 0.5
         lab.assert_same_run(f"one/{name}", f"two/{name}", tolerance=2e-5)
 
 

@@ -10,7 +10,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from tensorboard.plugins.hparams import metadata
 
 import zoo
-from tests.helpers import every_variant
+from tests.helpers import every_variant, random_model
 from zoo.data.datamodule import TextData
 from zoo.model.module import LanguageModel
 
@@ -80,10 +80,25 @@ def test_tensorboard_has_curves_and_one_table_for_all_variants(lab):
     assert row.hparams["attention"].string_value == "moba, top-3 of 16-blocks"
 
 
-def test_accumulation_changes_only_memory(lab):
-    lab.fit("whole")
-    lab.fit("parts", "--data.micro_batch_size", 4)
+def test_a_run_without_validation_lists_no_metric_that_it_lacks(lab):
+    lab.fit("run", "--data.val_share=0")
+    table = EventAccumulator(str(lab.logs("run"))).Reload().PluginTagToContent("hparams")
+    assert set(table) == {metadata.SESSION_START_INFO_TAG}
+
+
+@pytest.mark.parametrize(("micro", "passes"), [(2, [2] * 4), (3, [3, 3, 2])])
+def test_accumulation_changes_only_memory(lab, monkeypatch, micro, passes):
+    lab.fit("whole", "--data.batch_size=8")
+    rows, score = [], LanguageModel._score
+
+    def counting(self, batch, *metrics):
+        rows.extend([len(batch["tokens"])] * self.training)
+        return score(self, batch, *metrics)
+
+    monkeypatch.setattr(LanguageModel, "_score", counting)
+    lab.fit("parts", "--data.batch_size=8", "--data.micro_batch_size", micro)
     lab.assert_same_run("whole", "parts", tolerance=1e-5)
+    assert rows == passes * 10
 
 
 def test_variants_see_the_same_tokens_in_the_same_order(lab, monkeypatch):
@@ -139,17 +154,26 @@ def test_hybrid_training_ends_with_full_attention(lab):
     assert not zoo.load(lab.checkpoint("hybrid")).routed
 
 
-@every_variant
-def test_the_datamodule_keeps_documents_apart(lab, name):
-    from tests.helpers import random_model
+@pytest.mark.parametrize("layers", ["--config=moba", "--config=moba --config=hybrid"])
+def test_scoring_at_another_length_keeps_the_models_routing(lab, layers):
+    lab.fit("run", *layers.split(), "--model.routing.top_k=1")
+    longer = "--data.seq_len=1024", "--data.eval_tokens=1024"
+    printed = lab.zoo("validate", "--ckpt_path", lab.checkpoint("run").parent, *longer)
+    (batch,) = TextData("text.txt", seq_len=1024, eval_tokens=1024).val_dataloader()[0]
+    total, _ = zoo.load(lab.checkpoint("run"))(batch["tokens"], targets=batch["targets"])
+    assert float(printed.split()[1]) == pytest.approx(total.item() / 1024, abs=5e-6)
 
-    lines = (json.dumps({"text": "%" * (n % 7) + f"{n:o}"}) for n in range(400))
-    (lab.folder / "short.jsonl").write_text("\n".join(lines))
-    data = TextData("short.jsonl", seq_len=24, batch_size=1, mask_documents=True)
-    batch, model = next(iter(data.train_dataloader())), random_model(name, vocab_size=256)
-    ends = (batch["tokens"][0, :-1] == data.tokenizer.eos_id).nonzero()[:, 0] + 1
-    assert len(ends) > 1
-    separate = torch.cat([model(part) for part in batch["tokens"].tensor_split(ends, dim=1)], dim=1)
+
+@every_variant
+@pytest.mark.parametrize("routing", [None, {"block_size": 2, "top_k": 2}], ids=["full", "routed"])
+def test_the_datamodule_keeps_documents_apart(lab, name, routing):
+    ids = torch.arange(18, dtype=torch.int16).index_fill(0, torch.tensor([4, 15, 16]), 255)
+    (lab.folder / "shard.bin").write_bytes(ids.numpy().tobytes())
+    whole = {"val_share": 0, "test_share": 0}
+    data = TextData("shard.bin", seq_len=17, batch_size=1, mask_documents=True, **whole)
+    batch = next(iter(data.train_dataloader()))
+    model = random_model(name, vocab_size=256, routing=routing)
+    separate = torch.cat([model(part) for part in batch["tokens"].split([5, 11, 1], dim=1)], dim=1)
     torch.testing.assert_close(model(batch["tokens"], batch["positions"]), separate)
 
 
@@ -176,6 +200,13 @@ def test_a_name_stays_text(lab):
     lab.fit("$HOME [red]é")
     assert list(lab.logs("$HOME [red]é").glob("events.*"))
     assert lab.checkpoint("$HOME [red]é").is_file()
+
+
+def test_lightnings_monitors_log_to_the_runs_board(lab):
+    lab.fit(
+        "run", "--trainer.callbacks+=LearningRateMonitor", "--trainer.callbacks+=DeviceStatsMonitor"
+    )
+    assert lab.curve("run", "lr-AdamW/pg1")
 
 
 def test_lightnings_callbacks_work_and_their_checkpoints_load(lab):
@@ -246,3 +277,18 @@ def test_init_from_brings_the_shape_the_weights_and_the_tokenizer(lab):
     assert first.tokenizer.encode("parser") == second.tokenizer.encode("parser")
     assert "model.d_model is 64, but" in lab.error("fit", *start, "--model.d_model=64")
     assert "data.tokenizer is not" in lab.error("fit", *start, "--data.tokenizer=bytes")
+
+
+def test_init_from_takes_prepared_data_and_outlives_the_cache(lab):
+    lab.fit("first", "--data.tokenizer=bpe:300")
+    start = "--model.init_from", lab.checkpoint("first"), "--data.cache_dir=cache"
+    lab.fit("prepared", *start, "--data.path", lab.record("first")["data"]["prepared"])
+    assert (
+        lab.record("prepared")["data"]["fingerprint"] == lab.record("first")["data"]["fingerprint"]
+    )
+    other = lab.zoo("prepare", "--data.path=text.txt", "--data.tokenizer=bpe:301").split()[-1]
+    assert "not prepared with this model's" in lab.error("fit", *start, "--data.path", other)
+    lab.fit("second", *start)
+    shutil.rmtree("cache")
+    lab.zoo("fit", "--ckpt_path", lab.checkpoint("second"), "--trainer.max_steps=11")
+    assert lab.record("second")["step"] == 11

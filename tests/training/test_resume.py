@@ -76,9 +76,13 @@ def test_a_signalled_run_resumes_bit_for_bit(lab, install, stop_after, step, sig
     lab.assert_same_run("unbroken", "broken")
 
 
-def test_a_new_process_in_another_folder_resumes(lab, stop_after):
-    lab.fit("unbroken", "--data.micro_batch_size=2")
-    stop_after(4, "broken", "--data.micro_batch_size=2")
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_new_process_in_another_folder_resumes(lab, stop_after, workers):
+    Path("short.txt").write_text(Path("text.txt").read_text()[:2200])  # a pass ends in step 6
+    args = "--data.micro_batch_size=2", f"--data.num_workers={workers}", "--data.path=short.txt"
+    lab.fit("unbroken", *args)
+    stop_after(4, "broken", *args)
+    assert 1 < lab.curve("unbroken", "train/passes")[-1][1] < 10 / 4
     Path("elsewhere").mkdir()
     python("-m", "zoo", "fit", "--ckpt_path", ".." / lab.checkpoint("broken"), cwd="elsewhere")
     lab.assert_same_run("unbroken", "broken")
@@ -100,7 +104,12 @@ def test_after_a_crash_the_curves_have_no_gap_and_no_double(lab, during_step):
 
 
 def test_last_is_the_last_step_and_an_older_one_starts_a_new_version(lab):
-    lab.fit("run", "--trainer.max_steps=7", "--checkpoint.every_steps=5", "--optimizer.lr=1")
+    rising = "--optimizer.lr=3", "--optimizer.warmup=100", "--trainer.val_check_interval=5"
+    Path("unseen.txt").write_text("ёж" * 200)
+    saving = "--trainer.max_steps=7", "--checkpoint.every_steps=5"
+    lab.fit("run", *saving, *rising, "--data.val=unseen.txt")
+    (_, at_5), (_, at_7) = lab.curve("run", "val/loss")
+    assert at_7 > at_5
     assert Checkpoint(lab.checkpoint("run")).step == 7
     finished = lab.checkpoint("run").read_bytes()
     lab.zoo("fit", "--ckpt_path", lab.checkpoint("run", stem="step-5"))
@@ -125,7 +134,8 @@ def test_a_changed_setting_takes_effect_and_is_recorded(lab):
     record = lab.record("run")
     assert record["kernels"]["full"]["name"] == "reference"
     assert {"step": 10, "setting": "optimizer.lr", "from": 0.01, "to": 0.5} in record["changes"]
-    assert yaml.safe_load((lab.logs("run") / "config.yaml").read_text())["optimizer"]["lr"] == 0.5
+    config = yaml.safe_load((lab.logs("run") / "config.yaml").read_text())
+    assert (config["optimizer"]["lr"], config["model"]["kernel"]) == (0.5, "reference")
     assert len(board(lab.logs("run"), "val/loss_by_position")) == 64
 
 
@@ -159,6 +169,25 @@ def test_last_continues_only_its_own_run(lab, stop_after):
         "fit", "-c", "small.yaml", "--name=job", "--ckpt_path=last", "--trainer.max_steps=20"
     )
     assert f"--ckpt_path {lab.checkpoint('job')}" in refusal
+
+
+def test_last_never_starts_a_finished_run_over_in_place(lab):
+    lab.fit("job", "--ckpt_path=last")
+    lab.checkpoint("job").unlink()
+    before = lab.record("job")
+    lab.fit("job", "--ckpt_path=last")
+    assert lab.record("job") == before
+    assert lab.record("job", version=1)["status"] == "finished"
+
+
+def test_weights_alone_are_refused_before_the_run_is_touched(lab):
+    lab.fit("run")
+    contents, before = torch.load(lab.checkpoint("run")), lab.record("run")
+    del contents["optimizer"]
+    torch.save(contents, lab.checkpoint("run"))
+    resume = "fit", "--ckpt_path", lab.checkpoint("run"), "--trainer.max_steps=20"
+    assert "only weights" in lab.error(*resume)
+    assert lab.record("run") == before
 
 
 def test_slurms_stray_checkpoints_are_ignored(lab, monkeypatch):

@@ -30,6 +30,14 @@ def test_the_papers_size_is_the_papers():
     assert Experiment(recipe("-c", "2.9b", "-c", "mlra4")).sized(50_257).ffn_dim == 9880
 
 
+def test_repeated_flags_merge_by_key_and_the_last_wins():
+    sparse = "--model.routing={block_size: 16}", "--model.routing={top_k: 1}"
+    routing = recipe(*sparse)["model"]["routing"]
+    assert (routing["block_size"], routing["top_k"]) == (16, 1)
+    off = "--model.routing=null"
+    assert recipe(off, *sparse, off)["model"]["routing"] is None
+
+
 def test_options_merge_by_key_until_another_attention_is_named(tmp_path):
     (a := tmp_path / "a.yaml").write_text("model: {attention: mla, attention_args: {kv_rank: 8}}")
     (b := tmp_path / "b.yaml").write_text("model: {attention_args: {q_rank: 16}}")

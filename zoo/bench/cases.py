@@ -6,7 +6,7 @@ from typing import Any, Literal
 import torch
 
 from zoo import kernels
-from zoo.errors import ZooError
+from zoo.errors import ZooError, first_line
 from zoo.kernels import Kernel
 from zoo.model import Architecture, Transformer, parallel, timing
 from zoo.model.cost import measure
@@ -48,7 +48,7 @@ class Case:
                 "ran_on": self._ran_on(model),
             }
         except (ZooError, torch.OutOfMemoryError) as reason:
-            return row | {"skipped": str(reason).partition("\n")[0]}
+            return row | {"skipped": first_line(reason)}
 
     def _pass(self, model: Transformer, budget: float) -> Row:
         flops = measure(self.architecture, self.length).flops_per_token

@@ -7,8 +7,6 @@ from itertools import product
 from pathlib import Path
 
 import torch
-from rich.console import Console
-from rich.progress import track
 
 from zoo import attention
 from zoo.bench.cases import WORKS, Case, Row
@@ -19,6 +17,7 @@ from zoo.errors import ZooError, require_positive
 from zoo.kernels.selection import candidates
 from zoo.model import Architecture, timing
 from zoo.model.module import ModelSettings
+from zoo.progress import tracked
 from zoo.studies.plan import known_vocabulary
 from zoo.training import machine
 from zoo.training.settings import recipe_cli
@@ -33,18 +32,8 @@ def main(command: str, args: list[str]) -> None:
         machine.retain_freed_memory()  # as in training
     if given.output:
         _make_folder(given.output)
-    cases, errors = list(_cases(given, recipe_flags, device, dtype)), Console(stderr=True)
-    rows = [
-        case.measure(given.seconds)
-        for case in track(
-            cases,
-            "Timing",
-            console=errors,
-            transient=True,
-            auto_refresh=False,
-            disable=not errors.is_terminal,
-        )
-    ]
+    cases = list(_cases(given, recipe_flags, device, dtype))
+    rows = [case.measure(given.seconds) for case in tracked(cases, "Timing")]
     flops, bandwidth = timing.peak_flops(device, dtype), timing.peak_bandwidth(device)
     title = f"{machine.device_name(device)}, {str(dtype).removeprefix('torch.')}"
     print(f"{title}. Measured peaks: {flops / 1e9:,.0f} GFLOP/s and {bandwidth / 1e9:,.0f} GB/s.")

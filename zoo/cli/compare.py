@@ -16,11 +16,13 @@ def main(command: str, args: list[str]) -> None:
     add = parser.add_argument
     add("folders", nargs="+", metavar="DIR", help="a run, a sweep, or a folder of them")
     add("--baseline", metavar="ARM", help="default: the study's, or the largest cache")
-    add("--out", type=Path, metavar="DIR", help="default: DIR/report, or logs/report for several")
+    add(
+        "--output", type=Path, metavar="DIR", help="default: DIR/report, or logs/report for several"
+    )
     add("--serving", action="store_true", help="measure decoding speed and cache per device here")
     given = parser.parse_args(args)
     home = Path(given.folders[0] if len(given.folders) == 1 else "logs").expanduser()
-    present(given.folders, given.out or home / "report", given.baseline, given.serving)
+    present(given.folders, given.output or home / "report", given.baseline, given.serving)
 
 
 def present(

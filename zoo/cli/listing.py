@@ -7,6 +7,7 @@ import torch
 
 from zoo.attention import registry
 from zoo.cli.tables import show
+from zoo.errors import first_line
 from zoo.kernels import KERNELS, Call
 from zoo.kernels.selection import obstacle
 from zoo.model import Architecture
@@ -39,7 +40,7 @@ def main(command: str, args: list[str]) -> None:
 def _row(name: str) -> list[str]:
     try:
         cls = registry.variant(name)
-        title = (inspect.getdoc(cls) or "").partition("\n")[0].rstrip(".")
+        title = first_line(inspect.getdoc(cls) or "").rstrip(".")
         return [name, title, cls.paper, *_sizes(name), ", ".join(registry.options(cls))]
     except Exception as error:  # one broken plugin must not hide the others
         return [name, f"unusable: {error}", "", "", "", ""]
@@ -57,7 +58,7 @@ def _sizes(name: str) -> tuple[str, str]:
 
 def _describe(name: str) -> None:
     cls = registry.variant(name)
-    print(f"{name}: {(inspect.getdoc(cls) or '').partition(chr(10))[0]} {cls.paper}")
+    print(f"{name}: {first_line(inspect.getdoc(cls) or '')} {cls.paper}")
     print(f"{cls.__module__}.{cls.__qualname__}, from the package {registry.package(name)}\n")
     if about := inspect.getdoc(inspect.getmodule(cls)):
         print(f"{about}\n")

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from zoo.cli.compare import present, say
 from zoo.cli.tables import show
 from zoo.errors import ZooError, require_positive
+from zoo.progress import progress_bar
 from zoo.studies import study as studies
 from zoo.studies.names import short
 from zoo.training import recipes
@@ -55,9 +56,9 @@ def _parse(args: list[str]) -> tuple[Namespace, list[str]]:
     add("study", metavar="STUDY", help="a file, or a bundled study's name")
     add("--scale", help="cpu, gpu or paper; default: the study's first")
     add("--seeds", type=int, metavar="N", help="replace the study's seeds with 0 to N - 1")
-    add("--dry-run", action="store_true", help="check and list the runs; needs no corpus")
+    add("--dry-run", "--dry_run", action="store_true", help="list the runs; needs no corpus")
     add("--jobs", type=int, metavar="N", help="runs at once; default: one per core or GPU")
-    add("--drop-optimizer", action="store_true", help="keep only the weights of finished runs")
+    add("--drop-optimizer", "--drop_optimizer", action="store_true", help="keep only the weights")
     add("--slurm", nargs="?", const="{}", metavar="OPTIONS", help="such as '{partition: gpu}'")
     given, flags = parser.parse_known_args(args)
     require_positive(**{"--jobs": given.jobs, "--seeds": given.seeds})
@@ -75,8 +76,8 @@ def _run(tasks: list["Task"], jobs: int | None, total: int) -> int:
     unfinished = 0
     before = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        with closing(run_here(tasks, jobs, total)) as ended:
-            for count, task in enumerate(ended, 1):
+        with closing(run_here(tasks, jobs, total)) as ended, progress_bar() as bar:
+            for count, task in enumerate(bar.track(ended, len(tasks), description="Training"), 1):
                 unfinished += not (done := task.done())
                 outcome = "done" if done else "DID NOT FINISH"
                 print(f"[{count}/{len(tasks)}] {task.run.name}: {outcome}", flush=True)

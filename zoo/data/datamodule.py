@@ -3,7 +3,6 @@
 import signal
 from collections.abc import Iterable
 from functools import cached_property
-from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
@@ -13,7 +12,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from zoo.data.batch import Batch
 from zoo.data.corpus import Corpus, paths_by_split, sets_of, setting_of
-from zoo.data.prepare import default_cache, prepare
+from zoo.data.prepare import cache_folder, prepare
 from zoo.data.probes import PREFIX, Probe, ProbeWindows
 from zoo.data.splits import TRAIN
 from zoo.data.store import Prepared
@@ -82,7 +81,7 @@ class TextData(LightningDataModule):
         self.probe = Probe.parse(first, seq_len) if first.startswith(PREFIX) else None
         if self.probe and (others or len(paths) > 1 or tokenizer != "bytes" or mask_documents):
             raise ZooError(f"data.path: {first} takes no other text, tokenizer or document masks.")
-        self.cache_dir = Path(cache_dir) if cache_dir else default_cache()
+        self.cache_dir = cache_folder(cache_dir)
         self.seq_len, self.batch_size, self.micro_batch_size = seq_len, batch_size, micro_batch_size
         self.mask_documents, self.eval_tokens = mask_documents, eval_tokens
         self.num_workers, self.seed, self.eval_within = num_workers, seed, eval_within

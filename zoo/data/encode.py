@@ -10,14 +10,13 @@ from pathlib import Path
 from typing import IO, NamedTuple
 
 import numpy as np
-from rich.console import Console
-from rich.progress import Progress
 
 from zoo.data import store
 from zoo.data.formats import Block
 from zoo.data.sources import File
 from zoo.data.splits import Splitter
 from zoo.data.tokenizer import Tokenizer, UnbrokenText
+from zoo.progress import progress_bar
 
 log = logging.getLogger(__name__)
 
@@ -79,11 +78,6 @@ def _rewind(journal: Path, paths: Sequence[Path]) -> Position:
     for path, size in zip(paths, sizes, strict=True):
         os.truncate(path, size)
     return start
-
-
-def progress_bar() -> Progress:
-    console = Console(stderr=True)
-    return Progress(console=console, transient=True, disable=not console.is_terminal)
 
 
 def _encoded(

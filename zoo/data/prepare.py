@@ -15,21 +15,37 @@ from filelock import FileLock
 from zoo.data import store
 from zoo.data.bpe import bpe_size, train_bpe
 from zoo.data.corpus import Corpus, Files, setting_of
-from zoo.data.encode import JOURNAL, encode_corpus, progress_bar
+from zoo.data.encode import JOURNAL, encode_corpus
 from zoo.data.formats import Reader
 from zoo.data.sources import File, MissingSource, absolute, find
 from zoo.data.splits import TRAIN, Splitter
 from zoo.data.store import MANIFEST, Prepared
-from zoo.data.tokenizer import Tokenizer, load_tokenizer
+from zoo.data.tokenizer import STATE_SUFFIX, Tokenizer, load_tokenizer
 from zoo.errors import ZooError
+from zoo.files import user_cache
+from zoo.progress import progress_bar
 
 log = logging.getLogger(__name__)
 
 BPE_SAMPLE = 1 << 28  # characters of training text that a BPE learns from
 
 
-def default_cache() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "attention-zoo", "data")
+def cache_folder(setting: str | None = None) -> Path:
+    """What `data.cache_dir` means."""
+    return Path(setting).expanduser() if setting else user_cache() / "data"
+
+
+def setting_for(tokenizer: Tokenizer, cache: Path) -> str:
+    """A `data.tokenizer` that gives this very tokenizer, which may exist only in a checkpoint."""
+    if "json" not in (state := tokenizer.state()):
+        return tokenizer.name
+    path = cache.absolute() / "tokenizers" / f"{store.digest(state)}{STATE_SUFFIX}"
+    try:
+        if not path.exists():
+            store.write_json(path, state)
+    except OSError as error:
+        raise ZooError(f"data.cache_dir: cannot write in {cache}: {error.strerror}.") from error
+    return str(path)
 
 
 def prepare(corpus: Corpus, cache: Path) -> Prepared:
@@ -63,7 +79,13 @@ def _open_as_given(folder: Path, corpus: Corpus) -> Prepared:
     prepared = Prepared(folder)
     for field in fields(corpus)[1:]:
         asked, used = getattr(corpus, field.name), prepared.settings[field.name]
-        if asked not in (field.default, used):
+        if field.name == "tokenizer" and asked.endswith(STATE_SUFFIX):  # a stored model's
+            if not load_tokenizer(asked).same_as(prepared.tokenizer):
+                raise ZooError(
+                    f"data.path: {folder} was not prepared with this model's tokenizer. "
+                    "`zoo prepare --model.init_from SOURCE` uses it."
+                )
+        elif asked not in (field.default, used):
             raise ZooError(f"data.{field.name} is {asked}, but {folder} was prepared with {used}.")
     for split, paths in corpus.paths.items():
         if split != TRAIN and paths != prepared.settings["paths"].get(split):

@@ -2,8 +2,6 @@
 
 import hashlib
 import json
-import os
-import uuid
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -14,6 +12,7 @@ import numpy as np
 
 from zoo.data.tokenizer import Tokenizer, restore_tokenizer
 from zoo.errors import ZooError
+from zoo.files import atomic
 
 FORMAT = 1
 MANIFEST = "zoo-data.json"
@@ -121,14 +120,5 @@ def read_json(path: Path) -> Any:
 
 
 def write_json(path: Path, value: Any) -> None:
-    """After a crash at any moment, the file holds either its old value or this one."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{uuid.uuid4().hex}")
-    try:
-        with draft.open("w") as stream:
-            stream.write(json.dumps(value, indent=1) + "\n")
-            stream.flush()
-            os.fsync(stream.fileno())
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+    with atomic(path, contested=True) as file:
+        file.write(json.dumps(value, indent=1).encode() + b"\n")

@@ -50,6 +50,10 @@ class Tokenizer(ABC):
     def stop_ids(self) -> list[int]:
         return [self.eos_id, *self.other_end_ids]
 
+    def same_as(self, other: "Tokenizer") -> bool:
+        """In all but name, so with the same start and end tokens too."""
+        return self.state() | {"name": None} == other.state() | {"name": None}
+
     def encode(self, text: str) -> list[int]:
         return self.encode_batch([text])[0].tolist()
 

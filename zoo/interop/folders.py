@@ -12,7 +12,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
-from zoo.errors import ZooError
+from zoo.errors import ZooError, first_line
 from zoo.training.checkpoints import load_plain
 
 CONFIG, TOKENIZER, WEIGHTS = "config.json", "tokenizer.json", "model.safetensors"
@@ -83,7 +83,7 @@ class Folder:
                 tqdm_class=_BarIfSlow,
             )
         except Exception as error:  # the hub's errors come from several HTTP libraries
-            cause = str(error).strip().partition("\n")[0]
+            cause = first_line(error)
             raise ZooError(
                 f"'{self.name}' is not a file or a folder, and the hub does not give it: {cause}"
             ) from error

@@ -9,15 +9,14 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from zoo.data.tokenizer import restore_tokenizer
 from zoo.errors import ZooError
 from zoo.interop import exported, llama, mlra
 from zoo.interop.folders import CONFIG, Folder
 from zoo.kernels import Kernel
 from zoo.model import Architecture, Transformer
 from zoo.model.weights import load_weights
-from zoo.training.checkpoints import Checkpoint
-from zoo.training.pretrained import Saved
+from zoo.training.checkpoints import LAST, Checkpoint
+from zoo.training.pretrained import Saved, from_checkpoint
 
 
 def load(
@@ -56,13 +55,11 @@ def export(source: str | Path, folder: str | Path, dtype: torch.dtype = torch.fl
 def read(source: str | Path) -> Saved:
     """What a source holds. Its weights are neither downloaded nor read until they are asked for."""
     path = Path(source).expanduser()
-    if (path / "last.ckpt").is_file():
-        path /= "last.ckpt"
-    if path.is_file() or path.suffix == ".ckpt":
-        return _from_checkpoint(Checkpoint(path))
+    if path.is_file() or path.suffix == ".ckpt" or (path / LAST).is_file():
+        return from_checkpoint(Checkpoint(path))
     folder = Folder(source)
     if not folder.has(CONFIG):
-        raise ZooError(f"{source} has neither a last.ckpt nor a {CONFIG}.")
+        raise ZooError(f"{source} has neither a {LAST} nor a {CONFIG}.")
     try:
         return _from_folder(folder, folder.settings(CONFIG))
     except KeyError as error:
@@ -83,19 +80,6 @@ def _from_folder(folder: Folder, config: dict[str, Any]) -> Saved:
     raise ZooError(
         f"{folder.name} holds a model of type '{kind}', which zoo cannot read"
         + (f": it has {reasons}." if reasons else ".")
-    )
-
-
-def _from_checkpoint(checkpoint: Checkpoint) -> Saved:
-    header, recipe = checkpoint.header, checkpoint.header["recipe"]
-    return Saved(
-        Architecture.from_dict(header["architecture"]),
-        lambda: ((k.removeprefix("model."), v) for k, v in checkpoint.tensors("state_dict")),
-        lambda: restore_tokenizer(header["tokenizer"]),
-        header["routed"],
-        recipe["data"]["seq_len"],
-        recipe["data"]["mask_documents"],
-        recipe["seed_everything"],
     )
 
 

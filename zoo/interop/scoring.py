@@ -2,13 +2,13 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import cast
 
 import torch
-from lightning.fabric.utilities import move_data_to_device
+from torch import Tensor
 
 from zoo.data.corpus import Corpus, paths_by_split
-from zoo.data.encode import progress_bar
-from zoo.data.prepare import default_cache, prepare
+from zoo.data.prepare import cache_folder, prepare, setting_for
 from zoo.data.splits import TRAIN
 from zoo.data.store import MANIFEST, Prepared
 from zoo.data.tokenizer import Tokenizer
@@ -17,7 +17,7 @@ from zoo.errors import ZooError, require_positive
 from zoo.model import Transformer
 from zoo.model.metrics import TokenLoss
 from zoo.model.survey import require_masks
-from zoo.training.pretrained import setting_for
+from zoo.progress import progress_bar
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ def score(
     if mask_documents or model.routed:
         require_masks(model, "model.routing" if model.routed else "data.mask_documents")
     tokenizer, device = tokenizer_of(model), model.embedding.weight.device
-    prepared = _prepared(paths_by_split(path), tokenizer, text_field, cache_dir)
+    prepared = _prepared(paths_by_split(path), tokenizer, text_field, cache_folder(cache_dir))
     splits = [split for split in prepared.splits.values() if split.tokens >= 2]
     total = sum(split.tokens for split in splits)
     batches = []
@@ -66,7 +66,7 @@ def score(
     metric = TokenLoss(seq_len).to(device)
     with progress_bar() as progress:
         for windows, rows in progress.track(batches, description="Scoring"):
-            batch = move_data_to_device(windows[rows], device)
+            batch = {key: cast(Tensor, t).to(device) for key, t in windows[rows].items()}
             _, losses = model(batch["tokens"], batch.get("positions"), batch["targets"])
             metric.update(losses, batch["targets"], batch["target_bytes"])
     if not metric.text_bytes:
@@ -95,13 +95,12 @@ def tokenizer_of(model: Transformer) -> Tokenizer:
 
 
 def _prepared(
-    paths: dict[str, list[str]], tokenizer: Tokenizer, text_field: str, cache_dir: str | None
+    paths: dict[str, list[str]], tokenizer: Tokenizer, text_field: str, cache: Path
 ) -> Prepared:
     first, *others = paths[TRAIN] or [""]
     if not others and (folder := Path(first).expanduser()).joinpath(MANIFEST).is_file():
-        prepared = Prepared(folder)
-        if prepared.tokenizer.state() | {"name": None} != tokenizer.state() | {"name": None}:
+        if not (prepared := Prepared(folder)).tokenizer.same_as(tokenizer):
             raise ZooError(f"data.path: {first} was not prepared with this model's tokenizer.")
         return prepared
-    corpus = Corpus(paths, setting_for(tokenizer), text_field, val_share=0, test_share=0)
-    return prepare(corpus, Path(cache_dir) if cache_dir else default_cache())
+    corpus = Corpus(paths, setting_for(tokenizer, cache), text_field, val_share=0, test_share=0)
+    return prepare(corpus, cache)

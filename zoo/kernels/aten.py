@@ -1,10 +1,18 @@
-"""PyTorch's fused attention with its log-sum-exp. Its private operators appear only here."""
+"""PyTorch's private operators: fused attention with its log-sum-exp, and oneDNN's product."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 aten = torch.ops.aten
+
+# In practice, AMD's Zen 4 and later. There oneDNN's float32 products are twice as fast as MKL's,
+# and its bf16 ones beat the fused kernel, which has a path of its own only for AMX.
+ONEDNN_LEADS = (
+    torch.backends.mkldnn.is_available()
+    and torch.cpu._is_avx512_bf16_supported()
+    and not torch.cpu._is_amx_tile_supported()
+)
 
 
 def dense(q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float) -> tuple[Tensor, Tensor]:
@@ -50,6 +58,11 @@ def dense_backward(
 def ungrouped(heads: Tensor, q: Tensor) -> Tensor:
     """One key or value head for each query head, with heads before time."""
     return heads[:, :, None].expand(-1, -1, q.size(1) // heads.size(1), -1, -1).flatten(1, 2)
+
+
+def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`F.linear` without gradients. The weight may be transposed."""
+    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
 
 
 def softmax_backward_(grad: Tensor, weights: Tensor) -> None:

@@ -15,6 +15,8 @@ KERNELS = {
 
 
 class Backend(Protocol):
+    """One that tunes itself also has `tunings()`: contexts, under each of which it is checked."""
+
     def decline(self, call: Call) -> str | None:
         """Why this back end cannot serve the call, or None if it can."""
 

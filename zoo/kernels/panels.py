@@ -13,9 +13,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from zoo.kernels.aten import softmax_backward_
+from zoo.kernels import aten
 
 _SCORES_AT_ONCE = 2**21
+_WORTH_A_CALL = 2**17  # scores of one key head, from which oneDNN takes a float32 panel alone
 
 
 class _Panel(NamedTuple):
@@ -33,7 +34,7 @@ def dense(q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float) -> tuple[
     out = q.new_empty(*q_.shape[:2], v.size(3))
     lse = q.new_empty(*q_.shape[:2], 1, dtype=torch.float32)
     for groups, rows, keys, weights, panel_lse, _ in _panels(q_, k_, causal):
-        out[groups, rows] = weights @ v_[groups, keys]
+        out[groups, rows] = _product(weights, v_[groups, keys])
         lse[groups, rows] = panel_lse
     return _unfolded(out, q), _unfolded(lse, q)[..., 0]
 
@@ -59,18 +60,18 @@ def dense_backward(
     for groups, rows, keys, weights, panel_lse, spare in _panels(q_, k_, causal):
         q_part, d_part = q_[groups, rows], d_out_[groups, rows]
         if torch.equal(panel_lse, lse_[groups, rows]):
-            d_scores = torch.bmm(d_part, v_[groups, keys].mT, out=spare)
-            softmax_backward_(d_scores, weights)
+            d_scores = _product(d_part, v_[groups, keys].mT, spare)
+            aten.softmax_backward_(d_scores, weights)
         else:  # these keys are only some of those under the queries' softmax
             if mean is None:
                 mean = _folded((out * d_out).sum(dim=-1, keepdim=True), kv_heads)
             share = (panel_lse - lse_[groups, rows]).exp_().to(q.dtype)
             d_part = d_part * share
-            d_scores = torch.bmm(d_part, v_[groups, keys].mT, out=spare)
+            d_scores = _product(d_part, v_[groups, keys].mT, spare)
             d_scores.sub_(mean[groups, rows] * share).mul_(weights)
-        dq[groups, rows] = d_scores @ k_[groups, keys]
-        dk[groups, keys].add_(d_scores.mT @ q_part)
-        dv[groups, keys].add_(weights.mT @ d_part)
+        dq[groups, rows] = _product(d_scores, k_[groups, keys])
+        dk[groups, keys].add_(_product(d_scores.mT, q_part))
+        dv[groups, keys].add_(_product(weights.mT, d_part))
     return _unfolded(dq.mul_(scale), q), _unfolded(dk.to(q.dtype), k), _unfolded(dv.to(q.dtype), v)
 
 
@@ -86,21 +87,37 @@ def _panels(q: Tensor, k: Tensor, causal: bool) -> Iterator[_Panel]:
         last = min(first + tokens, queries // heads)
         rows, keys = slice(first * heads, last * heads), slice(last if causal else length)
         size = (last - first) * heads, keys.stop
+        own = torch.arange(rows.start, rows.stop)[:, None] // heads * causal
         at_once = max(_SCORES_AT_ONCE // math.prod(size) // least, 1) * least  # even over threads
+        if _takes_onednn(q) and math.prod(size) >= _WORTH_A_CALL:
+            at_once = 1
         for group in range(0, groups, at_once):
             some = slice(group, group + at_once)
             count = min(at_once, groups - group)
             scores, weights = room[:, : count * math.prod(size)].unflatten(1, (count, *size))
-            torch.bmm(q[some, rows], k[some, keys].mT, out=scores)
+            scores = _product(q[some, rows], k[some, keys].mT, scores)
             if causal:
                 scores[..., first:].add_(_future(last - first, heads, q.dtype))
             torch.softmax(scores, dim=-1, out=weights)
-            yield _Panel(some, rows, keys, weights, _log_sum_exp(scores, weights), scores)
+            lse = _log_sum_exp(scores, weights, own.expand(count, -1, -1))
+            yield _Panel(some, rows, keys, weights, lse, scores)
 
 
-def _log_sum_exp(scores: Tensor, weights: Tensor) -> Tensor:
-    """Any score and its weight give it. The first key's spare a pass, unless they underflow."""
-    score, weight = scores[..., :1], weights[..., :1].float()
+def _takes_onednn(x: Tensor) -> bool:
+    return aten.ONEDNN_LEADS and x.dtype == torch.float32  # PyTorch gives it bf16 by itself
+
+
+def _product(a: Tensor, b: Tensor, room: Tensor | None = None) -> Tensor:
+    if len(a) > 1 or not _takes_onednn(a):
+        return torch.bmm(a, b, out=room)
+    if a.is_contiguous():
+        return aten.onednn_linear(a, b[0].T)
+    return aten.onednn_linear(b.mT, a[0]).mT  # it would copy `a`, which is the large one
+
+
+def _log_sum_exp(scores: Tensor, weights: Tensor, read: Tensor) -> Tensor:
+    """Any score and its weight give it. Those of a key that is `read` spare a pass, as a rule."""
+    score, weight = scores.gather(-1, read), weights.gather(-1, read).float()
     if weight.min() < 1e-30:
         score, weight = scores.amax(-1, keepdim=True), weights.amax(-1, keepdim=True).float()
     return score - weight.log()

@@ -1,10 +1,11 @@
 """Turn `auto`, a name or a list of names into the back end that runs, with the reasons."""
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
-from zoo.errors import ZooError, suggest
+from zoo.errors import ZooError, brief, suggest
 from zoo.kernels import verdicts
 from zoo.kernels.backends import KERNELS, backend
 from zoo.kernels.call import Call
@@ -53,7 +54,7 @@ def obstacle(name: str, call: Call) -> str | None:
         if reason is None and name != "reference" and call.device.type in _TRIED_ON:
             reason = verdicts.fault(name, call)
     except Exception as error:  # a broken library can raise anything
-        return f"it raised {type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+        return f"it raised {brief(error)}"
     return reason
 
 
@@ -83,5 +84,7 @@ def _choose(
         return Choice(able[0], passed_over)
     times = {name: sum(verdicts.seconds(name, c, batch, length) for c in calls) for name in able}
     best = min(able, key=times.__getitem__)
-    slower = {n: f"it takes {times[n] / times[best]:.2f}× as long" for n in able if n != best}
-    return Choice(best, passed_over | slower)
+    for name in (name for name in able if name != best):
+        slower = f"it takes {times[name] / times[best]:.2f}× as long"
+        passed_over[name] = slower if times[name] < math.inf else "timing it ran out of memory"
+    return Choice(best, passed_over)

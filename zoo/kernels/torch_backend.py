@@ -19,8 +19,6 @@ _composed = Composed(aten.dense, aten.dense_backward)
 _attend_in_pieces = attention_operator("torch_attention", _composed.forward, _composed.backward)
 _panelled = Composed(panels.dense, panels.dense_backward)
 _attend_in_panels = attention_operator("panel_attention", _panelled.forward, _panelled.backward)
-# With AMX, PyTorch's fused kernel has a path of its own for bf16.
-_PANELS_FOR_BF16 = torch.cpu._is_avx512_bf16_supported() and not torch.cpu._is_amx_tile_supported()
 
 
 def decline(call: Call) -> str | None:
@@ -32,6 +30,8 @@ def decline(call: Call) -> str | None:
 
 
 def attend(x: Operands) -> Tensor:
+    if x.q.is_cpu and _masking_is_faster(x):
+        x = _routing_as_columns(x)
     qk_dim, v_dim = x.q.size(3), x.v.size(3)
     if x.q.is_cpu and 0 < x.block_size < 64 and x.q.dtype.itemsize < 4:
         # Half precision's fixed cost for each product is more than such small ones save.
@@ -46,11 +46,41 @@ def attend(x: Operands) -> Tensor:
     return (_attend_whole(x) if x.plain else _attend_in_pieces(x))[..., :v_dim]
 
 
+def _masking_is_faster(x: Operands) -> bool:
+    """In a short sequence, gathering the chosen blocks costs more than scoring all of them."""
+    if x.chosen is None or not x.chosen.size(3) or not x._replace(chosen=None).plain:
+        return False
+    per_block = 256 if x.q.dtype == torch.bfloat16 and aten.ONEDNN_LEADS else 64
+    longest = min(1024, 128 * x.block_size, per_block * (x.chosen.size(3) + 1))
+    return x.k.size(1) <= longest and x.q.dtype != torch.float16 and x.scale > 0
+
+
+def _routing_as_columns(x: Operands) -> Operands:
+    """Plain attention with the same result, through one more column for each block.
+
+    A key has 1 in its block's column. A query has 0 in those of the blocks that it reads, and
+    elsewhere a number so low that their keys get no weight at all.
+    """
+    assert x.chosen is not None
+    (batch, length, heads, _), size = x.q.shape, x.block_size
+    block, blocks = torch.arange(length)[:, None] // size, -(-length // size)
+    own = block[..., None].expand(batch, -1, heads, -1)
+    read = torch.cat([own, (x.chosen // size).where(x.chosen >= 0, own)], dim=-1)
+    barred = x.q.new_full((batch, length, heads, blocks), -1e30 / x.scale).scatter(-1, read, 0)
+    marks = (block[..., None] == torch.arange(blocks)).to(x.k.dtype)
+    k = torch.cat([x.joined_keys(), marks.expand(batch, -1, x.k.size(2), -1)], dim=-1)
+    return Operands(torch.cat([x.q, barred], dim=-1), k, x.v, None, None, None, 0, x.scale)
+
+
 def _panels_are_faster(x: Operands) -> bool:
     if x.q.dtype == torch.bfloat16:
-        return _PANELS_FOR_BF16
-    # In float32 they win only where the fused kernel computes most of the masked half.
-    return x.q.dtype == torch.float32 and x.chosen is None and 256 <= x.k.size(1) < 768
+        return aten.ONEDNN_LEADS
+    if x.q.dtype != torch.float32:
+        return False
+    if aten.ONEDNN_LEADS and x.k.size(1) >= 1024:
+        return x.positions is None and (x.chosen is None or x.block_size >= 512)
+    # With MKL they win only where the fused kernel computes most of the masked half.
+    return x.chosen is None and 256 <= x.k.size(1) < 768
 
 
 def _attend_whole(x: Operands) -> Tensor:

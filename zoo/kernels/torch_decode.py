@@ -1,5 +1,7 @@
 """Decoding in PyTorch operations. The heads that share a key are the rows of one matrix product."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -14,28 +16,29 @@ def decode(x: Step) -> tuple[Tensor, Tensor]:
         return _routed(x, x.chosen)
     batch, length, kv_heads, k_dim = x.k.shape
     plain = x.window is None and x.k_mix is None and x.k_shared is None and k_dim == x.v.size(3)
-    if plain and x.q.is_cpu and length <= _SHORT and x.k.stride(3) == x.v.stride(3) == 1:
+    # In half precision, products beat the fused kernel only where it would leave threads idle.
+    fuse = length <= _SHORT or (x.q.itemsize < 4 and batch * kv_heads >= torch.get_num_threads())
+    if plain and fuse and x.q.is_cpu and x.k.stride(3) == x.v.stride(3) == 1:
         rows = x.q.contiguous().view(batch, kv_heads, -1, k_dim).transpose(1, 2)
         out, lse = aten.dense(rows, x.k, x.v, False, x.scale)
         return out.transpose(1, 2).flatten(1, 2), lse.mT.flatten(1)
 
     q = x.q * x.scale
     if x.k_mix is None:
-        scores = _grouped(q[..., :k_dim], x.k.permute(0, 2, 3, 1))
+        scores = _scores(q[..., :k_dim].unflatten(1, (kv_heads, -1)), x.k).flatten(1, 2)
     else:
-        products = _product(q[:, None].expand(-1, kv_heads, -1, -1), x.k.permute(0, 2, 3, 1))
+        products = _scores(q[:, None].expand(-1, kv_heads, -1, -1), x.k)
         scores = (products * x.k_mix.permute(0, 3, 2, 1)).sum(dim=1)
     if x.k_shared is not None:
-        scores += _grouped(q[..., k_dim:], x.k_shared.permute(0, 2, 3, 1))
+        scores += _scores(q[:, None, :, k_dim:], x.k_shared)[:, 0]
     keep = None
     if x.window is not None:
         key = torch.arange(x.k.size(1), device=q.device)
         keep = (key >= x.window[:, None, :1]) & (key < x.window[:, None, 1:])
     weights, lse = _softmax(scores, keep)
     if x.v_mix is None:
-        return _grouped(weights, x.v.transpose(1, 2)), lse
-    mixed = weights[:, None] * x.v_mix.permute(0, 3, 2, 1)
-    return _product(mixed, x.v.transpose(1, 2)).sum(dim=1), lse
+        return _weighted(weights.unflatten(1, (kv_heads, -1)), x.v).flatten(1, 2), lse
+    return _weighted(weights[:, None] * x.v_mix.permute(0, 3, 2, 1), x.v).sum(dim=1), lse
 
 
 def _routed(x: Step, chosen: Tensor) -> tuple[Tensor, Tensor]:
@@ -61,9 +64,21 @@ def _routed(x: Step, chosen: Tensor) -> tuple[Tensor, Tensor]:
     return (weights[:, :, None] @ v)[:, :, 0], lse
 
 
-def _grouped(rows: Tensor, matrices: Tensor) -> Tensor:
-    """`[B, H, n]` times `[B, G, n, m]`, each head with its group's matrix."""
-    return _product(rows.unflatten(1, (matrices.size(1), -1)), matrices).flatten(1, 2)
+def _scores(q: Tensor, k: Tensor) -> Tensor:
+    """`[B, G, rows, width]` queries by `[B, S, G, width]` keys, as `[B, G, rows, S]`."""
+    if q.is_cpu and q.dtype == torch.float32:  # this way round, the keys are read and not copied
+        return (k.transpose(1, 2) @ q.mT).mT
+    return _product(q, k.permute(0, 2, 3, 1))
+
+
+def _weighted(weights: Tensor, v: Tensor) -> Tensor:
+    """`[B, G, rows, S]` weights of `[B, S, G, width]` values, as `[B, G, rows, width]`."""
+    if not v.is_cpu or v.dtype != torch.float32 or len(v) * v.size(2) > 1:
+        return _product(weights, v.transpose(1, 2))
+    # One thin product would run on one thread, so each takes some of the columns.
+    columns = v[0, :, 0].unflatten(1, (math.gcd(v.size(3), torch.get_num_threads()), -1))
+    parts = weights[0] @ columns.transpose(0, 1)
+    return parts.transpose(0, 1).flatten(1)[None, None]
 
 
 def _product(a: Tensor, cached: Tensor) -> Tensor:
@@ -79,7 +94,7 @@ def _product(a: Tensor, cached: Tensor) -> Tensor:
 
 
 def _softmax(scores: Tensor, keep: Tensor | None) -> tuple[Tensor, Tensor]:
-    wide = scores.to(torch.promote_types(scores.dtype, torch.float32))
+    wide = scores.to(torch.promote_types(scores.dtype, torch.float32)).contiguous()
     if keep is not None:
         wide = wide.where(keep, -torch.inf)
     weights = wide.softmax(dim=-1)

@@ -2,6 +2,8 @@
 
 import statistics
 import time
+from contextlib import nullcontext
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -122,10 +124,14 @@ def check(name: str, call: Call) -> str | None:
         return step_disagreement(name, sample_step(call, 2, max(1333, min(blocks, 5000))))
     kv_heads = min(call.kv_heads, 2)
     call = call._replace(heads=call.heads // call.kv_heads * kv_heads, kv_heads=kv_heads)
-    if call.routing is None:
-        return disagreement(name, sample(call, 2, 333))
-    routing = Routing(min(call.routing.block_size, 128), min(call.routing.top_k, 3))
-    return disagreement(name, sample(call, 2, 5 * routing.block_size + 13), routing)
+    if routing := call.routing:
+        routing = Routing(min(routing.block_size, 128), min(routing.top_k, 3))
+    x = sample(call, 2, 5 * routing.block_size + 13 if routing else 333)
+    for tuning in getattr(backend(name), "tunings", lambda: [nullcontext()])():
+        with tuning:
+            if fault := disagreement(name, x, routing):
+                return fault
+    return None
 
 
 def seconds(name: str, call: Call, batch: int, length: int) -> float:
@@ -144,10 +150,10 @@ def seconds(name: str, call: Call, batch: int, length: int) -> float:
 def _both_passes(name: str, x: Operands, routing: Routing | None, d_out: Tensor) -> list[Tensor]:
     """The output and the gradients, computed in the dtype of `d_out`."""
     tensors = {"q": x.q, "k": x.k, "v": x.v, "k_shared": x.k_shared}
-    leaves = {
+    leaves: dict[str, Any] = {
         key: tensor.detach().to(d_out.dtype).requires_grad_()
         for key, tensor in tensors.items()
         if tensor is not None
     }
-    out = run(name, Operands._make((x._asdict() | leaves).values()), routing)
+    out = run(name, x._replace(**leaves), routing)
     return [out.detach(), *torch.autograd.grad(out, list(leaves.values()), d_out)]

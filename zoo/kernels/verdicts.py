@@ -1,7 +1,7 @@
 """Remember what trials found, for each device and set of versions."""
 
 import hashlib
-import os
+import math
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -12,6 +12,7 @@ from typing import TypeVar
 
 import torch
 
+from zoo.files import user_cache
 from zoo.kernels import trials
 from zoo.kernels.call import Call
 
@@ -30,10 +31,14 @@ def fault(name: str, call: Call) -> str | None:
 
 
 def seconds(name: str, call: Call, batch: int, length: int) -> float:
+    """The time of both passes: infinite if they do not fit in the memory that is free now."""
     record = _record(f"seconds for {batch} x {length}", name, call)
     with suppress(OSError, ValueError):
         return float(record.read_text())
-    measured = _in_isolation(lambda: trials.seconds(name, call, batch, length), call.device)
+    try:
+        measured = _in_isolation(lambda: trials.seconds(name, call, batch, length), call.device)
+    except torch.OutOfMemoryError:  # the real call may be smaller, and need no backward pass
+        return math.inf
     _store(record, repr(measured))
     return measured
 
@@ -53,8 +58,7 @@ def _record(finding: str, name: str, call: Call) -> Path:
     device = call.device.type
     card = torch.cuda.get_device_name(call.device) if device == "cuda" else device
     key = repr((finding, name, card, call[1:], _versions()))
-    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    return home / "attention-zoo" / "kernels" / hashlib.sha256(key.encode()).hexdigest()[:32]
+    return user_cache() / "kernels" / hashlib.sha256(key.encode()).hexdigest()[:32]
 
 
 def _store(record: Path, text: str) -> None:

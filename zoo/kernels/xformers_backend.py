@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from zoo.errors import brief
 from zoo.kernels.call import Call, Operands, Step
 from zoo.kernels.composed import Composed
 from zoo.kernels.operators import attention_operator
@@ -32,7 +33,7 @@ def decline(call: Call) -> str | None:
     except Exception as error:  # a wheel built for another PyTorch can raise anything
         if isinstance(error, ModuleNotFoundError) and error.name == "xformers":
             return f"it is not installed ({_INSTALL})"
-        return f"importing it raised {type(error).__name__}: {str(error).partition(chr(10))[0]}"
+        return f"importing it raised {brief(error)}"
     if not hasattr(ops, "memory_efficient_attention_forward_requires_grad"):
         return f"this release has no attention operators, which 0.0.35 has ({_INSTALL})"
 

@@ -64,13 +64,11 @@ def stream(
     rows = [_checked(prompt, number, model.vocab_size) for number, prompt in enumerate(prompts)]
     if not rows or not max_new_tokens:
         return iter([])
+    groups, sizes = [list(range(len(rows)))], set(map(len, rows))
     if model.routed:
         require_masks(model, "routing")
-    groups = [list(range(len(rows)))]
-    if len(set(map(len, rows))) > 1 and not honours_masks(model):
-        groups = [
-            [n for n, row in enumerate(rows) if len(row) == size] for size in set(map(len, rows))
-        ]
+    elif len(sizes) > 1 and not honours_masks(model):  # it would read the padding
+        groups = [[n for n, row in enumerate(rows) if len(row) == size] for size in sizes]
     batches = [
         _Batch(model, [rows[n] for n in group], max_new_tokens, sampling) for group in groups
     ]

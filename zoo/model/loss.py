@@ -12,6 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from zoo.model.linears import linear
+
 _LOGITS_AT_ONCE = {"cpu": 2**24, "cuda": 2**29}
 
 
@@ -52,9 +54,10 @@ class _HeadLoss(torch.autograd.Function):
         # A few slices can be summed in bf16, inside the product.
         total = dtype if dtype == torch.bfloat16 and slices <= 8 else hidden.dtype
         d_weight = torch.zeros_like(weight, dtype=total) if learning else None
-        room = narrow.new_empty(-(-len(hidden) // slices), len(weight))
+        room = narrow.new_empty(-(-len(hidden) // slices), len(weight)) if learning else None
         for x, y in zip(hidden.to(dtype).chunk(slices), targets.chunk(slices), strict=True):
-            logits = torch.mm(x, narrow.T, out=room[: len(x)])
+            out = None if room is None else room[: len(x)]
+            logits = linear(x, narrow) if out is None else torch.mm(x, narrow.T, out=out)
             losses.append(score(logits, y))
             if d_weight is not None:
                 d_hidden.append(logits @ narrow)

@@ -100,9 +100,6 @@ class LanguageModel(LightningModule):
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return self.optimization.build(self.model, self.compute_dtype)
 
-    def forward(self, tokens: Tensor, positions: Tensor | None = None) -> Tensor:
-        return self.model(tokens, positions)
-
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
         step, steps = self.global_step, self.trainer.max_steps
         self.trainer.optimizers[0].zero_grad()

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
+from zoo.errors import first_line
 from zoo.model.cache import Cache
 
 if TYPE_CHECKING:
@@ -60,7 +61,7 @@ class Stepper:
                 else "its logits differ"
             )
         except RuntimeError as raised:
-            fault = str(raised).partition("\n")[0]
+            fault = first_line(raised)
         if fault is None:
             self.replay = replay
         else:

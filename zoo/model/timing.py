@@ -1,5 +1,6 @@
 """Time and memory of a model's work on random data, and what the machine could do at best."""
 
+import os
 import statistics
 import time
 from collections.abc import Callable
@@ -10,6 +11,7 @@ import torch
 
 from zoo.model.architecture import Architecture
 from zoo.model.cache import Cache
+from zoo.model.linears import linear
 from zoo.model.optimizers import Optimization
 from zoo.model.stepping import Stepper
 from zoo.model.transformer import Transformer
@@ -48,6 +50,7 @@ def extra_memory(work: Work, device: torch.device) -> int:
         torch.cuda.reset_peak_memory_stats(device)
         work()
         return torch.cuda.max_memory_allocated(device) - before
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or it prints each start and stop
     with torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profile:
         work()
     assert profile.kineto_results is not None
@@ -61,8 +64,8 @@ def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
     """FLOP/s of the fastest of a few large matrix products."""
     size = 8192 if device.type == "cuda" else 256 if dtype == torch.float16 else 1024
     generator = torch.Generator(device).manual_seed(0)
-    a, b, out = torch.randn(3, size, size, generator=generator, device=device, dtype=dtype)
-    return 2 * size**3 / min(timings(lambda: torch.mm(a, b.T, out=out), device, budget=0.05))
+    a, b = torch.randn(2, size, size, generator=generator, device=device, dtype=dtype)
+    return 2 * size**3 / min(timings(torch.no_grad()(lambda: linear(a, b)), device, budget=0.05))
 
 
 @cache

@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from zoo.attention import Context, RMSNorm, Rope, State
 from zoo.attention.contract import linear
 from zoo.kernels import Kernel
-from zoo.model import generation
+from zoo.model import generation, linears
 from zoo.model.architecture import Architecture
 from zoo.model.cache import Cache
 from zoo.model.initialisation import initialise, seeded
@@ -48,6 +48,7 @@ class Block(nn.Module):
                 self.attention.output.weight.zero_()
                 self.ffn.output.weight.zero_()
             self.attention.init_weights()
+        linears.adopt(self)
 
     def forward(
         self, x: Tensor, ctx: Context, previous: State | None
@@ -163,7 +164,7 @@ class Transformer(nn.Module):
         return self.logits(hidden[:, -1:] if last_only else hidden)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return F.linear(hidden, self.head_weight)
+        return linears.linear(hidden, self.head_weight)
 
     def hidden(self, tokens: Tensor, contexts: list[Context]) -> Tensor:
         x, state = self.embedding(tokens), None

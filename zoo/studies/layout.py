@@ -5,9 +5,9 @@ from dataclasses import asdict, dataclass, field, fields
 from typing import Any
 
 from zoo.errors import ZooError, suggest
+from zoo.training.runs import POSITION_RANGES
 
 KINDS = "curves", "points", "positions", "scaling", "published"
-POSITION_RANGES = 16
 
 
 @dataclass(frozen=True)

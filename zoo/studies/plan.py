@@ -107,7 +107,8 @@ def _resolved(layers: list[Recipe], flags: list[str]) -> Recipe:
     if reserved := given.keys() & {"seed_everything", "ckpt_path"}:
         raise ZooError(f"{min(reserved)} is set by the sweep. A study's seeds go under `seeds`.")
     if source := recipe["model"]["init_from"]:
-        recipe = cli.resolve([pretrained.base_layer(interop.read(source)), *layers], flags)
+        base = pretrained.base_layer(interop.read(source), recipe["data"]["cache_dir"])
+        recipe = cli.resolve([base, *layers], flags)
     trainer = recipe["trainer"]
     devices = "1" if trainer["devices"] == "auto" else str(trainer["devices"])
     if not devices.isdigit() or not int(devices):

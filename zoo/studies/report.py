@@ -46,7 +46,7 @@ def write(comparison: Comparison, folder: Path) -> Path:
         (folder / PAGE).write_text(_page(comparison, shown, pictures, sheets), encoding="utf-8")
         _write_board(folder, comparison, pictures)
     except OSError as error:
-        raise ZooError(f"Cannot write in {folder}: {error.strerror}. Give --out.") from error
+        raise ZooError(f"Cannot write in {folder}: {error.strerror}. Give --output.") from error
     return folder / PAGE
 
 

@@ -6,8 +6,8 @@ from typing import Any
 
 from zoo.studies import statistics
 from zoo.studies.comparison import Arm, Comparison
-from zoo.studies.layout import POSITION_RANGES
 from zoo.studies.results import PFLOPS_DAY
+from zoo.training.runs import POSITION_RANGES
 
 COUNTING = (
     "Compute is in PFLOP/s-days and counts matrix products, the output head and attention "

@@ -5,11 +5,12 @@ import logging
 from typing import Any
 
 from zoo.errors import ZooError
+from zoo.files import atomic
 from zoo.model import Architecture
 from zoo.model.cost import cache_per_device
 from zoo.model.timing import decode_seconds
+from zoo.progress import tracked
 from zoo.studies.results import SERVING, Result
-from zoo.training.files import atomic
 
 DEVICES = 4
 
@@ -17,7 +18,7 @@ DEVICES = 4
 def measure(runs: list[Result]) -> None:
     """Once for each architecture, one after another, so that the timings can be compared."""
     measured: dict[str, dict[str, Any]] = {}
-    for run in (run for run in runs if run.status == "finished"):
+    for run in tracked([run for run in runs if run.status == "finished"], "Timing decoding"):
         shape, context = run.record["architecture"], run.record["recipe"]["data"]["seq_len"]
         if (shape["routing"] or {}).get("full_after"):  # a hybrid ends with full attention
             shape = shape | {"routing": None}

@@ -12,7 +12,7 @@ from typing import Any, Literal
 
 import torch
 
-from zoo.errors import ZooError, suggest
+from zoo.errors import ZooError, brief, suggest
 from zoo.model import Architecture
 from zoo.model.initialisation import seeded
 from zoo.testing.checks import CHECKS, Declined, Failed
@@ -61,4 +61,4 @@ def _one_line(error: Exception) -> str:
     frames = traceback.extract_tb(error.__traceback__)
     theirs = [f for f in frames if not any(map(Path(f.filename).is_relative_to, ours))]
     place = f" ({Path(theirs[-1].filename).name}, line {theirs[-1].lineno})" if theirs else ""
-    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}{place}"
+    return f"{brief(error)}{place}"

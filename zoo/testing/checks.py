@@ -134,8 +134,9 @@ def kernels(shape: Architecture) -> str:
         raise Declined("it does its own scoring")
     usable = [name for name in KERNELS if not any(obstacle(name, call) for call in calls)]
     grads = {}
-    for model.kernel in usable:
-        grads[model.kernel] = _gradients(model, tokens)
+    for kernel in usable:
+        model.kernel = kernel
+        grads[kernel] = _gradients(model, tokens)
     for kernel in usable:
         for name, exact in grads["reference"].items():
             _same(grads[kernel][name], exact, f"gradients of {name} on {kernel} and on reference")

@@ -13,7 +13,7 @@ from tensorboard.plugins.hparams import summary_v2 as hp
 from tensorboard.summary.writer.record_writer import RecordWriter
 from torch.utils.tensorboard import SummaryWriter
 
-from zoo.training.files import atomic
+from zoo.files import atomic
 from zoo.training.runs import METRICS, read_metrics
 
 HPARAM_METRICS = (
@@ -51,11 +51,12 @@ class Board(TensorBoardLogger):
     def flush(self) -> None:
         self.experiment.flush()
 
-    def log_table_row(self, trial: str, columns: Mapping[str, Any]) -> None:
+    def log_table_row(self, trial: str, columns: Mapping[str, Any], validated: bool) -> None:
         """The run's row in the HParams tab, whose metrics are the curves' latest values."""
         hparams, metrics = map(hp.HParam, columns), map(hp.Metric, HPARAM_METRICS)
         writer = self.experiment._get_file_writer()
-        writer.add_summary(hp.hparams_config_pb(list(hparams), list(metrics)))
+        if validated:  # else TensorBoard takes another run's list, or the curves that exist
+            writer.add_summary(hp.hparams_config_pb(list(hparams), list(metrics)))
         writer.add_summary(hp.hparams_pb(dict(columns), trial_id=trial))
 
     def log_by_position(self, tag: str, losses: Sequence[float]) -> None:

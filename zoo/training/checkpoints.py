@@ -23,17 +23,18 @@ import torch
 from torch import Tensor
 
 from zoo.errors import ZooError
-from zoo.training.files import atomic
+from zoo.files import atomic
 
 FORMAT = 1
+LAST = "last.ckpt"
 TENSOR_SECTIONS = "state_dict", "optimizer"
 
 
 class Checkpoint:
-    """An open checkpoint. Tensors are mapped from the disk, and joined only when asked for."""
+    """A file, or a folder's latest. Tensors are mapped from the disk, and joined on request."""
 
     def __init__(self, path: str | Path) -> None:
-        self.path = Path(path)
+        self.path = Path(path, LAST) if Path(path).is_dir() else Path(path)
         self.contents = load_plain(self.path)
         if not isinstance(self.contents, dict) or not isinstance(self.contents.get("zoo"), dict):
             raise ZooError(f"{path} is not a zoo checkpoint.")

@@ -1,7 +1,7 @@
 """One launch of `zoo fit`, `validate` or `test`: an experiment on a Lightning Trainer."""
 
 import shlex
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from typing import Any
 
 from lightning.pytorch import Callback, Trainer
@@ -15,7 +15,7 @@ from zoo.training.checkpoints import Checkpoint
 from zoo.training.diagnostics import Diagnostics
 from zoo.training.experiment import Experiment
 from zoo.training.monitor import Monitor
-from zoo.training.pretrained import Saved
+from zoo.training.pretrained import TUNABLE, Saved
 from zoo.training.progress import StepBar
 from zoo.training.recording import Recorder
 from zoo.training.runs import Run
@@ -48,13 +48,15 @@ class Job(Callback):
         if command == "fit":
             experiment.require_sparse()
         self.trainer = trainers.build_trainer(experiment, checkpoint)
+        shape = experiment.architecture
         if checkpoint is not None:
             if command == "fit":
                 resuming.require_resumable(checkpoint, experiment.recipe, data.fingerprint)
-            resuming.require_same_model(checkpoint, experiment.architecture, data.tokenizer)
+            saved = pretrained.from_checkpoint(checkpoint)
+            pretrained.require_fit(str(checkpoint.path), saved, shape, data.tokenizer, ["routing"])
         experiment.require_sound()
         if initial is not None:
-            pretrained.require_fit(initial, experiment.architecture, data.tokenizer)
+            pretrained.require_fit("model.init_from", initial, shape, data.tokenizer, TUNABLE)
         held_out = data.test_names if command == "test" else data.val_names
         if not held_out and command != "fit":
             role = "test" if command == "test" else "val"
@@ -62,7 +64,7 @@ class Job(Callback):
                 f"There is no text to {command} on. Set data.{role} or data.{role}_share."
             )
         self.module = LanguageModel(
-            experiment.architecture,
+            shape,
             experiment.optimization,
             seq_len=data.seq_len,
             held_out=held_out,
@@ -108,7 +110,8 @@ class Job(Callback):
             raise SystemExit(0 if launched else 128 + stop.signum) from None
         finally:
             if self.recorder is not None:
-                with suppress(*[OSError] * (status == "failed")):  # keep the first error in view
+                # A second error must not hide the first.
+                with suppress(OSError) if status == "failed" else nullcontext():
                     self.recorder.close(self.trainer.global_step, self.monitor, status)
         if status == "stopped":
             self._say(f"Stopped after step {self.trainer.global_step}. {self._how_to_resume()}")

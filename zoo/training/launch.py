@@ -32,11 +32,12 @@ def parse(command: str, args: Sequence[str], read: Reader | None = None) -> Requ
     checkpoint, initial, left_out = None, None, list[str]()
     if given.get("ckpt_path") not in (None, "last"):
         checkpoint = Checkpoint(Path(given["ckpt_path"]).expanduser())
-        stored, left_out = resuming.stored_layer(checkpoint)
+        stored, left_out = resuming.stored_layer(checkpoint, scoring=command != "fit")
         layers.insert(0, cli.checked(stored, checkpoint.path))
     elif read is not None and given["model"].get("init_from"):
-        initial = read(cli.resolve(layers)["model"]["init_from"])
-        layers.insert(0, pretrained.base_layer(initial))
+        asked = cli.resolve(layers)
+        initial = read(asked["model"]["init_from"])
+        layers.insert(0, pretrained.base_layer(initial, asked["data"]["cache_dir"]))
     recipe = cli.resolve(layers, flags)
     resolved, defaults = dict(recipes.leaves(recipe)), dict(recipes.leaves(cli.defaults))
     for key in left_out:
@@ -61,7 +62,7 @@ def job(command: str, args: Sequence[str], read: Reader) -> Job:
         run = resuming.own_run(recipe, experiment.root, experiment.name)
         checkpoint = Checkpoint(run.last) if run and run.last.exists() else None
     if checkpoint is None and initial is None and command != "fit":
-        raise ZooError(f"zoo {command} needs a checkpoint to score. Give its file as --ckpt_path.")
+        raise ZooError(f"zoo {command} needs a checkpoint to score. Give it as --ckpt_path.")
     return Job(experiment, command, checkpoint, run, None if checkpoint else initial)
 
 

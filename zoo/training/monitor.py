@@ -11,9 +11,8 @@ from torch import Tensor
 
 from zoo.model.timing import now, peak_flops
 from zoo.training.machine import peak_memory
+from zoo.training.runs import POSITION_RANGES
 from zoo.training.saving import require_finite
-
-POSITION_RANGES = 16
 
 
 class Monitor(Callback):

@@ -1,22 +1,20 @@
-"""Start a run from stored weights: `model.init_from`."""
+"""Stored weights, and what a run that starts from them may change."""
 
-import json
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 
-from filelock import FileLock
 from torch import Tensor
 
-from zoo.data.prepare import default_cache
-from zoo.data.store import digest
-from zoo.data.tokenizer import STATE_SUFFIX, Tokenizer
+from zoo.data.prepare import cache_folder, setting_for
+from zoo.data.tokenizer import Tokenizer, restore_tokenizer
 from zoo.errors import ZooError
 from zoo.model import Architecture
 from zoo.training import recipes
-from zoo.training.files import atomic
+from zoo.training.checkpoints import Checkpoint
 from zoo.training.recipes import Recipe
 
-_FREE = "routing", "rope_base", "rope_scaling", "zero_init"  # what fine-tuning may change
+# What fine-tuning may change. Another variant can have the same weights, as moba has mha's.
+TUNABLE = "routing", "rope_base", "rope_scaling", "zero_init", "attention", "attention_args"
 
 
 @dataclass(frozen=True)
@@ -32,35 +30,42 @@ class Saved:
     seed: int = 0
 
 
+def from_checkpoint(checkpoint: Checkpoint) -> Saved:
+    header, recipe = checkpoint.header, checkpoint.header["recipe"]
+    return Saved(
+        Architecture.from_dict(header["architecture"]),
+        lambda: ((k.removeprefix("model."), v) for k, v in checkpoint.tensors("state_dict")),
+        lambda: restore_tokenizer(header["tokenizer"]),
+        header["routed"],
+        recipe["data"]["seq_len"],
+        recipe["data"]["mask_documents"],
+        recipe["seed_everything"],
+    )
+
+
 Reader = Callable[[str], Saved]
 """`zoo.interop.read`, which is handed down because training does not import it."""
 
 
-def base_layer(saved: Saved) -> Recipe:
+def base_layer(saved: Saved, cache_dir: str | None) -> Recipe:
     """The stored model's shape and tokenizer, as a layer beneath the user's."""
     shape = saved.architecture.to_dict() | ({} if saved.routed else {"routing": None})
     layer: Recipe = {"model": shape}
     if (tokenizer := saved.tokenizer()) is not None:
-        layer["data"] = {"tokenizer": setting_for(tokenizer)}
+        layer["data"] = {"tokenizer": setting_for(tokenizer, cache_folder(cache_dir))}
     return recipes.literal(layer)
 
 
-def require_fit(saved: Saved, architecture: Architecture, tokenizer: Tokenizer) -> None:
+def require_fit(
+    source: str, saved: Saved, shape: Architecture, tokenizer: Tokenizer, free: Collection[str]
+) -> None:
+    """Refuse a tokenizer, or any setting that is not `free`, other than the stored model's."""
+    if (own := saved.tokenizer()) and not own.same_as(tokenizer):
+        raise ZooError(
+            f"data.tokenizer is not the one that {source} was trained with. Leave it out to use "
+            "the model's own. To score other text with that, use `zoo eval`."
+        )
     stored = saved.architecture.to_dict()
-    for key, value in architecture.to_dict().items():
-        # Another name can have the same weights, as moba has mha's. Loading them is the test.
-        if key not in (*_FREE, "attention", "attention_args") and value != stored[key]:
-            raise ZooError(f"model.{key} is {value}, but model.init_from has {stored[key]}.")
-    if (own := saved.tokenizer()) and own.state().get("json") != tokenizer.state().get("json"):
-        raise ZooError(f"data.tokenizer is not {own.name}, which model.init_from was trained with.")
-
-
-def setting_for(tokenizer: Tokenizer) -> str:
-    """A `data.tokenizer` that gives this very tokenizer, which may exist only in a checkpoint."""
-    if "json" not in (state := tokenizer.state()):
-        return tokenizer.name
-    path = default_cache().expanduser() / "tokenizers" / f"{digest(state)}{STATE_SUFFIX}"
-    if not path.exists():
-        with FileLock(f"{path}.lock"), atomic(path) as file:
-            file.write(json.dumps(state).encode())
-    return str(path)
+    for key, value in shape.to_dict().items():
+        if key not in free and value != stored[key]:
+            raise ZooError(f"model.{key} is {value}, but {source} has {stored[key]}.")

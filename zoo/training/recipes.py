@@ -11,7 +11,7 @@ import yaml
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from zoo.errors import ZooError, suggest
+from zoo.errors import ZooError, first_line, suggest
 
 Recipe = dict[str, Any]
 
@@ -83,7 +83,7 @@ def _mapping(text: str, source: str) -> Recipe:
         mark = getattr(error, "problem_mark", None)
         place = f"{source}, line {mark.line + 1}" if mark else source
         problem = getattr(error, "problem", None) or str(error)
-        raise ZooError(f"{place}: {problem.splitlines()[0].partition('. ')[0]}.") from error
+        raise ZooError(f"{place}: {first_line(problem).partition('. ')[0]}.") from error
     recipe: Any = OmegaConf.to_container(config)
     if not isinstance(recipe, dict):
         raise ZooError(f"{source} must hold settings as `key: value`, not a list.")
@@ -139,7 +139,7 @@ def interpolate(recipe: Recipe) -> Recipe:
     try:
         resolved: Any = OmegaConf.to_container(OmegaConf.create(recipe), resolve=True)
     except OmegaConfBaseException as error:
-        raise ZooError(f"{error.full_key}: {str(error).splitlines()[0]}.") from error
+        raise ZooError(f"{error.full_key}: {first_line(error)}.") from error
     return resolved
 
 

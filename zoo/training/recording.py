@@ -10,13 +10,13 @@ from lightning.pytorch import Trainer
 
 from zoo.attention import registry
 from zoo.errors import ZooError
+from zoo.files import atomic
 from zoo.kernels import Choice
 from zoo.model.module import LanguageModel
 from zoo.training import machine, recipes
 from zoo.training.board import Board
 from zoo.training.checkpoints import Checkpoint
 from zoo.training.experiment import Experiment
-from zoo.training.files import atomic
 from zoo.training.monitor import Monitor
 from zoo.training.runs import Run, kernel_names
 
@@ -86,7 +86,8 @@ class Recorder:
             file.write(text.encode())
         self.run.write_record(self.record)
         self.board = Board(self.run.logs, step)
-        self.board.log_table_row(f"{self.run.name}/version_{self.run.version}", self._columns())
+        trial = f"{self.run.name}/version_{self.run.version}"
+        self.board.log_table_row(trial, self._columns(), bool(experiment.data.val_names))
 
     def update(self, step: int, monitor: Monitor, status: str = "running") -> None:
         results = self.record["results"] | monitor.latest

@@ -5,9 +5,9 @@ from glob import glob
 from pathlib import Path
 from typing import Any
 
-from zoo.data.tokenizer import Tokenizer
+from zoo.data.prepare import cache_folder, setting_for
+from zoo.data.tokenizer import STATE_SUFFIX, restore_tokenizer
 from zoo.errors import ZooError
-from zoo.model import Architecture
 from zoo.training import recipes
 from zoo.training.checkpoints import Checkpoint
 from zoo.training.recipes import Recipe, differences
@@ -17,7 +17,7 @@ _FIXED = "seed_everything", "data.seq_len", "data.batch_size", "optimizer.name",
 _PATHS = "data.path", "data.val", "data.test", "data.tokenizer", "data.cache_dir"
 
 
-def stored_layer(checkpoint: Checkpoint) -> tuple[Recipe, list[str]]:
+def stored_layer(checkpoint: Checkpoint, scoring: bool) -> tuple[Recipe, list[str]]:
     """The checkpoint's recipe as a layer, and the settings left out because they name code."""
     layer, left_out = {}, []
     started_in = Path(checkpoint.header["record"]["directory"])
@@ -28,6 +28,12 @@ def stored_layer(checkpoint: Checkpoint) -> tuple[Recipe, list[str]]:
             left_out.append(key)
         else:
             layer[key] = recipes.literal(_anchored(value, started_in) if key in _PATHS else value)
+    header, named = checkpoint.header, layer.get("data.tokenizer", "")
+    if named.endswith(STATE_SUFFIX) and not Path(named).exists():  # it was in a cache
+        setting = setting_for(restore_tokenizer(header["tokenizer"]), cache_folder())
+        layer["data.tokenizer"] = recipes.literal(setting)
+    if scoring and (routing := header["architecture"]["routing"]):
+        layer["model.routing.block_size"] = routing["block_size"]  # or it would follow seq_len
     if run := run_around(checkpoint):
         layer["trainer.default_root_dir"] = recipes.literal(str(run.root))
     return layer, left_out
@@ -98,7 +104,9 @@ def own_run(recipe: Recipe, root: Path, name: str) -> Run | None:
     for run in Run.existing(root, name):
         if record := run.record():
             changed = differences(record["recipe"], recipe)
-            if not changed:
+            # Without last.ckpt it would start over, which must erase nothing of worth.
+            spent = record["status"] == "finished" or any(run.checkpoints.glob("*.ckpt"))
+            if not changed and (run.last.exists() or not spent):
                 return run
             if list(changed) == ["trainer.max_steps"] and run.last.exists():
                 other_length = other_length or run
@@ -122,23 +130,6 @@ def earlier_choice(
     return record[fact] if same else None
 
 
-def require_same_model(
-    checkpoint: Checkpoint, architecture: Architecture, tokenizer: Tokenizer
-) -> None:
-    """Routing has no weights, so it alone may change."""
-    if tokenizer.state().get("json") != checkpoint.header["tokenizer"].get("json"):
-        raise ZooError(
-            f"data.tokenizer is not the one that {checkpoint.path} was trained with. "
-            "To score other text with the model's own, use `zoo eval`."
-        )
-    saved = Architecture.from_dict(checkpoint.header["architecture"]).to_dict()
-    for key, value in architecture.to_dict().items():
-        if key != "routing" and value != saved[key]:
-            raise ZooError(
-                f"model.{key} is {saved[key]} in {checkpoint.path}, and cannot become {value}."
-            )
-
-
 def require_resumable(checkpoint: Checkpoint, recipe: Recipe, fingerprint: str) -> None:
     changed = differences(checkpoint.header["recipe"], recipe)
     for key in changed.keys() & _FIXED:
@@ -152,6 +143,8 @@ def require_resumable(checkpoint: Checkpoint, recipe: Recipe, fingerprint: str) 
             f"data: the tokens differ from those that {checkpoint.path} was trained on. "
             "To start a new run from its weights, set model.init_from."
         )
+    if recipe["trainer"]["max_steps"] > checkpoint.step and "optimizer" not in checkpoint.contents:
+        raise ZooError(f"{checkpoint.path} holds only weights. Use it as model.init_from.")
     if recipe["trainer"]["max_steps"] < checkpoint.step:
         raise ZooError(
             f"trainer.max_steps is below {checkpoint.step}, the step of {checkpoint.path}."

@@ -14,10 +14,11 @@ from typing import Any
 from filelock import BaseFileLock, FileLock, Timeout
 
 from zoo.errors import ZooError
-from zoo.training.files import atomic
+from zoo.files import atomic
 
 FORMAT = 1
 RECORD, METRICS = "run.json", "metrics.jsonl"
+POSITION_RANGES = 16  # parts of the sequence whose loss is logged
 
 
 @dataclass(frozen=True)

@@ -129,7 +129,10 @@ class RecipeCLI(LightningCLI):
                     path = recipes.locate(value, recipes.bundled())
                     layers += [self.checked(recipes.read(path), path), {}]
                 else:
-                    layers[-1] |= self.checked({key: self._typed(key, value)}, flag)
+                    given = self.checked({key: self._typed(key, value)}, flag)
+                    for name, leaf in recipes.leaves(given):
+                        layers[-1].pop(name, None)  # a repeat goes last, so that it wins
+                        layers[-1][name] = leaf
         return layers, rest
 
     def checked(self, layer: Recipe, source: str | Path) -> Recipe:

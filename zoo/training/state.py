@@ -80,8 +80,6 @@ def _write_shards(trainer: Trainer, rows: dict[str, Any], folder: Path) -> None:
 
 def restore(trainer: Trainer, module: LanguageModel, checkpoint: Checkpoint) -> None:
     """All but the weights. Lightning's own restore would let old settings override new ones."""
-    if "optimizer" not in checkpoint.contents:
-        raise ZooError(f"{checkpoint.path} holds only weights. Use it as model.init_from.")
     weights, states = dict(module.named_parameters()), trainer.optimizers[0].state
     for name, whole in checkpoint.tensors("optimizer"):
         owner, _, key = name.rpartition("/")

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.loggers.logger import DummyLogger
 from lightning.pytorch.plugins import MixedPrecision, Precision
 from lightning.pytorch.strategies import ModelParallelStrategy
 
@@ -31,6 +32,8 @@ def build_trainer(experiment: Experiment, checkpoint: Checkpoint | None) -> Trai
     options = recipe_cli().trainer_arguments(recipe)
     if options["accelerator"] == "auto":
         options["accelerator"] = machine.default_accelerator()
+    if options["accelerator"] in ("mps", "tpu", "xla"):
+        raise ZooError(f"trainer.accelerator must be cpu or cuda, not {options['accelerator']}.")
     device = "cuda" if options["accelerator"] in ("cuda", "gpu") else "cpu"
     plugins = options["plugins"] = _listed(options["plugins"])
     if options["precision"] is None and not any(isinstance(p, Precision) for p in plugins):
@@ -46,8 +49,8 @@ def build_trainer(experiment: Experiment, checkpoint: Checkpoint | None) -> Trai
         options["strategy"] = FSDP2()
     if isinstance(interval := options["val_check_interval"] or 0.1, float):
         options["val_check_interval"] = max(1, round(interval * experiment.steps))
-    if options["logger"] in (None, True):
-        options["logger"] = False
+    if options["logger"] in (None, True, False):
+        options["logger"] = DummyLogger()  # Lightning's monitors want one on every rank
     if not experiment.data.val_names:
         options["limit_val_batches"] = 0
     callbacks = _listed(options.pop("callbacks"))

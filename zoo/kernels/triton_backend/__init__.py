@@ -8,11 +8,11 @@ from torch import Tensor
 from zoo.kernels.call import Call, Operands, Step
 from zoo.kernels.operators import attention_operator, routing_operator
 from zoo.kernels.triton_backend import backward, choice, decoding, forward
-from zoo.kernels.triton_backend.launch import capability, padded_width, shared_memory
+from zoo.kernels.triton_backend.launch import capability, padded_width, shared_memory, tunings
 from zoo.kernels.triton_backend.tiles import INTERPRETED
 from zoo.kernels.triton_backend.tilings import SMALLEST
 
-__all__ = ["attend", "choose_blocks", "decline", "decode"]
+__all__ = ["attend", "choose_blocks", "decline", "decode", "tunings"]
 
 _Tensors = TypeVar("_Tensors", Operands, Step)
 

@@ -40,8 +40,14 @@ def forward(x: Operands) -> tuple[Tensor, Tensor]:
     step = triton.cdiv(queries, triton.cdiv(out.numel() * x.chosen.size(3), allowed))
     for first in range(0, queries, step):
         now, seen = slice(first, first + step), slice(past + first + step)
-        so_far = (None if tensor is None else tensor[:, seen] for tensor in x[1:5])
-        stretch = Operands._make([x.q[:, now], *so_far, x.chosen[:, now], *x[6:]])
+        stretch = x._replace(
+            q=x.q[:, now],
+            k=x.k[:, seen],
+            v=x.v[:, seen],
+            k_shared=None if x.k_shared is None else x.k_shared[:, seen],
+            positions=None if x.positions is None else x.positions[:, seen],
+            chosen=x.chosen[:, now],
+        )
         _attend(stretch, out[:, now], lse[:, now])
     return out, lse
 

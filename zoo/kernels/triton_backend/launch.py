@@ -4,7 +4,8 @@
 tune for good on the short sequence with which a back end is first checked.
 """
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from functools import cache, partial
 from typing import Any, NamedTuple
 
@@ -16,6 +17,7 @@ from torch import Tensor
 from zoo.kernels.call import Call, Operands
 from zoo.kernels.triton_backend.tiles import INTERPRETED, Matrix, cut, joined, matrix
 from zoo.kernels.triton_backend.tilings import (
+    LONGEST_SHORTLIST,
     SMALLEST,
     Tiling,
     decoders_per_processor,
@@ -28,6 +30,7 @@ _INTERPRETED_TILING = Tiling(64, 64, 4, 1)
 _INTERPRETED_RESIDENTS = 8
 _MIX_COLUMNS = 64  # for each row of factors: a key's and a value's mix, for a full tile of heads
 _fastest: dict[Hashable, Tiling] = {}
+_turn: int | None = None  # not per thread, since autograd runs the backward pass on its own
 
 
 class Launch(NamedTuple):
@@ -40,27 +43,30 @@ class Launch(NamedTuple):
 
     def run(self, device: torch.device, x: Operands | None = None) -> None:
         """Launch on `device`. Calls like `x` share a tuning; without it nothing is tuned."""
-        with torch.cuda.device(device if device.type == "cuda" else -1):
-            if x is None or INTERPRETED:
-                self.start(self.tilings[0])
-                return
+        if x is None or INTERPRETED:
+            self._start_on(device, lambda: self.tilings[0])
+        elif _turn is not None:
+            from_here = self._replace(tilings=self.tilings[_turn % len(self.tilings) :])
+            self._start_on(device, partial(from_here._tune, timed=False))
+        else:
             size = sum(x.q.size(1) >= least for least in _TUNED_FROM)
             widths = x.q.size(3), x.k.size(3), x.v.size(3)
             options = *self.constants.values(), *(given is None for given in self.arguments)
             key = self.kernel.fn, device, x.q.dtype, widths, x.block_size, options, size
-            if key not in _fastest:
-                _fastest[key] = self._tune(timed=size > 0 and _may_time())
-            self.start(_fastest[key])
+            self._start_on(device, partial(self._tuned, key, timed=size > 0))
 
     def run_untimed(self, device: torch.device, key: Hashable) -> None:
         """Launch the first tiling that fits, which never waits for the device."""
+        self._start_on(device, lambda: self.tilings[0] if INTERPRETED else self._tuned(key, False))
+
+    def _start_on(self, device: torch.device, choose: Callable[[], Tiling]) -> None:
         with torch.cuda.device(device if device.type == "cuda" else -1):
-            if INTERPRETED:
-                self.start(self.tilings[0])
-                return
-            if key not in _fastest:
-                _fastest[key] = self._tune(timed=False)
-            self.start(_fastest[key])
+            self.start(choose())
+
+    def _tuned(self, key: Hashable, timed: bool) -> Tiling:
+        if key not in _fastest:
+            _fastest[key] = self._tune(timed=timed and _may_time())
+        return _fastest[key]
 
     def start(self, tiling: Tiling, compile_only: bool = False) -> Any:
         return self.kernel.run(
@@ -94,6 +100,21 @@ class Launch(NamedTuple):
 
     def _time(self, tiling: Tiling) -> float:
         return triton.testing.do_bench(partial(self.start, tiling), return_mode="median")
+
+
+def tunings() -> list[AbstractContextManager[None]]:
+    """Under one or another of these, each kernel takes every tiling that tuning could give it."""
+    return [_in_turn(turn) for turn in range(1 if INTERPRETED else LONGEST_SHORTLIST)]
+
+
+@contextmanager
+def _in_turn(turn: int) -> Iterator[None]:
+    global _turn
+    _turn = turn
+    try:
+        yield
+    finally:
+        _turn = None
 
 
 def _may_time() -> bool:

@@ -125,6 +125,12 @@ _AMPERE: Table = {
         512: [(32, 32, 8, 2)],
     },
 }
+LONGEST_SHORTLIST = max(
+    len(rows)
+    for card in (_HOPPER, _BLACKWELL, _AMPERE)
+    for by_width in card.values()
+    for rows in by_width.values()
+)
 
 
 def shortlist(

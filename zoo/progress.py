@@ -1,0 +1,30 @@
+"""The bar for any wait but training. It shows on a terminal, and leaves nothing behind."""
+
+import sys
+from collections.abc import Iterator, Sequence
+from typing import TypeVar
+
+from rich.console import Console
+from rich.progress import Progress, TimeElapsedColumn
+
+T = TypeVar("T")
+
+
+def progress_bar(ticking: bool = True) -> Progress:
+    console = Console(stderr=True)
+    return Progress(
+        *Progress.get_default_columns(),
+        TimeElapsedColumn(),
+        console=console,
+        auto_refresh=ticking,
+        speed_estimate_period=3600,
+        transient=True,
+        redirect_stdout=sys.stdout.isatty(),  # or lines meant for a file would go to the terminal
+        disable=not console.is_terminal,
+    )
+
+
+def tracked(items: Sequence[T], description: str) -> Iterator[T]:
+    """The bar is drawn between items, so that no thread disturbs a timing."""
+    with progress_bar(ticking=False) as bar:
+        yield from bar.track(items, description=description)
