@@ -1,13 +1,10 @@
-"""What `zoo fit` adds to a bare loop over the same model, and how soon commands respond.
+"""What `zoo fit` adds to a bare loop over the same model.
 
 python -m benchmarks.overhead
 """
 
 import statistics
-import subprocess
-import sys
 import time
-from tempfile import TemporaryDirectory
 
 import torch
 
@@ -43,22 +40,7 @@ def ratio(settings: dict[str, object], steps: int) -> float:
     return bare / record["results"]["perf/tokens_per_s"]
 
 
-def command_seconds(*args: str) -> float:
-    times = []
-    for _ in range(3):
-        with TemporaryDirectory() as folder:
-            began = time.perf_counter()
-            subprocess.run(
-                [sys.executable, "-m", "zoo", *args], cwd=folder, check=True, capture_output=True
-            )
-            times.append(time.perf_counter() - began)
-    return statistics.median(times)
-
-
 if __name__ == "__main__":
-    print(f"zoo --help: {command_seconds('--help'):.2f} s")
-    one_step = command_seconds("fit", "--config=quickstart", "--trainer.max_steps=1")
-    print(f"The quickstart's first step, validated and saved: {one_step:.1f} s")
     for (name, settings), steps in zip(SIZES.items(), (60, 15), strict=True):
         ratios = [ratio(settings, steps) for _ in range(5)]
         print(f"{name}: zoo fit takes {statistics.median(ratios):.3f}× a bare loop's time")

@@ -15,8 +15,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from benchmarks.optimizers import SMALL, fit
+from zoo.model.memory import retain_freed_memory
 from zoo.model.optimizers import Optimization
-from zoo.training.machine import retain_freed_memory
 
 WIDTH, LAYERS, HEADS, LENGTH, BATCH, STEPS = 128, 4, 4, 64, 12, 2000
 

@@ -52,10 +52,10 @@ figures:
 scales:
   cpu:  # about 130K and 90K parameters, with narrower gates and ranks than the paper's
     base:
-      model: {d_model: 64, n_layers: 2, n_heads: 4, compile: false}
-      data: {path: stdlib, tokenizer: "bpe:512", seq_len: 128, batch_size: 16, eval_tokens: 65536}
-      optimizer: {lr: 6e-3}
-      trainer: {max_steps: 1000, val_check_interval: 0.25, accelerator: cpu, precision: 32-true}
+      - muon
+      - model: {d_model: 64, n_layers: 2, n_heads: 4, compile: false}
+        data: {path: stdlib, tokenizer: "bpe:512", seq_len: 128, batch_size: 16, eval_tokens: 65536}
+        trainer: {max_steps: 1000, val_check_interval: 0.25, accelerator: cpu}
     control: 16
     groups:
       gates:

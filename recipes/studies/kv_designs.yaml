@@ -8,6 +8,7 @@ figures:
     - {kind: curves, y: val/loss, skip: 0.3}
   cache:
     - {kind: points, x: cache_bytes, y: val/loss, log: x, front: true, title: Measured}
+    - {kind: differences, title: "Measured, over paired seeds"}
     - kind: published
       source: arXiv 2603.02188
       title: 2.9B parameters, 98.3B tokens
@@ -20,10 +21,10 @@ figures:
 scales:
   cpu:
     base:
-      model: {d_model: 96, n_layers: 2, n_heads: 8, compile: false}
-      data: {path: stdlib, seq_len: 128, batch_size: 16, eval_tokens: 65536}
-      optimizer: {lr: 6e-3}
-      trainer: {max_steps: 1800, val_check_interval: 0.2, accelerator: cpu, precision: 32-true}
+      - muon
+      - model: {d_model: 96, n_layers: 2, n_heads: 8, compile: false}
+        data: {path: stdlib, seq_len: 128, batch_size: 16, eval_tokens: 65536}
+        trainer: {max_steps: 1800, val_check_interval: 0.2, accelerator: cpu}
     control: 16
   gpu:
     base: [124m, {trainer.accelerator: cuda}]

@@ -33,10 +33,10 @@ figures:
 scales:
   cpu:
     base:
-      model: {d_model: 96, n_layers: 2, n_heads: 2, compile: false}
-      data: {path: stdlib, seq_len: 512, batch_size: 4, eval_tokens: 65536}
-      optimizer: {lr: 6e-3}
-      trainer: {max_steps: 1800, val_check_interval: 0.2, accelerator: cpu, precision: 32-true}
+      - muon
+      - model: {d_model: 96, n_layers: 2, n_heads: 2, compile: false}
+        data: {path: stdlib, seq_len: 512, batch_size: 4, eval_tokens: 65536}
+        trainer: {max_steps: 1800, val_check_interval: 0.2, accelerator: cpu}
     arms:
       2-of-8: {model.routing.block_size: 64}
       4-of-16: {model.routing.block_size: 32}

@@ -24,10 +24,10 @@ figures:
 scales:
   cpu:
     base:
-      model: {d_model: 96, n_layers: 2, n_heads: 2, compile: false}
-      data: {path: stdlib, seq_len: 512, batch_size: 4, eval_tokens: 262144}
-      optimizer: {lr: 6e-3}
-      trainer: {max_steps: 1800, val_check_interval: 0.5, accelerator: cpu, precision: 32-true}
+      - muon
+      - model: {d_model: 96, n_layers: 2, n_heads: 2, compile: false}
+        data: {path: stdlib, seq_len: 512, batch_size: 4, eval_tokens: 262144}
+        trainer: {max_steps: 1800, val_check_interval: 0.5, accelerator: cpu}
     arms:
       last-layers-full: {model.routing.full_layers: [-1]}
     control: 32

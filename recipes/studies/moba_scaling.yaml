@@ -29,10 +29,10 @@ figures:
 scales:
   cpu:  # 15 tokens for each parameter
     base:
-      model: {head_dim: 16, compile: false}
-      data: {path: stdlib, seq_len: 256, batch_size: 8, eval_tokens: 131072}
-      optimizer: {lr: 6e-3}
-      trainer: {val_check_interval: 0.25, accelerator: cpu, precision: 32-true}
+      - muon
+      - model: {head_dim: 16, compile: false}
+        data: {path: stdlib, seq_len: 256, batch_size: 8, eval_tokens: 131072}
+        trainer: {val_check_interval: 0.25, accelerator: cpu}
     control: 16
     groups:
       33k: {base: {model: {d_model: 32, n_layers: 2, n_heads: 2}, trainer.max_steps: 250}}

@@ -13,7 +13,8 @@ from zoo.data.streaming import text_pieces
 from zoo.data.tokenizer import ByteTokenizer
 
 
-def test_help_imports_no_heavy_library():
+def test_help_imports_no_heavy_library(tmp_path):
+    assert "torch" not in python("-X", "importtime", "-m", "zoo", "new", "x", cwd=tmp_path).stderr
     imported = python("-X", "importtime", "-m", "zoo", "--help")
     assert all(f"  {name} " in imported.stdout for name in COMMANDS)
     assert "torch" not in imported.stderr
@@ -29,6 +30,30 @@ def test_every_command_has_help(lab, command):
 
 def test_a_misspelt_command(lab):
     assert "Did you mean 'generate'" in lab.error("genrate")
+
+
+def test_near_misses_are_pointed_to_what_was_meant(lab):
+    lab.fit("run")
+    folder = lab.checkpoint("run").parent
+    for near in ("logs/run/version_0", "logs/run", "checkpoints/run"):
+        assert f"Did you mean {folder}?" in lab.error("generate", near, "--prompt=a")
+        assert f"Did you mean {folder}?" in lab.error("test", "--ckpt_path", near)
+    assert f"Write --ckpt_path {folder}." in lab.error("test", folder)
+    assert "Write --data.path text.txt." in lab.error("prepare", "text.txt")
+    assert "Write --config gqa." in lab.error("fit", "gqa")
+    misspelt = lab.error("generate", folder, "--prompt=a", "--max-new-tokens", 3)
+    assert "Did you mean '--max_new_tokens'?" in misspelt
+
+
+def test_a_plugins_name_is_a_recipe(lab, install):
+    install("mine", "from zoo.attention.grouped import MQA as Mine", mine="Mine")
+    lab.fit("run", "--config=moba", "--config=mine")
+    assert lab.record("run")["label"] == "mine"
+    (lab.folder / "idea.yaml").write_text("base: small.yaml\narms: [gqa, mine]")
+    assert "mine/seed-2" in lab.zoo("sweep", "idea.yaml", "--dry_run")
+    timed = lab.zoo("bench", "--config=small.yaml", "--config=mine", "--seconds=0")
+    assert "\nmine " in timed
+    assert "gqa" not in timed
 
 
 def test_list_describes_options_and_kernels(lab):
@@ -135,4 +160,4 @@ def test_an_installed_copy_runs_the_quickstart_from_an_empty_folder(tmp_path, so
     printed = python("-c", script, cwd=empty, env=os.environ | {"PYTHONPATH": str(site)}).stdout
     assert printed.startswith(str(site))
     assert (empty / "checkpoints/gqa/version_0/last.ckpt").is_file()
-    assert list((site / "zoo/testing/template").iterdir())
+    assert list((site / "zoo/scaffold/template").iterdir())

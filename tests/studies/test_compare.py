@@ -6,13 +6,16 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from matplotlib.figure import Figure
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from tests.studies.simulated import write_run
 from zoo import attention
 from zoo.studies import results, scaling, style, tables
 from zoo.studies.comparison import compare
+from zoo.studies.layout import Panel
 from zoo.studies.names import as_folder
+from zoo.studies.panels import Canvas
 from zoo.studies.results import Design
 
 LOCAL = {"model.routing": {"block_size": 4, "top_k": 1}}
@@ -141,6 +144,25 @@ def test_variants_keep_their_own_colours(tmp_path):
     together = style.styles(arms)
     assert len({look["color"] for look in together.values()}) == len(arms)
     assert all(style.styles([arm])[arm.name] == together[arm.name] for arm in arms)
+
+
+def test_differences_show_their_intervals_and_marks_never_coincide(tmp_path):
+    for seed, gap in enumerate([0.1, 0.2, 0.3]):
+        write_run(tmp_path, "mha", seed, 2.0, cost={"cache_per_token": 64})
+        for name in ("mla", "gla2"):
+            write_run(tmp_path, name, seed, 2.0 + gap, cost={"cache_per_token": 8})
+    comparison = compare(*results.find([tmp_path]))
+    (ranking,) = comparison.rankings
+
+    def drawn(kind):
+        ax = Figure().add_subplot()
+        getattr(Canvas(ax, Panel(kind), comparison, ranking, style.styles(ranking.arms)), kind)()
+        return [list(line.get_xdata()) for line in ax.lines]
+
+    margin = ranking.arms[-1].difference.margin
+    assert drawn("differences")[0] == pytest.approx([0.2 - margin, 0.2 + margin])
+    (one,), (other,), _ = sorted(drawn("points"))
+    assert one < 16 < other == pytest.approx(32 - one)
 
 
 def test_names_stay_text_in_every_output(lab):

@@ -1,7 +1,7 @@
 """zoo bench."""
 
 import json
-from argparse import ArgumentParser, Namespace
+from argparse import Namespace
 from collections.abc import Iterator
 from itertools import product
 from pathlib import Path
@@ -10,7 +10,8 @@ import torch
 
 from zoo import attention
 from zoo.bench.cases import WORKS, Case, Row
-from zoo.cli.options import DTYPES, add_device_options, device_and_dtype
+from zoo.cli.options import DTYPES, add_device_options, ready_device
+from zoo.cli.parser import Parser
 from zoo.cli.tables import show
 from zoo.data.tokenizer import load_tokenizer
 from zoo.errors import ZooError, require_positive
@@ -19,17 +20,15 @@ from zoo.model import Architecture, timing
 from zoo.model.module import ModelSettings
 from zoo.progress import tracked
 from zoo.studies.plan import known_vocabulary
-from zoo.training import machine
+from zoo.training import machine, recipes
 from zoo.training.settings import recipe_cli
 
 
 def main(command: str, args: list[str]) -> None:
     given, recipe_flags = _parser().parse_known_args(args)
-    device, dtype = device_and_dtype(given)
+    device, dtype = ready_device(given)
     if given.dtype is None and machine.default_precision(device.type) == "bf16-mixed":
         dtype = DTYPES["bf16"]
-    if device.type == "cpu":
-        machine.retain_freed_memory()  # as in training
     if given.output:
         _make_folder(given.output)
     cases = list(_cases(given, recipe_flags, device, dtype))
@@ -57,14 +56,16 @@ def main(command: str, args: list[str]) -> None:
         raise ZooError("Nothing could be timed.")
 
 
-def _parser() -> ArgumentParser:
-    parser = ArgumentParser(
+def _parser() -> Parser:
+    parser = Parser(
         "zoo bench",
         description="Time models on random data. --config and --model.* set their size.",
         allow_abbrev=False,
     )
     parser.add_argument("--work", nargs="+", choices=WORKS, default=["train"])
-    parser.add_argument("--variants", nargs="+", metavar="NAME", help="default: all registered")
+    parser.add_argument(
+        "--variants", nargs="+", metavar="NAME", help="default: the recipe's, or all"
+    )
     parser.add_argument("--kernels", nargs="+", default=["auto"], metavar="NAME")
     parser.add_argument("--lengths", nargs="+", type=int, metavar="N", help="default: data.seq_len")
     parser.add_argument("--batches", nargs="+", type=int, default=[1], metavar="N")
@@ -88,7 +89,8 @@ def _cases(
     layers, _ = cli.split(flags)
     for kernel in given.kernels:
         candidates(kernel)
-    for name in given.variants or filter(_usable, attention.names()):
+    named = recipes.layer(layers)["model"].get("attention")
+    for name in given.variants or ([named] if named else filter(_usable, attention.names())):
         recipe = cli.resolve([*layers, {"model.attention": name}])
         settings, data = ModelSettings.from_dict(recipe["model"]), recipe["data"]
         vocabulary = known_vocabulary(recipe) or load_tokenizer(data["tokenizer"]).vocab_size

@@ -1,8 +1,7 @@
 """zoo check."""
 
-from argparse import ArgumentParser
-
 from zoo import testing
+from zoo.cli.parser import Parser
 from zoo.errors import ZooError
 from zoo.model.cost import measure
 from zoo.training.recipes import parse_value
@@ -11,7 +10,7 @@ _LENGTH = 2048
 
 
 def main(command: str, args: list[str]) -> None:
-    parser = ArgumentParser(
+    parser = Parser(
         "zoo check", description="Check a variant on a small model with random weights."
     )
     parser.add_argument("name", help="any registered variant")

@@ -2,17 +2,17 @@
 
 import shutil
 import textwrap
-from argparse import ArgumentParser
 from collections.abc import Sequence
 from pathlib import Path
 
+from zoo.cli.parser import Parser
 from zoo.cli.tables import show
 from zoo.studies import results, tables
 from zoo.studies.comparison import compare
 
 
 def main(command: str, args: list[str]) -> None:
-    parser = ArgumentParser("zoo compare", description="Rank runs fairly, with their costs.")
+    parser = Parser("zoo compare", description="Rank runs fairly, with their costs.")
     add = parser.add_argument
     add("folders", nargs="+", metavar="DIR", help="a run, a sweep, or a folder of them")
     add("--baseline", metavar="ARM", help="default: the study's, or the largest cache")
@@ -20,7 +20,7 @@ def main(command: str, args: list[str]) -> None:
         "--output", type=Path, metavar="DIR", help="default: DIR/report, or logs/report for several"
     )
     add("--serving", action="store_true", help="measure decoding speed and cache per device here")
-    given = parser.parse_args(args)
+    given = parser.parse(args)
     home = Path(given.folders[0] if len(given.folders) == 1 else "logs").expanduser()
     present(given.folders, given.output or home / "report", given.baseline, given.serving)
 

@@ -2,7 +2,6 @@
 
 import json
 import sys
-from argparse import ArgumentParser
 from contextlib import redirect_stdout
 from dataclasses import asdict, replace
 from itertools import pairwise
@@ -10,6 +9,7 @@ from typing import Any
 
 from zoo import interop
 from zoo.cli.options import add_model_options, load_model
+from zoo.cli.parser import Parser
 from zoo.cli.tables import show
 from zoo.errors import ZooError
 from zoo.interop.scoring import Scores, score
@@ -20,14 +20,18 @@ _DATA_FLAGS: dict[str, dict[str, Any]] = {
     "seq_len": {"type": int, "help": f"default: the model's own, at most {_LONGEST_DEFAULT}"},
     "batch_size": {"type": int, "default": 8, "help": "sequences at once (default: 8)"},
     "eval_tokens": {"type": int, "help": "score only this many, evenly spaced (default: all)"},
-    "mask_documents": {"choices": ["true", "false"], "help": "default: as the model was trained"},
+    "mask_documents": {
+        "type": str.lower,
+        "choices": ["true", "false"],
+        "help": "default: as trained",
+    },
     "text_field": {"default": "text", "help": "the field that holds the text in JSON or Parquet"},
     "cache_dir": {"help": "where prepared data is kept"},
 }
 
 
 def main(command: str, args: list[str]) -> None:
-    given = _parser().parse_args(args)
+    given = _parser().parse(args)
     if not (given.path or given.tasks):
         raise ZooError("There is nothing to score. Give --data.path, --tasks or both.")
     if not given.tasks and (given.limit, given.num_fewshot) != (None, None):
@@ -61,8 +65,8 @@ def main(command: str, args: list[str]) -> None:
         print(json.dumps(report, default=float))
 
 
-def _parser() -> ArgumentParser:
-    parser = ArgumentParser(
+def _parser() -> Parser:
+    parser = Parser(
         "zoo eval", description="Score a model on any text, or on lm-evaluation-harness tasks."
     )
     add_model_options(parser)

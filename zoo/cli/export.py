@@ -1,13 +1,12 @@
 """zoo export."""
 
-from argparse import ArgumentParser
-
 from zoo import interop
 from zoo.cli.options import DTYPES
+from zoo.cli.parser import Parser
 
 
 def main(command: str, args: list[str]) -> None:
-    parser = ArgumentParser(
+    parser = Parser(
         "zoo export", description="Write a model as safetensors, with its config and tokenizer."
     )
     parser.add_argument("source", metavar="SOURCE", help="a checkpoint, a folder or a hub name")
@@ -18,6 +17,6 @@ def main(command: str, args: list[str]) -> None:
         default="float32",
         help="the type of the saved weights (default: %(default)s)",
     )
-    given = parser.parse_args(args)
+    given = parser.parse(args)
     interop.export(given.source, given.folder, DTYPES[given.dtype])
     print(f"Exported to {given.folder}")

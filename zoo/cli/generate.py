@@ -3,19 +3,20 @@
 import json
 import os
 import sys
-from argparse import ArgumentParser, Namespace
+from argparse import Namespace
 from itertools import chain
 
 import torch
 
-from zoo.cli.options import add_model_options, device_and_dtype, load_model
+from zoo.cli.options import add_model_options, load_model, ready_device
+from zoo.cli.parser import Parser
 from zoo.data.streaming import text_pieces
 from zoo.errors import ZooError
 from zoo.model import Transformer, tensor_parallel
 
 
 def main(command: str, args: list[str]) -> None:
-    parser = ArgumentParser(
+    parser = Parser(
         "zoo generate", description="Continue one prompt as it streams, or several as JSON Lines."
     )
     add_model_options(parser)
@@ -36,11 +37,11 @@ def main(command: str, args: list[str]) -> None:
         "--stop", type=int, nargs="*", metavar="ID", help="default: the end-of-text token"
     )
     parser.add_argument("--prefill_chunk", type=int, default=2048, metavar="N")
-    given = parser.parse_args(args)
+    given = parser.parse(args)
     if int(os.environ.get("WORLD_SIZE", "1")) == 1 or "LOCAL_RANK" not in os.environ:
         _generate(load_model(given), given, speaks=True)
         return
-    device, _ = device_and_dtype(given)
+    device, _ = ready_device(given)
     if device.type == "cuda":
         torch.cuda.set_device(device := torch.device("cuda", int(os.environ["LOCAL_RANK"])))
     torch.distributed.init_process_group("nccl" if device.type == "cuda" else "gloo")

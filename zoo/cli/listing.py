@@ -1,11 +1,11 @@
 """zoo list."""
 
 import inspect
-from argparse import ArgumentParser
 
 import torch
 
 from zoo.attention import registry
+from zoo.cli.parser import Parser
 from zoo.cli.tables import show
 from zoo.errors import first_line
 from zoo.kernels import KERNELS, Call
@@ -18,9 +18,9 @@ _SIZE = "Sizes are at d_model 768, with 12 heads of 64. Parameters and cache are
 
 
 def main(command: str, args: list[str]) -> None:
-    parser = ArgumentParser("zoo list", description="Describe the variants, kernels and recipes.")
+    parser = Parser("zoo list", description="Describe the variants, kernels and recipes.")
     parser.add_argument("name", nargs="?", help="one variant, to describe with its options")
-    name = parser.parse_args(args).name
+    name = parser.parse(args).name
     if name is not None:
         _describe(name)
         return

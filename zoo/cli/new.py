@@ -1,19 +1,17 @@
 """zoo new."""
 
 import shlex
-from argparse import ArgumentParser
 from pathlib import Path
 
-from zoo.testing.scaffold import write_package
+from zoo.cli.parser import Parser
+from zoo.scaffold import write_package
 
 
 def main(command: str, args: list[str]) -> None:
-    parser = ArgumentParser(
-        "zoo new", description="Write a plugin package, with a recipe and a test."
-    )
+    parser = Parser("zoo new", description="Write a plugin package, with a recipe and a test.")
     parser.add_argument("name", help="the variant's name, such as my_attention")
     parser.add_argument("folder", nargs="?", type=Path, help="default: ./NAME-plugin")
-    given = parser.parse_args(args)
+    given = parser.parse(args)
     # Not ./NAME, which Python would take for the package itself when run from here.
     folder = given.folder or Path(f"{given.name}-plugin")
     write_package(given.name, folder)
@@ -22,5 +20,5 @@ def main(command: str, args: list[str]) -> None:
         f"Wrote {folder}. The attention is in {folder / given.name}.py. Next:\n"
         f"  pip install -e {path}\n"
         f"  zoo check {given.name}\n"
-        f"  zoo fit --config quickstart --config {path}/recipe.yaml"
+        f"  zoo fit --config quickstart --config {given.name}"
     )

@@ -9,6 +9,7 @@ import torch
 from zoo import interop
 from zoo.errors import ZooError
 from zoo.model import RoutingPolicy, Transformer
+from zoo.model.memory import retain_freed_memory
 from zoo.training.recipes import parse_value
 
 DTYPES = {"float32": torch.float32, "bf16": torch.bfloat16, "float16": torch.float16}
@@ -31,12 +32,13 @@ def add_model_options(parser: ArgumentParser) -> None:
     parser.add_argument("--model.attention_args", metavar="YAML", help="options to override")
 
 
-def device_and_dtype(args: Namespace) -> tuple[torch.device, torch.dtype]:
+def ready_device(args: Namespace) -> tuple[torch.device, torch.dtype]:
     try:
         device = torch.device(args.device or ("cuda" if torch.cuda.is_available() else "cpu"))
     except RuntimeError:
         raise ZooError(f"--device must be cpu, cuda or cuda:N, not '{args.device}'.") from None
     if device.type == "cpu":
+        retain_freed_memory()
         return device, DTYPES[args.dtype or "float32"]
     if device.type != "cuda" or (device.index or 0) >= torch.cuda.device_count():
         raise ZooError(f"--device {device} is not available here.")
@@ -47,7 +49,7 @@ def device_and_dtype(args: Namespace) -> tuple[torch.device, torch.dtype]:
 
 def load_model(args: Namespace, move: bool = True) -> Transformer:
     """The model that `add_model_options` describes, on its device unless `move` is off."""
-    device, dtype = device_and_dtype(args)
+    device, dtype = ready_device(args)
     given = {
         key.removeprefix("model."): parse_value(text, f"--{key}")
         for key, text in vars(args).items()

@@ -1,12 +1,15 @@
 """zoo sweep."""
 
 import signal
-from argparse import ArgumentParser, Namespace, RawDescriptionHelpFormatter
+from argparse import Namespace, RawDescriptionHelpFormatter
 from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from rich.filesize import decimal
+
 from zoo.cli.compare import present, say
+from zoo.cli.parser import Parser
 from zoo.cli.tables import show
 from zoo.errors import ZooError, require_positive
 from zoo.progress import progress_bar
@@ -44,7 +47,7 @@ def main(command: str, args: list[str]) -> None:
 
 def _parse(args: list[str]) -> tuple[Namespace, list[str]]:
     bundled = recipes.bundled("studies").items()
-    parser = ArgumentParser(
+    parser = Parser(
         "zoo sweep",
         description="Run a study, or what is left of it, and report.\n"
         "Recipe flags, such as --data.path, follow STUDY and apply to every run.",
@@ -106,7 +109,7 @@ def _list(trials: list["Trial"], keep_optimizer: bool) -> None:
                 short(t.tokens),
                 f"{t.flops:.2e}",
                 time(t.device_seconds),
-                f"{t.disk(keep_optimizer) / 1e6:,.0f} MB",
+                decimal(t.disk(keep_optimizer)),
             )
             for t in trials
         ),
@@ -117,7 +120,7 @@ def _list(trials: list["Trial"], keep_optimizer: bool) -> None:
         f"{len(trials)} runs: about {time(sum(t.device_seconds for t in trials))} on one "
         f"{'GPU' if device == 'cuda' else 'core'}, assuming "
         f"{plan.ASSUMED_FLOPS_PER_S[device]:.0e} FLOP/s, and "
-        f"{sum(t.disk(keep_optimizer) for t in trials) / 1e9:,.1f} GB of checkpoints."
+        f"{decimal(sum(t.disk(keep_optimizer) for t in trials))} of checkpoints."
     )
     if not all(plan.known_vocabulary(trial.recipe) for trial in trials):
         say(f"The tokenizer was not read: its size is taken to be {plan.ASSUMED_VOCABULARY:,}.")

@@ -15,7 +15,7 @@ from zoo.interop.folders import CONFIG, Folder
 from zoo.kernels import Kernel
 from zoo.model import Architecture, Transformer
 from zoo.model.weights import load_weights
-from zoo.training.checkpoints import LAST, Checkpoint
+from zoo.training.checkpoints import LAST, Checkpoint, hint
 from zoo.training.pretrained import Saved, from_checkpoint
 
 
@@ -59,7 +59,7 @@ def read(source: str | Path) -> Saved:
         return from_checkpoint(Checkpoint(path))
     folder = Folder(source)
     if not folder.has(CONFIG):
-        raise ZooError(f"{source} has neither a {LAST} nor a {CONFIG}.")
+        raise ZooError(f"{source} has neither a {LAST} nor a {CONFIG}.{hint(path)}")
     try:
         return _from_folder(folder, folder.settings(CONFIG))
     except KeyError as error:

@@ -50,10 +50,12 @@ def attention(
         positions = positions.clamp(min=0).minimum(torch.arange(k.size(1), device=q.device)).int()
 
     if torch.compiler.is_compiling():
+        from zoo.kernels.tracing import choose_once
+
         # Sizes may be symbols here. Widths are pinned; the length must not be.
         sizes = [operator.index(size) for size in call[2:7]]
         rule = None if routing is None else (routing.block_size, routing.top_k)
-        name = _choose_while_tracing(kernel, q.device, q.dtype, sizes, call.documents, rule)
+        name = choose_once(kernel, q.device, q.dtype, sizes, call.documents, rule)
     else:
         name = choose(kernel, [call], batch=q.size(0), length=k.size(1)).name
 
@@ -106,18 +108,3 @@ def describe(
         raise ZooError("Queries, keys and values must have the same dtype and device.")
     sizes = q.size(2), kv_heads, k_dim, shared_dim, v.size(3)
     return Call(q.device, q.dtype, *sizes, positions is not None, routing)
-
-
-@torch.compiler.assume_constant_result
-def _choose_while_tracing(
-    kernel: Kernel,
-    device: torch.device,
-    dtype: torch.dtype,
-    sizes: list[int],
-    documents: bool,
-    rule: tuple[int, int] | None,
-) -> str:
-    routing = None if rule is None else Routing(*rule)
-    return choose(
-        kernel, [Call._make([device, dtype, *sizes, documents, routing, False, False])]
-    ).name

@@ -8,7 +8,8 @@ from torch import Tensor, nn
 
 from zoo.kernels import aten
 
-_FEW_ROWS, _FEWEST_WEIGHTS = 8, 2**16
+_FEW_ROWS = 8
+_LEAST_WORK, _LEAST_THIN_WORK = 2**20, 2**16  # products, below which the default is as fast
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -16,8 +17,11 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if torch.is_grad_enabled() or torch.compiler.is_compiling() or not _served(x, weight):
         return F.linear(x, weight, bias)
     outputs, inputs = weight.shape
-    if x.numel() > _FEW_ROWS * inputs:
-        return (aten.onednn_linear if aten.ONEDNN_LEADS else F.linear)(x, weight, bias)
+    thin, work = x.numel() <= _FEW_ROWS * inputs, x.numel() * outputs
+    if not thin and work >= _LEAST_WORK and aten.ONEDNN_LEADS:
+        return aten.onednn_linear(x, weight, bias)
+    if not thin or work < _LEAST_THIN_WORK:
+        return F.linear(x, weight, bias)
     # The default would read the weights on one thread, and copy them as it goes.
     slices = math.gcd(outputs, 2 * torch.get_num_threads())
     rows = x.reshape(-1, inputs).T.expand(slices, -1, -1)
@@ -30,8 +34,6 @@ def _served(x: Tensor, weight: Tensor) -> bool:
     return (
         x.dtype == weight.dtype == torch.float32
         and x.is_cpu
-        and x.numel() > 0
-        and weight.numel() >= _FEWEST_WEIGHTS
         and weight.is_contiguous()
         and not torch.is_autocast_enabled("cpu")
     )

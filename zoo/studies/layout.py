@@ -7,12 +7,12 @@ from typing import Any
 from zoo.errors import ZooError, suggest
 from zoo.training.runs import POSITION_RANGES
 
-KINDS = "curves", "points", "positions", "scaling", "published"
+KINDS = "curves", "points", "differences", "positions", "scaling", "published"
 
 
 @dataclass(frozen=True)
 class Panel:
-    """One pair of axes. docs/studies.md describes the keys."""
+    """One pair of axes. docs/sweeps.md describes the keys."""
 
     kind: str
     title: str = ""

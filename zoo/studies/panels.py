@@ -51,15 +51,18 @@ class Canvas:
         panel, spots = self.panel, []
         # After a search, the validation scores of the chosen rates are flattered.
         tag = self.ranking.metric if panel.y == self.comparison.design.metric else panel.y
-        for arm in sorted(self._arms(panel.levels), key=lambda a: np.nan_to_num(a.mean(panel.x))):
+        arms = sorted(self._arms(panel.levels), key=lambda a: np.nan_to_num(a.mean(panel.x)))
+        places = {arm: arm.mean(panel.x) for arm in arms if arm.name not in panel.levels}
+        aside = places if panel.join else _spread(places, "x" in panel.log)
+        for arm in arms:
             values, look = np.array(list(arm.by_seed(tag).values())), self.looks[arm.name]
             x, y = arm.mean(panel.x), float(values.mean())
             if arm.name in panel.levels and np.isfinite(y):
                 self.ax.axhline(y, label=arm.name, **look | _LINE)
                 self.ax.axhspan(min(values), max(values), color=look["color"], alpha=0.12, lw=0)
             elif np.isfinite([x, y]).all():
-                self.ax.vlines(x, min(values), max(values), color=look["color"], lw=1)
-                self.ax.plot(x, y, label=arm.name, ms=7, **look | _MARK)
+                self.ax.vlines(aside[arm], min(values), max(values), color=look["color"], lw=1)
+                self.ax.plot(aside[arm], y, label=arm.name, ms=7, **look | _MARK)
                 spots.append((x, y))
         if panel.join and spots:
             self.ax.plot(*zip(*sorted(spots), strict=True), color="0.6", zorder=1)
@@ -70,6 +73,16 @@ class Canvas:
             )
             self.ax.step(xs, ys, where="post", color="0.75", zorder=1, label="front")
         return _label(panel.x), _label(tag)
+
+    def differences(self) -> tuple[str, str]:
+        ranking = self.ranking
+        for arm in reversed(self._arms()):
+            look, (mean, margin, _) = self.looks[arm.name], arm.difference or (0.0, 0.0, 0)
+            self.ax.plot([mean - margin, mean + margin], [arm.name] * 2, color=look["color"])
+            self.ax.plot([mean], [arm.name], ms=7, **look | _MARK)
+        self.ax.axvline(0, color="0.6", lw=0.8, zorder=1)
+        intervals = f"{statistics.CONFIDENCE:.0%} intervals"
+        return f"{_label(ranking.metric)} less {ranking.baseline.name}'s, with {intervals}", ""
 
     def scaling(self) -> tuple[str, str]:
         panel, span = self.panel, ""
@@ -143,6 +156,19 @@ def shared_curve(runs: Sequence[Result], tag: str) -> tuple[np.ndarray, np.ndarr
     curves = [run.curve(tag) for run in runs]
     tokens = sorted(set(curves[0]).intersection(*curves))
     return np.array(tokens), np.array([[curve[at] for at in tokens] for curve in curves])
+
+
+def _spread(places: Mapping[Arm, float], log: bool) -> dict[Arm, float]:
+    """Arms at the same x go side by side, or their marks would hide one another."""
+    known = [x for x in places.values() if np.isfinite(x) and (x > 0 or not log)]
+    span = np.ptp(np.log(known) if log else known) if known else 0
+    spread = dict(places)
+    for x in set(known):
+        alike = [arm for arm in places if places[arm] == x]
+        for n, arm in enumerate(alike):
+            shift = (n - (len(alike) - 1) / 2) * span / 45
+            spread[arm] = x * np.exp(shift) if log else x + shift
+    return spread
 
 
 def _by_position(run: Result) -> np.ndarray:

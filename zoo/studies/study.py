@@ -161,7 +161,7 @@ def _group(name: str, spec: Recipe, folder: Path) -> Group:
 
 def _layer(given: Any, folder: Path) -> Recipe:
     if isinstance(given, str):
-        return recipes.read(recipes.locate(given, recipes.bundled(), beside=folder))
+        return recipes.load(given, beside=folder)
     if not isinstance(given, dict):
         raise ZooError(f"{given!r} is neither a recipe's name nor `key: value` settings.")
     return given

@@ -30,6 +30,7 @@ RC: Any = {
 }
 LABELS = {
     "val/loss": "Validation loss",
+    "test/loss": "Test loss",
     "train/loss": "Training loss",
     "val/perplexity": "Validation perplexity",
     "val/accuracy": "Validation accuracy",

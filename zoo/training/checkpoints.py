@@ -34,7 +34,11 @@ class Checkpoint:
     """A file, or a folder's latest. Tensors are mapped from the disk, and joined on request."""
 
     def __init__(self, path: str | Path) -> None:
-        self.path = Path(path, LAST) if Path(path).is_dir() else Path(path)
+        self.path = Path(path)
+        if self.path.is_dir():
+            if not (self.path / LAST).exists():
+                raise ZooError(f"{path} has no {LAST}.{hint(self.path)}")
+            self.path /= LAST
         self.contents = load_plain(self.path)
         if not isinstance(self.contents, dict) or not isinstance(self.contents.get("zoo"), dict):
             raise ZooError(f"{path} is not a zoo checkpoint.")
@@ -56,6 +60,14 @@ class Checkpoint:
             ranks = [load_plain(shard_file(folder, r))[section] for r in range(shards["ranks"])]
             for name in ranks[0]:
                 yield name, torch.cat([rank[name] for rank in ranks])
+
+
+def hint(folder: Path) -> str:
+    """For the folder of a run's logs, or of all its versions: where the newest checkpoint is."""
+    home = Path(*("checkpoints" if part == "logs" else part for part in folder.parts))
+    found = [*home.glob(LAST), *home.glob(f"version_*/{LAST}")]
+    newest = max(found, key=lambda file: file.stat().st_mtime, default=None)
+    return f" Did you mean {newest.parent}?" if newest else ""
 
 
 def load_plain(path: Path) -> Any:

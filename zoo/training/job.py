@@ -8,6 +8,7 @@ from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.plugins.environments import LightningEnvironment
 
 from zoo.errors import ZooError
+from zoo.model.memory import retain_freed_memory
 from zoo.model.module import LanguageModel
 from zoo.model.weights import load_weights
 from zoo.training import machine, pretrained, resuming, state, trainers
@@ -124,7 +125,7 @@ class Job(Callback):
 
     def setup(self, trainer: Trainer, module: Any, /, stage: str) -> None:
         if module.device.type == "cpu":
-            machine.retain_freed_memory()
+            retain_freed_memory()
         if trainer.world_size > 1:
             machine.leave_group_at_exit()
         self.experiment.data.train_dataloader()  # refuses a batch that the ranks cannot share

@@ -1,7 +1,6 @@
 """Defaults that suit the machine, and what a run records about it."""
 
 import atexit
-import ctypes
 import gc
 import hashlib
 import os
@@ -44,15 +43,6 @@ def default_precision(device: str) -> str:
         return "bf16-mixed" if torch.cuda.is_bf16_supported(False) else "16-mixed"
     # Without these instructions bf16 is emulated, and far slower than float32.
     return "bf16-mixed" if torch.cpu._is_avx512_bf16_supported() else "32-true"
-
-
-def retain_freed_memory() -> None:
-    """Have glibc reuse the last step's memory. Mapping it afresh takes a fifth of a CPU step."""
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, most_mappings = -1, -4  # mallopt's names for them
-        libc = ctypes.CDLL(None)
-        libc.mallopt(trim_threshold, 2**31 - 1)
-        libc.mallopt(most_mappings, 0)
 
 
 def compiling_pays(device: torch.device, flops: float) -> bool:

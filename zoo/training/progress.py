@@ -37,6 +37,7 @@ class StepBar(Callback):
             self.task = self.bar.add_task(
                 "", total=trainer.max_steps, completed=trainer.global_step
             )
+            self.bar.disable = not self.bar.console.is_terminal
             self.bar.start()
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:

@@ -4,6 +4,7 @@ import copy
 import io
 import re
 from collections.abc import Iterable, Iterator, Mapping
+from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Any
 
@@ -50,6 +51,22 @@ def locate(name: str, known: Mapping[str, Path], beside: Path = Path()) -> Path:
     if name in known:
         return known[name]
     raise ZooError(f"'{name}' is neither a file nor a bundled name. {suggest(path.stem, known)}")
+
+
+def registered() -> set[str]:
+    """The variants' names, without waiting for PyTorch as `zoo.attention.names` would."""
+    return entry_points(group="zoo.attention").names
+
+
+def load(name: str, beside: Path = Path()) -> Recipe:
+    """A file, a bundled recipe, or a plugin with its defaults."""
+    try:
+        path = locate(name, bundled(), beside)
+    except ZooError:
+        if name not in registered():
+            raise
+        return {"model": {"attention": name, "routing": None}}
+    return read(path)
 
 
 def read(path: Path) -> Recipe:

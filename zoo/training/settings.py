@@ -1,5 +1,6 @@
 """From a command line to a checked recipe, through LightningCLI's parser."""
 
+import shlex
 from collections.abc import Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, fields
@@ -19,6 +20,7 @@ from zoo.model.architecture import SUBSECTIONS, RoutingPolicy
 from zoo.model.module import ModelSettings
 from zoo.model.optimizers import Optimization
 from zoo.training import recipes
+from zoo.training.checkpoints import LAST
 from zoo.training.recipes import Recipe
 
 OBJECT_SETTINGS = "trainer.callbacks", "trainer.logger", "trainer.plugins", "trainer.profiler"
@@ -116,7 +118,9 @@ class RecipeCLI(LightningCLI):
             ):
                 rest.append(word)
             elif not word.startswith("-"):
-                raise ZooError(f"'{word}' has no flag. For a recipe, write --config {word}.")
+                raise ZooError(
+                    f"'{word}' has no flag. Write {_flag_for(word)} {shlex.quote(word)}."
+                )
             elif key.startswith((*OBJECT_SETTINGS, "trainer.strategy.")) or key.endswith("+"):
                 rest += [word] if equals or not words else [word, words.pop(0)]
             else:
@@ -126,8 +130,7 @@ class RecipeCLI(LightningCLI):
                     raise ZooError(f"{flag} needs a value.")
                 value = value if equals else words.pop(0)
                 if key == "config":
-                    path = recipes.locate(value, recipes.bundled())
-                    layers += [self.checked(recipes.read(path), path), {}]
+                    layers += [self.checked(recipes.load(value), value), {}]
                 else:
                     given = self.checked({key: self._typed(key, value)}, flag)
                     for name, leaf in recipes.leaves(given):
@@ -191,6 +194,13 @@ class RecipeCLI(LightningCLI):
         if key.startswith("model."):
             return "A variant's own options go under model.attention_args."
         return "`zoo fit --help` lists them."
+
+
+def _flag_for(word: str) -> str:
+    path = Path(word)
+    if path.suffix == ".ckpt" or (path / LAST).exists():
+        return "--ckpt_path"
+    return "--data.path" if path.exists() and path.suffix not in (".yaml", ".yml") else "--config"
 
 
 @cache

@@ -7,8 +7,8 @@ from importlib.util import find_spec
 from pathlib import Path
 from string import Template
 
-from zoo import attention
 from zoo.errors import ZooError
+from zoo.training.recipes import registered
 
 _TEMPLATE = Path(__file__).with_name("template")
 
@@ -16,7 +16,7 @@ _TEMPLATE = Path(__file__).with_name("template")
 def write_package(name: str, folder: Path) -> None:
     if not re.fullmatch(r"[a-z](_?[a-z0-9])*", name) or keyword.iskeyword(name):
         raise ZooError(f"'{name}' must be a lower-case Python name, such as my_attention.")
-    if name in attention.names():
+    if name in registered():
         raise ZooError(f"There is already a variant called {name}. Choose another name.")
     taken = find_spec(name)
     if name in sys.stdlib_module_names or (taken is not None and taken.origin is not None):
@@ -30,9 +30,8 @@ def write_package(name: str, folder: Path) -> None:
     }
     try:
         for source in _TEMPLATE.rglob("*.template"):
-            target = folder / str(source.relative_to(_TEMPLATE).with_suffix("")).replace(
-                "NAME", name
-            )
+            place = source.relative_to(_TEMPLATE).with_suffix("")
+            target = folder / str(place).replace("NAME", name)
             target.parent.mkdir(parents=True, exist_ok=True)
             target.write_text(Template(source.read_text()).substitute(words))
     except OSError as error:
