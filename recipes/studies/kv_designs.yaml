@@ -26,6 +26,7 @@ scales:
         data: {path: stdlib, seq_len: 128, batch_size: 16, eval_tokens: 65536}
         trainer: {max_steps: 1800, val_check_interval: 0.2, accelerator: cpu}
     control: 16
+    seeds: 4  # ten comparisons leave three seeds little power
   gpu:
     base: [124m, {trainer.accelerator: cuda}]
     control: 64

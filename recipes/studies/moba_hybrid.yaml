@@ -11,7 +11,10 @@ baseline: full
 figures:
   positions:
     - {kind: positions, title: Measured}
-    - {kind: positions, relative: true, title: "Measured, against full attention"}
+    - kind: positions
+      title: Measured, against full attention
+      relative: true
+      arms: [full, moba, hybrid, last-layers-full]
     - kind: published
       source: arXiv 2502.13189, figure 5a
       title: 1.5B parameters; three points read off each curve

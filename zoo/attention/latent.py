@@ -93,7 +93,7 @@ class MLA(Attention):
         plain, rotary = self._virtual(q).split([h, self.rope_dim], -1)
         folded = torch.cat([torch.einsum("btjh,jhc->btjc", plain, w_k), rotary], -1)
         read = ctx.attend(folded, z, z, state["k_rope"], scale=self.scale)
-        return self._merged(torch.einsum("jhc,btjc->btjh", w_v, read))
+        return self._merged(torch.einsum("btjc,jhc->btjh", read, w_v))
 
     def _virtual(self, q: Tensor) -> Tensor:
         return q.repeat(1, 1, self.branches, 1) if self.branches > 1 else q

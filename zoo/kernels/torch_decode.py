@@ -16,8 +16,9 @@ def decode(x: Step) -> tuple[Tensor, Tensor]:
         return _routed(x, x.chosen)
     batch, length, kv_heads, k_dim = x.k.shape
     plain = x.window is None and x.k_mix is None and x.k_shared is None and k_dim == x.v.size(3)
-    # In half precision, products beat the fused kernel only where it would leave threads idle.
-    fuse = length <= _SHORT or (x.q.itemsize < 4 and batch * kv_heads >= torch.get_num_threads())
+    # In half precision it also wins if it has rows to multiply, and a key head for each thread.
+    busy = x.q.size(1) >= 4 * kv_heads and batch * kv_heads >= torch.get_num_threads()
+    fuse = length <= _SHORT or (busy and x.q.itemsize < 4)
     if plain and fuse and x.q.is_cpu and x.k.stride(3) == x.v.stride(3) == 1:
         rows = x.q.contiguous().view(batch, kv_heads, -1, k_dim).transpose(1, 2)
         out, lse = aten.dense(rows, x.k, x.v, False, x.scale)

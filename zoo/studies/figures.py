@@ -17,7 +17,8 @@ from zoo.studies.panels import Canvas
 
 COLUMNS = 3
 MOST_SETS = 6  # of default figures
-_BLIND = "These runs cannot rank designs: the block-local control is not shown to be worse."
+# A figure travels without its report.
+_BLIND = "cannot rank designs: the block-local control is not shown to be worse."
 
 
 class Picture(NamedTuple):
@@ -55,8 +56,9 @@ def draw(comparison: Comparison) -> Iterator[Picture]:
                     ax.text(0.5, 0.5, absent, ha="center", transform=ax.transAxes)
             spans_groups = any(panel.kind == "scaling" for panel, _ in parts)
             drawn = main.values() if spans_groups else [shown for _, shown in parts if shown]
-            if any(ranking.blind for ranking in drawn):  # a figure travels without its report
-                figure.supxlabel(_BLIND, size="small", color="0.3")
+            if blind := dict.fromkeys(ranking.group for ranking in drawn if ranking.blind):
+                whose = f"The runs of {', '.join(blind)}" if any(blind) else "These runs"
+                figure.supxlabel(f"{whose} {_BLIND}", size="small", color="0.3")
             png, svg = io.BytesIO(), io.BytesIO()
             figure.savefig(png, format="png", dpi=150)
             figure.set_layout_engine("none")  # it is laid out now, and that is half the time

@@ -54,18 +54,24 @@ class Canvas:
         arms = sorted(self._arms(panel.levels), key=lambda a: np.nan_to_num(a.mean(panel.x)))
         places = {arm: arm.mean(panel.x) for arm in arms if arm.name not in panel.levels}
         aside = places if panel.join else _spread(places, "x" in panel.log)
+        # A joined series of one variant is told apart by `x`, and keeps that variant's look.
+        variant, *others = {arm.architecture["attention"] for arm in places} or {""}
+        series = variant if panel.join and not others and variant in self.looks else None
         for arm in arms:
-            values, look = np.array(list(arm.by_seed(tag).values())), self.looks[arm.name]
+            values = np.array(list(arm.by_seed(tag).values()))
             x, y = arm.mean(panel.x), float(values.mean())
             if arm.name in panel.levels and np.isfinite(y):
+                look = self.looks[arm.name]
                 self.ax.axhline(y, label=arm.name, **look | _LINE)
                 self.ax.axhspan(min(values), max(values), color=look["color"], alpha=0.12, lw=0)
             elif np.isfinite([x, y]).all():
+                look, label = self.looks[series or arm.name], None if series else arm.name
                 self.ax.vlines(aside[arm], min(values), max(values), color=look["color"], lw=1)
-                self.ax.plot(aside[arm], y, label=arm.name, ms=7, **look | _MARK)
+                self.ax.plot(aside[arm], y, label=label, ms=7, **look | _MARK)
                 spots.append((x, y))
         if panel.join and spots:
-            self.ax.plot(*zip(*sorted(spots), strict=True), color="0.6", zorder=1)
+            line = self.looks[series] if series else {"color": "0.6"}
+            self.ax.plot(*zip(*sorted(spots), strict=True), label=series, zorder=1, **line)
         if panel.front and spots:
             unbeaten = statistics.front([(x, better(tag) * y) for x, y in spots])
             xs, ys = zip(
