@@ -4,7 +4,9 @@ import shlex
 import pytest
 
 import zoo
+from benchmarks import publish
 from tests.helpers import ROOT
+from zoo.training import recipes
 from zoo.training.experiment import Experiment
 from zoo.training.launch import parse
 
@@ -37,6 +39,24 @@ def test_the_kernel_pages_code_runs():
 def test_the_decoding_pages_code_runs(lab):
     lab.fit("gqa")
     assert [len(ids) for ids in run_code("docs/decoding.md")["new_ids"]] == [32, 32]
+
+
+def test_the_readmes_plugin_conforms(install):
+    install("from_the_readme", blocks(ROOT / "README.md", "python")[0], normed="NormedMQA")
+    zoo.testing.require("decoding", "normed")
+
+
+def test_the_study_shown_is_valid(lab):
+    (lab.folder / "shown.yaml").write_text("".join(blocks(ROOT / "docs/sweeps.md", "yaml")))
+    assert "48 runs" in lab.zoo("sweep", "shown.yaml", "--dry-run")
+
+
+def test_the_published_tables_follow_from_the_kept_results():
+    page, archives = publish.PAGE.read_text(), publish.archives()
+    assert {a.name.partition("-")[0] for a in archives} == set(recipes.bundled("studies"))
+    for archive in archives:
+        with publish.opened(archive) as comparison:
+            assert publish.with_tables(page, comparison) == page
 
 
 @pytest.mark.parametrize("name", ["recipes", "variants"])

@@ -52,7 +52,8 @@ class Canvas:
         # After a search, the validation scores of the chosen rates are flattered.
         tag = self.ranking.metric if panel.y == self.comparison.design.metric else panel.y
         arms = sorted(self._arms(panel.levels), key=lambda a: np.nan_to_num(a.mean(panel.x)))
-        places = {arm: arm.mean(panel.x) for arm in arms if arm.name not in panel.levels}
+        marked = (arm for arm in arms if arm.name not in panel.levels)
+        places = {arm: x for arm in marked if np.isfinite(x := arm.mean(panel.x))}
         aside = places if panel.join else _spread(places, "x" in panel.log)
         # A joined series of one variant is told apart by `x`, and keeps that variant's look.
         variant, *others = {arm.architecture["attention"] for arm in places} or {""}
@@ -166,7 +167,7 @@ def shared_curve(runs: Sequence[Result], tag: str) -> tuple[np.ndarray, np.ndarr
 
 def _spread(places: Mapping[Arm, float], log: bool) -> dict[Arm, float]:
     """Arms at the same x go side by side, or their marks would hide one another."""
-    known = [x for x in places.values() if np.isfinite(x) and (x > 0 or not log)]
+    known = [x for x in places.values() if x > 0 or not log]
     span = np.ptp(np.log(known) if log else known) if known else 0
     spread = dict(places)
     for x in set(known):
