@@ -76,5 +76,7 @@ def test_links_and_fit_commands(page):
             headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
     for line in "".join(blocks(page, "sh")).splitlines():
-        if line.startswith("zoo fit") and not re.search(r"ckpt_path|print_config|\.yaml|\\$", line):
+        if line.startswith("zoo fit") and not re.search(
+            r"ckpt_path|print_config|my_attention|\\$", line
+        ):
             Experiment(parse("fit", shlex.split(line, comments=True)[2:]).recipe).require_sparse()

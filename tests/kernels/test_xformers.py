@@ -102,8 +102,11 @@ def test_xformers_finds_operators_for_both_passes(card, fmha, dtype, widths):
     q, v = (torch.empty(2, 33, 4, width, dtype=dtype, device=CUDA) for width in padded)
     inputs = fmha.Inputs(*xformers_backend._inputs(q, q, v, True), scale=0.1)
     inputs.validate_inputs()
-    assert fmha._dispatch_fw(inputs, True) is fmha.cutlass.FwOp
-    assert fmha._dispatch_bw(inputs, None) is fmha.cutlass.BwOp
+    # Only a CUDA build of PyTorch brings the flash operator.
+    flash = fmha.flash.FwOp.is_available() and dtype != torch.float32 and max(padded) <= 256
+    expected = fmha.flash if flash else fmha.cutlass
+    assert fmha._dispatch_fw(inputs, True) is expected.FwOp
+    assert fmha._dispatch_bw(inputs, None) is expected.BwOp
 
 
 def test_half_precision_is_padded_to_suit_the_flash_operator(fmha):

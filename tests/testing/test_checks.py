@@ -94,7 +94,8 @@ def test_broken_plugins_harm_only_themselves(lab, install):
     }.items():
         message = lab.error("fit", "--config=small.yaml", "--model.attention", name)
         assert all(word in message for word in words), message
-    timed = lab.zoo("bench", "-c", "small.yaml", "--seconds=0", "--device=cpu", "--dtype=float32")
+    size = "--model={d_model: 32, n_layers: 2, n_heads: 4}", "--lengths=64"
+    timed = lab.zoo("bench", *size, "--seconds=0", "--device=cpu", "--dtype=float32")
     assert "Skipped broken" in timed
     assert "\nmlra4 " in timed
     listing = lab.zoo("list")

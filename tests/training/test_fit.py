@@ -1,3 +1,4 @@
+import importlib.metadata
 import json
 import math
 import os
@@ -37,7 +38,7 @@ def test_a_run_records_itself_and_never_overwrites_another(lab):
     first = lab.checkpoint("run").read_bytes()
     record = lab.record("run")
     assert (record["status"], record["step"], record["precision"]) == ("finished", 10, "32-true")
-    assert record["versions"]["torch"] == torch.__version__
+    assert record["versions"]["torch"] == importlib.metadata.version("torch")
     assert record["data"]["fingerprint"] == TextData("text.txt").fingerprint
     assert record["kernels"]["full"]["name"] == "torch"
     assert yaml.safe_load((lab.logs("run") / "config.yaml").read_text())["optimizer"]["warmup"] == 2

@@ -155,7 +155,7 @@ def test_bad_recipes(lab, saved, message):
         ("--data.seq_len 1000000", "too short"),
         ("--name ../up", "name must be"),
         ("--config quickstrat", "Did you mean 'quickstart'?"),
-        ("quickstart", "write --config quickstart"),
+        ("quickstart", "Write --config quickstart"),
         ("--ckpt_path nowhere.ckpt", "nowhere.ckpt is not a file"),
     ],
 )

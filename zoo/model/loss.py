@@ -5,7 +5,7 @@ taken through the head and straight back, and its logits are dropped before the 
 """
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -16,6 +16,9 @@ from zoo.model.linears import linear
 
 _LOGITS_AT_ONCE = {"cpu": 2**24, "cuda": 2**29}
 
+Score = Callable[[Tensor, Tensor], Tensor]
+"""From logits and targets, a number for each row."""
+
 
 def head_loss(
     hidden: Tensor, weight: Tensor, targets: Tensor, compiled: bool = False
@@ -25,11 +28,11 @@ def head_loss(
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else hidden.dtype
     learning = torch.is_grad_enabled() and (hidden.requires_grad or weight.requires_grad)
     if not learning:
-        score: Callable[[Tensor, Tensor], Tensor] = _losses
+        score: Score = _losses
     elif (device, dtype) == ("cpu", torch.bfloat16):
         score = _in_one_pass_
     else:
-        score = _compiled() if compiled else _losses_and_gradient_
+        score = partial(_losses_and_gradient_, _compiled() if compiled else _gradient_)
     with torch.autocast(device, enabled=False):
         total, each = _HeadLoss.apply(
             hidden.flatten(0, -2), weight, targets.flatten(), dtype, learning, score
@@ -46,7 +49,7 @@ class _HeadLoss(torch.autograd.Function):
         targets: Tensor,
         dtype: torch.dtype,
         learning: bool,
-        score: Callable[[Tensor, Tensor], Tensor],
+        score: Score,
     ) -> tuple[Tensor, Tensor]:
         most = max(128, _LOGITS_AT_ONCE.get(hidden.device.type, 2**24) // len(weight))
         slices = -(-len(hidden) // most)
@@ -80,17 +83,27 @@ def _losses(logits: Tensor, targets: Tensor) -> Tensor:
     return F.cross_entropy(wide, targets, reduction="none")
 
 
-def _losses_and_gradient_(logits: Tensor, targets: Tensor) -> Tensor:
+def _losses_and_gradient_(gradient_: Score, logits: Tensor, targets: Tensor) -> Tensor:
     """Each row's loss. The logits are overwritten with their gradient."""
+    # Not in the compiled part, where PyTorch 2.11 reads them after they are overwritten.
+    wanted = logits.gather(1, targets[:, None].clamp(min=0))[:, 0]
+    return (gradient_(logits, targets) - wanted).where(targets >= 0, 0)
+
+
+def _gradient_(logits: Tensor, targets: Tensor) -> Tensor:
+    """Overwrite the logits with their gradient, and give each row's log-sum-exp."""
     counted, target = targets[:, None] >= 0, targets[:, None].clamp(min=0)
-    log_p = logits.log_softmax(dim=1, dtype=torch.promote_types(logits.dtype, torch.float32))
-    loss = -log_p.gather(1, target).where(counted, 0)[:, 0]
+    wide = logits.to(torch.promote_types(logits.dtype, torch.float32))
     if torch.compiler.is_compiling():  # a comparison fuses, where a scatter would not
-        grad = log_p.exp() - (torch.arange(logits.size(1), device=logits.device) == target).int()
+        lse = wide.logsumexp(dim=1)
+        is_target = torch.arange(logits.size(1), device=logits.device) == target
+        grad = (wide - lse[:, None]).exp() - is_target.int()
     else:
+        log_p = wide.log_softmax(dim=1)
+        lse = (wide.gather(1, target) - log_p.gather(1, target))[:, 0]
         grad = log_p.exp_().scatter_add_(1, target, log_p.new_full(target.shape, -1))
     logits.copy_(grad.mul_(counted))
-    return loss
+    return lse
 
 
 def _in_one_pass_(logits: Tensor, targets: Tensor) -> Tensor:
@@ -107,8 +120,8 @@ def _in_one_pass_(logits: Tensor, targets: Tensor) -> Tensor:
 
 
 @cache
-def _compiled() -> Callable[[Tensor, Tensor], Tensor]:
-    return torch.compile(_losses_and_gradient_, dynamic=False)
+def _compiled() -> Score:
+    return torch.compile(_gradient_, dynamic=False)
 
 
 def _add_product(total: Tensor, a: Tensor, b: Tensor) -> None:
