@@ -144,9 +144,11 @@ def test_a_kill_during_a_sharded_save_leaves_a_whole_checkpoint(lab):
         while len(steps) < 20:  # a frozen job has on the disk just what a killed one would leave
             assert job.poll() is None
             time.sleep(0.007)
+            if not last.exists():  # frozen while starting a rank, it would never report the stop
+                continue
             os.killpg(job.pid, signal.SIGSTOP)
             os.waitpid(job.pid, os.WUNTRACED)
-            if last.exists() and len(list(last.parent.glob("*.shards"))) > 1:
+            if len(list(last.parent.glob("*.shards"))) > 1:
                 steps.add(Checkpoint(last).step)
                 assert dict(Checkpoint(last).tensors("optimizer"))
             if len(steps) < 20:
