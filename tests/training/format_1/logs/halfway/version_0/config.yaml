@@ -1,0 +1,83 @@
+seed_everything: 0
+name: halfway
+ckpt_path: null
+model:
+  attention: mla
+  attention_args: {}
+  routing:
+    block_size: 4
+    top_k: 2
+    full_layers: []
+    full_after: 0.9
+    decode: routed
+  output_gate: false
+  d_model: 8
+  n_layers: 2
+  n_heads: 4
+  head_dim: null
+  ffn_dim: 8
+  vocab_size: null
+  rope_base: 10000.0
+  rope_scaling: null
+  norm_eps: 1.0e-06
+  tie_embeddings: true
+  zero_init: true
+  init_from: null
+  kernel: auto
+  compile: auto
+  recompute: false
+data:
+  path: squares.txt
+  tokenizer: bytes
+  seq_len: 16
+  batch_size: 4
+  micro_batch_size: 2
+  mask_documents: false
+  num_workers: 0
+  text_field: text
+  val: null
+  test: null
+  val_share: 0.04
+  test_share: 0.01
+  eval_tokens: 262144
+  eval_within: null
+  cache_dir: cache
+optimizer:
+  name: muon
+  lr: 0.012
+  betas:
+  - 0.8
+  - 0.95
+  momentum: 0.85
+  weight_decay: 0.1
+  warmup: 0.05
+  decay: linear
+  final_lr: 0.0
+checkpoint:
+  every_minutes: 5.0
+  every_steps: null
+trainer:
+  accelerator: cpu
+  strategy: auto
+  devices: auto
+  num_nodes: 1
+  precision: 32-true
+  logger: null
+  callbacks: null
+  max_steps: 12
+  min_steps: null
+  max_time: null
+  limit_val_batches: null
+  limit_test_batches: null
+  val_check_interval: 4
+  log_every_n_steps: 4
+  enable_checkpointing: null
+  enable_progress_bar: null
+  gradient_clip_val: 1.0
+  deterministic: null
+  benchmark: null
+  inference_mode: true
+  profiler: null
+  detect_anomaly: false
+  plugins: null
+  default_root_dir: null
