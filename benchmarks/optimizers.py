@@ -13,7 +13,6 @@ from itertools import product
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from zoo import interop
 from zoo.training import launch
 
 SMALL = {
@@ -27,10 +26,8 @@ def fit(settings: dict[str, Any]) -> dict[str, Any]:
     """The record of one `zoo fit`."""
     with TemporaryDirectory() as root, redirect_stdout(io.StringIO()):
         flags = [f"--{key}={value}" for key, value in settings.items()]
-        job = launch.job("fit", [*flags, f"--trainer.default_root_dir={root}"], interop.read)
-        job.fit()
-    assert job.recorder is not None
-    return job.recorder.record
+        request = launch.parse("fit", [*flags, f"--trainer.default_root_dir={root}"])
+        return launch.fit_request(request).record()
 
 
 if __name__ == "__main__":

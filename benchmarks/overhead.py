@@ -9,8 +9,8 @@ import time
 import torch
 
 from benchmarks.optimizers import fit
+from zoo.lightning.module import DTYPES
 from zoo.model import Architecture, Transformer
-from zoo.model.module import DTYPES
 from zoo.model.timing import training_step
 
 SIZES = {

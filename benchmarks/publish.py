@@ -14,11 +14,11 @@ from pathlib import Path, PurePath
 from tempfile import TemporaryDirectory
 from typing import Any
 
+from zoo.storage.records import METRICS, RECORD
 from zoo.studies import figures, results, scaling, tables
 from zoo.studies.comparison import Arm, Comparison, Ranking, compare
 from zoo.studies.layout import Panel
 from zoo.studies.names import short
-from zoo.training.runs import METRICS, RECORD
 
 DOCS = Path(__file__).parents[1] / "docs"
 PAGE = DOCS / "studies.md"

@@ -10,7 +10,6 @@ import sys
 import time
 from tempfile import TemporaryDirectory
 
-from zoo import interop
 from zoo.training import launch
 
 SHORT = {
@@ -31,9 +30,10 @@ SHORT = {
 
 def validation_loss(command: str, flags: list[str]) -> float:
     with TemporaryDirectory() as root:
-        job = launch.job(command, [*flags, f"--trainer.default_root_dir={root}"], interop.read)
-        job.fit() if command == "fit" else job.evaluate()
-    return job.monitor.latest["val/loss"]
+        request = launch.parse(command, [*flags, f"--trainer.default_root_dir={root}"])
+        if command == "fit":
+            return launch.fit_request(request).results["val/loss"]
+        return launch.score_request(command, request)["val/loss"]
 
 
 def main(text: str, *extra: str) -> None:

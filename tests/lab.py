@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from zoo.cli import main
-from zoo.training.checkpoints import Checkpoint
-from zoo.training.runs import read_metrics, read_record
+from zoo.storage.checkpoints import Checkpoint
+from zoo.storage.records import read_metrics, read_record
 
 SMALL = """
 model: {attention: gqa, d_model: 32, n_layers: 2, n_heads: 4}
@@ -63,7 +63,7 @@ class Lab:
 
     def assert_same_run(self, one, other, tolerance=0.0):
         """Equal weights and curves: bit for bit, unless given a tolerance."""
-        a, b = (dict(Checkpoint(self.checkpoint(n)).tensors("state_dict")) for n in (one, other))
+        a, b = (dict(Checkpoint(self.checkpoint(n)).weights()) for n in (one, other))
         torch.testing.assert_close(a, b, atol=50 * tolerance, rtol=0)
         for tag in ("train/loss", "train/tokens", "train/grad_norm", "train/lr", "val/loss"):
             a, b = (torch.tensor(self.curve(n, tag), dtype=torch.float64) for n in (one, other))

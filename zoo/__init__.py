@@ -6,32 +6,47 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from zoo import attention, kernels, testing
     from zoo.attention import Attention, Context, RMSNorm, Site, State
+    from zoo.data.datamodule import TextData
     from zoo.errors import ZooError
     from zoo.interop import load
+    from zoo.lightning.fsdp import FSDP2
+    from zoo.lightning.module import LanguageModel
     from zoo.model import Architecture, Cache, Transformer, tensor_parallel
+    from zoo.studies.running import sweep
+    from zoo.training.launch import fit
 
 __all__ = [
+    "FSDP2",
     "Architecture",
     "Attention",
     "Cache",
     "Context",
+    "LanguageModel",
     "RMSNorm",
     "Site",
     "State",
+    "TextData",
     "Transformer",
     "ZooError",
     "attention",
+    "fit",
     "kernels",
     "load",
+    "sweep",
     "tensor_parallel",
     "testing",
 ]
 
 _HOMES = {
     "zoo.attention": ("Attention", "Context", "RMSNorm", "Site", "State"),
+    "zoo.data.datamodule": ("TextData",),
     "zoo.errors": ("ZooError",),
     "zoo.interop": ("load",),
+    "zoo.lightning.fsdp": ("FSDP2",),
+    "zoo.lightning.module": ("LanguageModel",),
     "zoo.model": ("Architecture", "Cache", "Transformer", "tensor_parallel"),
+    "zoo.studies.running": ("sweep",),
+    "zoo.training.launch": ("fit",),
 }
 
 

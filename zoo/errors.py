@@ -1,6 +1,7 @@
 """The one error that means "fix your input": commands print it without a traceback."""
 
 from collections.abc import Iterable
+from dataclasses import fields
 from difflib import get_close_matches
 
 
@@ -14,6 +15,14 @@ def suggest(word: str, choices: Iterable[str]) -> str:
     if nearest := get_close_matches(word.lower(), choices, n=1):
         return f"Did you mean '{nearest[0]}'?"
     return f"The choices are: {', '.join(choices)}." if choices else "There are none."
+
+
+def require_known(section: str, settings: type, given: Iterable[str]) -> None:
+    """Refuse any key that is not a field of the dataclass."""
+    known = [field.name for field in fields(settings)]
+    for key in given:
+        if key not in known:
+            raise ZooError(f"{section}.{key} is not a setting. {suggest(str(key), known)}")
 
 
 def first_line(text: object) -> str:

@@ -1,5 +1,5 @@
 import json
-from itertools import islice
+from itertools import chain, islice, repeat
 from types import SimpleNamespace
 
 import pytest
@@ -14,16 +14,23 @@ from zoo.errors import ZooError
 ALL = {"val_share": 0, "test_share": 0}
 
 
-def on_rank(data, rank=0, ranks=1, step=0):
-    strategy = SimpleNamespace(root_device=torch.device("cpu"))
+def on_rank(data, rank=0, ranks=1, step=0, accumulated=1, done=0, batches=1000):
     data.trainer = SimpleNamespace(
-        global_rank=rank, world_size=ranks, global_step=step, strategy=strategy
+        global_rank=rank,
+        world_size=ranks,
+        global_step=step,
+        strategy=SimpleNamespace(root_device=torch.device("cpu")),
+        accumulate_grad_batches=accumulated,
+        overfit_batches=0,
+        num_training_batches=batches,
+        fit_loop=SimpleNamespace(batch_idx=done - 1),
     )
     return data
 
 
 def steps(data, count):
-    return torch.stack([batch["tokens"] for batch in islice(data.train_dataloader(), count)])
+    epochs = chain.from_iterable(repeat(data.train_dataloader()))
+    return torch.stack([batch["tokens"] for batch in islice(epochs, count)])
 
 
 def scored(batches):
@@ -56,10 +63,17 @@ def test_samples_depend_only_on_seed_and_index(load, text):
     assert not steps(load(text, seed=1), 5).equal(expected[:5])
 
 
-def test_the_loader_is_endless_and_leaves_the_global_generator_alone(load, text):
+def test_every_step_is_whole_wherever_an_epoch_starts_or_ends(load, text):
+    expected = steps(load(text, batch_size=12), 8)[5:]
+    data = on_rank(load(text, batch_size=3), step=5, accumulated=4, done=2, batches=9)
+    batches = [batch["tokens"] for batch in data.train_dataloader()]
+    assert list(map(len, batches)) == [3, 9, 3, 3, 3, 3, 12]
+    assert torch.cat(batches).equal(expected.flatten(0, 1))
+
+
+def test_an_epoch_is_a_pass_and_leaves_the_global_generator_alone(load, text):
     data, before = load(text), torch.get_rng_state()
-    with pytest.raises(TypeError):
-        len(data.train_dataloader())
+    assert len(data.train_dataloader()) == (data.train_tokens - 1) // 8 // 8
     steps(data, 2)
     list(data.val_dataloader()[0])
     assert torch.get_rng_state().equal(before)

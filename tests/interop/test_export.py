@@ -11,7 +11,7 @@ from tests.helpers import every_variant, random_model, random_tokens
 from tests.interop.llamas import BOS, EOS, EOT, edit_config, edit_weights
 from zoo import interop
 from zoo.interop import exported
-from zoo.training.pretrained import Saved
+from zoo.storage.saved import Saved
 
 FORMAT_1 = Path(__file__).with_name("format_1")
 

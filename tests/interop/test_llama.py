@@ -3,7 +3,6 @@ import torch
 
 import zoo
 from tests.interop.llamas import BOS, EOS, EOT, edit_config, edit_weights, write_llama
-from zoo import interop
 from zoo.data.datamodule import TextData
 from zoo.training import launch
 
@@ -113,7 +112,7 @@ def test_start_and_stop_tokens_reach_the_training_data(llama, tmp_path):
     (text := tmp_path / "text.jsonl").write_text('{"text": "ab"}\n{"text": "cd"}\n')
     flags = [f"--model.init_from={llama}", f"--data.path={text}", "--data.seq_len=4"]
     flags += ["--data.val_share=0", "--data.test_share=0"]
-    data = TextData(**launch.parse("fit", flags, interop.read).recipe["data"])
+    data = TextData(**launch.parse("fit", flags).recipe["data"])
     assert data.prepared.splits["train"].open().tolist() == [BOS, 0, 1, EOS, BOS, 2, 3, EOS]
     assert data.tokenizer.stop_ids == [EOS, EOT]
 

@@ -7,7 +7,7 @@ from tests.interop.llamas import write_llama
 from zoo import interop
 from zoo.interop import exported
 from zoo.model import Architecture, Transformer
-from zoo.training.pretrained import Saved
+from zoo.storage.saved import Saved
 
 PLUGIN = """
 import torch

@@ -8,13 +8,15 @@ from contextlib import suppress
 from pathlib import Path
 
 import pytest
+import torch
 
 import zoo
 from zoo.data.datamodule import TextData
 from zoo.errors import ZooError
+from zoo.storage.checkpoints import Checkpoint
 from zoo.studies import executors, plan, study, sweep
 from zoo.training import machine
-from zoo.training.checkpoints import Checkpoint
+from zoo.training.settings import recipe_parser
 
 PLUGIN = """
 from zoo.attention.grouped import MQA
@@ -34,7 +36,9 @@ def report(root="."):
 
 def pending(*flags):
     loaded = study.load("s.yaml")
-    with sweep.claimed(loaded, plan.trials(loaded, flags), keep_optimizer=True) as tasks:
+    with sweep.claimed(
+        loaded, plan.trials(loaded, *recipe_parser().split(flags)), keep_optimizer=True
+    ) as tasks:
         return tasks
 
 
@@ -94,7 +98,8 @@ def test_a_search_scores_the_test_split_and_weights_outlive_the_optimiser(lab):
     (arm,), last = report()["arms"], lab.checkpoint("s/gqa/lr=0.01/seed-0")
     assert (arm["metric"], arm["optimizer.lr"]) == ("test/loss", 1e-2)
     assert f"{arm['score']:.6f}" in lab.zoo("test", "--ckpt_path", last)
-    assert "optimizer" not in Checkpoint(last).contents
+    assert not Checkpoint(last).resumable
+    assert "optimizer_states" not in torch.load(last)
     assert zoo.load(last).architecture.attention == "gqa"
     assert not pending()
 

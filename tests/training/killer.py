@@ -13,8 +13,8 @@ from pathlib import Path
 import torch._dynamo  # noqa: F401
 
 from zoo.cli import main
+from zoo.storage.checkpoints import Checkpoint
 from zoo.training import launch
-from zoo.training.checkpoints import Checkpoint
 
 kills, args, last = int(sys.argv[1]), sys.argv[2:], Path("checkpoints/killed/version_0/last.ckpt")
 launch.parse("fit", args)
@@ -35,5 +35,5 @@ for _ in range(kills):
     struck += os.WIFSIGNALED(os.waitpid(child, 0)[1])
     in_a_save += any(last.parent.glob("*.partial"))
     if last.exists():
-        assert dict(Checkpoint(last).tensors("optimizer"))
+        assert Checkpoint(last).joined()["optimizer_states"][0]["state"]
 print(struck, in_a_save)

@@ -13,7 +13,7 @@ import torch
 import zoo
 from tests.helpers import python
 from zoo import attention
-from zoo.training.checkpoints import Checkpoint
+from zoo.storage.checkpoints import Checkpoint
 
 TWO = "--trainer.devices=2"
 
@@ -150,7 +150,7 @@ def test_a_kill_during_a_sharded_save_leaves_a_whole_checkpoint(lab):
             os.waitpid(job.pid, os.WUNTRACED)
             if len(list(last.parent.glob("*.shards"))) > 1:
                 steps.add(Checkpoint(last).step)
-                assert dict(Checkpoint(last).tensors("optimizer"))
+                assert Checkpoint(last).joined()["optimizer_states"][0]["state"]
             if len(steps) < 20:
                 os.killpg(job.pid, signal.SIGCONT)
     finally:

@@ -13,7 +13,7 @@ from tensorboard.plugins.hparams import metadata
 import zoo
 from tests.helpers import every_variant, random_model
 from zoo.data.datamodule import TextData
-from zoo.model.module import LanguageModel
+from zoo.lightning.module import LanguageModel
 
 
 @every_variant
@@ -22,7 +22,7 @@ def test_every_variant_learns_and_its_checkpoint_loads(lab, name):
     losses = [loss for _, loss in lab.curve("run", "val/loss")]
     assert losses[-1] < losses[0] - 0.3 < math.log(256)
 
-    assert torch.load(lab.checkpoint("run"), weights_only=True)["zoo"]["format"] == 1
+    assert torch.load(lab.checkpoint("run"), weights_only=True)["zoo"]["format"] == 2
     model = zoo.load(lab.checkpoint("run"))
     assert model.tokenizer.decode(model.tokenizer.encode("é")) == "é"
     batch = next(
@@ -90,13 +90,14 @@ def test_a_run_without_validation_lists_no_metric_that_it_lacks(lab):
 @pytest.mark.parametrize(("micro", "passes"), [(2, [2] * 4), (3, [3, 3, 2])])
 def test_accumulation_changes_only_memory(lab, monkeypatch, micro, passes):
     lab.fit("whole", "--data.batch_size=8")
-    rows, score = [], LanguageModel._score
+    rows, forward = [], zoo.Transformer.forward
 
-    def counting(self, batch, *metrics):
-        rows.extend([len(batch["tokens"])] * self.training)
-        return score(self, batch, *metrics)
+    def counting(self, tokens, *args, **kwargs):
+        if torch.is_grad_enabled():
+            rows.append(len(tokens))
+        return forward(self, tokens, *args, **kwargs)
 
-    monkeypatch.setattr(LanguageModel, "_score", counting)
+    monkeypatch.setattr(zoo.Transformer, "forward", counting)
     lab.fit("parts", "--data.batch_size=8", "--data.micro_batch_size", micro)
     lab.assert_same_run("whole", "parts", tolerance=1e-5)
     assert rows == passes * 10
@@ -253,9 +254,9 @@ def test_a_gpu_follows_the_cpu(lab, name, kernel):
 
 
 def test_a_machine_without_a_compiler_still_trains(lab, monkeypatch):
-    from zoo.training import machine
+    from zoo.lightning import choices
 
-    monkeypatch.setitem(machine._WORTH_COMPILING, "cpu", 0)
+    monkeypatch.setitem(choices.WORTH_COMPILING, "cpu", 0)
     monkeypatch.setenv("CXX", os.devnull + "/c++")
     lab.fit("run")
     assert not lab.record("run")["compiled"]
@@ -292,4 +293,4 @@ def test_init_from_takes_prepared_data_and_outlives_the_cache(lab):
     lab.fit("second", *start)
     shutil.rmtree("cache")
     lab.zoo("fit", "--ckpt_path", lab.checkpoint("second"), "--trainer.max_steps=11")
-    assert lab.record("second")["step"] == 11
+    assert lab.record("second", version=1)["step"] == 11

@@ -10,10 +10,10 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import zoo
 from tests.helpers import ROOT, python
-from zoo.model.module import LanguageModel
-from zoo.training import checkpoints
-from zoo.training.checkpoints import Checkpoint
-from zoo.training.runs import Run, read_record
+from zoo.lightning.module import LanguageModel
+from zoo.storage import checkpoints
+from zoo.storage.checkpoints import Checkpoint
+from zoo.storage.records import Run, read_record
 
 DROPOUT = """
     import torch.nn.functional as F
@@ -114,7 +114,7 @@ def test_last_is_the_last_step_and_an_older_one_starts_a_new_version(lab):
     finished = lab.checkpoint("run").read_bytes()
     lab.zoo("fit", "--ckpt_path", lab.checkpoint("run", stem="step-5"))
     assert lab.checkpoint("run").read_bytes() == finished
-    assert lab.curve("run", "val/loss", version=1) == lab.curve("run", "val/loss")[-1:]
+    assert lab.curve("run", "val/loss", version=1) == lab.curve("run", "val/loss")
 
 
 def test_resuming_a_finished_run_changes_nothing(lab):
@@ -130,13 +130,13 @@ def test_a_changed_setting_takes_effect_and_is_recorded(lab):
         "--optimizer.lr=0.5 --optimizer.final_lr=1 --model.kernel=reference --trainer.max_steps=12"
     )
     lab.zoo("fit", "--ckpt_path", lab.checkpoint("run"), *changes.split())
-    assert lab.curve("run", "train/lr")[-1] == (12, 0.5)
-    record = lab.record("run")
+    assert lab.curve("run", "train/lr", version=1)[-1] == (12, 0.5)
+    record = lab.record("run", version=1)
     assert record["kernels"]["full"]["name"] == "reference"
     assert {"step": 10, "setting": "optimizer.lr", "from": 0.01, "to": 0.5} in record["changes"]
-    config = yaml.safe_load((lab.logs("run") / "config.yaml").read_text())
+    config = yaml.safe_load((lab.logs("run", 1) / "config.yaml").read_text())
     assert (config["optimizer"]["lr"], config["model"]["kernel"]) == (0.5, "reference")
-    assert len(board(lab.logs("run"), "val/loss_by_position")) == 64
+    assert len(board(lab.logs("run", 1), "val/loss_by_position")) == 64
 
 
 def test_other_changes_are_refused(lab, stop_after):
@@ -183,7 +183,7 @@ def test_last_never_starts_a_finished_run_over_in_place(lab):
 def test_weights_alone_are_refused_before_the_run_is_touched(lab):
     lab.fit("run")
     contents, before = torch.load(lab.checkpoint("run")), lab.record("run")
-    del contents["optimizer"]
+    del contents["optimizer_states"], contents["lr_schedulers"]
     torch.save(contents, lab.checkpoint("run"))
     resume = "fit", "--ckpt_path", lab.checkpoint("run"), "--trainer.max_steps=20"
     assert "only weights" in lab.error(*resume)
@@ -228,7 +228,7 @@ def test_a_non_finite_step_stops_the_run_and_keeps_the_last_good_checkpoint(
 def test_an_overflow_that_the_loss_scaler_skips_is_no_failure(lab, during_step):
     during_step(2, lambda module: module.trainer.precision_plugin.scaler.update(2.0**22))
     lab.fit("run", "--trainer.precision=16-mixed")
-    assert Checkpoint(lab.checkpoint("run")).header["loss_scaler"]["scale"] < 2**22
+    assert torch.load(lab.checkpoint("run"))["MixedPrecision"]["scale"] < 2**22
     assert lab.record("run")["status"] == "finished"
 
 
@@ -325,7 +325,7 @@ def test_format_1_opens_and_resumes(lab, name):
     assert zoo.load(lab.checkpoint(name)).tokenizer.vocab_size in (256, 260)
     one = "--trainer.devices=1", "--trainer.strategy=auto", "--trainer.max_steps=6"
     lab.zoo("fit", "--ckpt_path", lab.checkpoint(name), *one)
-    assert [step for step, _ in lab.curve(name, "val/loss")] == [2, 4, 6]
+    assert [step for step, _ in lab.curve(name, "val/loss", version=1)] == [2, 4, 6]
 
 
 def test_twenty_kills_end_in_the_weights_of_an_unbroken_run(lab):

@@ -1,6 +1,7 @@
 """The `zoo` command. Each subcommand is a module with a `main(command, args)`, imported on use."""
 
 import logging
+import os
 import sys
 from collections.abc import Sequence
 from importlib import import_module
@@ -26,6 +27,7 @@ COMMANDS = {
 
 def main(args: Sequence[str] | None = None) -> None:
     command, *rest = (sys.argv[1:] if args is None else args) or ["--help"]
+    os.environ.pop("MPLBACKEND", None)  # a notebook's, which matplotlib may be unable to import
     try:
         if command in ("-h", "--help"):
             print(_usage())
@@ -36,11 +38,15 @@ def main(args: Sequence[str] | None = None) -> None:
             import_module(f"zoo.cli.{COMMANDS[command][0]}").main(command, rest)
         else:
             raise ZooError(f"'{command}' is not a command. {suggest(command, COMMANDS)}")
+        sys.stdout.flush()
     except ZooError as error:
         print(f"error: {error}", file=sys.stderr)
         raise SystemExit(2) from None
     except KeyboardInterrupt:
         raise SystemExit(130) from None
+    except BrokenPipeError:  # as under `| head`. Python would flush once more at its exit
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        raise SystemExit(141) from None
 
 
 def _show_notes() -> None:

@@ -16,12 +16,12 @@ from zoo.cli.tables import show
 from zoo.data.tokenizer import load_tokenizer
 from zoo.errors import ZooError, require_positive
 from zoo.kernels.selection import candidates
+from zoo.lightning.settings import ModelSettings
 from zoo.model import Architecture, timing
-from zoo.model.module import ModelSettings
 from zoo.progress import tracked
 from zoo.studies.plan import known_vocabulary
 from zoo.training import machine, recipes
-from zoo.training.settings import recipe_cli
+from zoo.training.settings import recipe_parser
 
 
 def main(command: str, args: list[str]) -> None:
@@ -85,7 +85,7 @@ def _parser() -> Parser:
 def _cases(
     given: Namespace, flags: list[str], device: torch.device, dtype: torch.dtype
 ) -> Iterator[Case]:
-    cli = recipe_cli()
+    cli = recipe_parser()
     layers, _ = cli.split(flags)
     for kernel in given.kernels:
         candidates(kernel)

@@ -1,12 +1,11 @@
 """zoo prepare: takes the same recipes and flags as zoo fit, and reads their `data` section."""
 
-from zoo import interop
 from zoo.data.datamodule import TextData
 from zoo.training import launch
 
 
 def main(command: str, args: list[str]) -> None:
-    recipe = launch.parse(command, args, interop.read).recipe
+    recipe = launch.parse(command, args).recipe
     summary = TextData(**recipe["data"]).summary()
     for name, split in summary["splits"].items():
         print(f"{name:<14} {split['tokens']:,} tokens in {split['documents']:,} documents")

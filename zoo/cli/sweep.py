@@ -26,8 +26,9 @@ def main(command: str, args: list[str]) -> None:
     given, flags = _parse(args)
     study = studies.load(given.study, given.scale, given.seeds)
     from zoo.studies import executors, plan, sweep  # a wrong file need not wait for PyTorch
+    from zoo.training.settings import recipe_parser
 
-    trials = plan.trials(study, flags, dry=given.dry_run)
+    trials = plan.trials(study, *recipe_parser().split(flags), dry=given.dry_run)
     if given.dry_run:
         _list(trials, not given.drop_optimizer)
         return

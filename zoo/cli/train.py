@@ -1,16 +1,13 @@
 """zoo fit, zoo validate and zoo test."""
 
-from zoo import interop
 from zoo.training import launch
 
 
 def main(command: str, args: list[str]) -> None:
-    job = launch.job(command, args, interop.read)
+    request = launch.parse(command, args)
     if command == "fit":
-        job.fit()
+        launch.fit_request(request)
         return
-    scores = job.evaluate()
-    if job.trainer.is_global_zero:
-        for tag, value in scores.items():
-            if "_by_position" not in tag:
-                print(f"{tag:<28} {value:.6f}")
+    for tag, value in launch.score_request(command, request).items():
+        if "_by_position" not in tag:
+            print(f"{tag:<28} {value:.6f}")

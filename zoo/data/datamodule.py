@@ -1,18 +1,21 @@
 """The one datamodule. Its arguments are a recipe's `data:` section."""
 
-import signal
-from collections.abc import Iterable
+import json
+import os
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from functools import cached_property
+from itertools import count
 from typing import Any, Literal
 
 import numpy as np
-import torch
 from lightning.pytorch import LightningDataModule
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import Dataset
 
 from zoo.data.batch import Batch
 from zoo.data.corpus import Corpus, paths_by_split, sets_of, setting_of
-from zoo.data.prepare import cache_folder, prepare
+from zoo.data.loader import Loader
+from zoo.data.prepare import cache_folder, prepare, setting_for
 from zoo.data.probes import PREFIX, Probe, ProbeWindows
 from zoo.data.splits import TRAIN
 from zoo.data.store import Prepared
@@ -30,11 +33,11 @@ class TextData(LightningDataModule):
             `probe:recall` or `probe:passkey`, which are synthetic.
         tokenizer: `bytes`, a tokenizer.json, a hub name, or `bpe:SIZE` to train one.
         seq_len: Tokens per sequence.
-        batch_size: Sequences per optimiser step, over all devices.
+        batch_size: Sequences per batch, over all devices.
         micro_batch_size: Sequences that a device runs at once. It changes only memory use.
         mask_documents: Keep attention within each document.
         num_workers: Loader processes per device. They help only on slow storage.
-        seed: Decides the order of the training sequences, and nothing else.
+        seed: Decides the order of the training sequences. Default: `seed_everything`'s, or 0.
         text_field: The field that holds the text in JSON Lines and Parquet.
         val: Validation text, like `path`, or several sets by name. It replaces `val_share`.
         test: Test text, in the same way. It replaces `test_share`.
@@ -54,7 +57,7 @@ class TextData(LightningDataModule):
         micro_batch_size: int | None = None,
         mask_documents: bool = False,
         num_workers: int = 0,
-        seed: int = 0,
+        seed: int | None = None,
         text_field: str = Corpus.text_field,
         val: dict[str, str | list[str]] | str | list[str] | None = None,
         test: dict[str, str | list[str]] | str | list[str] | None = None,
@@ -64,7 +67,12 @@ class TextData(LightningDataModule):
         eval_within: Literal["document"] | None = None,
         cache_dir: str | None = None,
     ) -> None:
+        given = {key: value for key, value in locals().items() if key not in ("self", "__class__")}
         super().__init__()
+        # As plain data, so that a Path among them cannot make a checkpoint unreadable.
+        plain = json.loads(json.dumps(given, default=os.fspath))
+        self.settings = {key: value for key, value in plain.items() if key != "seed"}
+        self.save_hyperparameters(self.settings.copy())
         require_positive(
             **{
                 "data.seq_len": seq_len,
@@ -75,8 +83,8 @@ class TextData(LightningDataModule):
         )
         if num_workers < 0:
             raise ZooError(f"data.num_workers must be at least 0, not {num_workers}.")
-        paths = paths_by_split(path, val=val, test=test)
-        self.corpus = Corpus(paths, tokenizer, text_field, val_share, test_share)
+        paths = paths_by_split(plain["path"], val=plain["val"], test=plain["test"])
+        self.corpus = Corpus(paths, plain["tokenizer"], text_field, val_share, test_share)
         first, *others = paths[TRAIN]
         self.probe = Probe.parse(first, seq_len) if first.startswith(PREFIX) else None
         if self.probe and (others or len(paths) > 1 or tokenizer != "bytes" or mask_documents):
@@ -84,7 +92,14 @@ class TextData(LightningDataModule):
         self.cache_dir = cache_folder(cache_dir)
         self.seq_len, self.batch_size, self.micro_batch_size = seq_len, batch_size, micro_batch_size
         self.mask_documents, self.eval_tokens = mask_documents, eval_tokens
-        self.num_workers, self.seed, self.eval_within = num_workers, seed, eval_within
+        self.num_workers, self.eval_within = num_workers, eval_within
+        self.seed = seed_or_lightnings(seed)
+
+    def default_to(self, tokenizer: Tokenizer) -> None:
+        """Take a stored model's tokenizer, unless another was named or is in use already."""
+        if self.corpus.tokenizer == Corpus.tokenizer and "prepared" not in vars(self):
+            self.settings["tokenizer"] = setting = setting_for(tokenizer, self.cache_dir)
+            self.corpus = replace(self.corpus, tokenizer=setting)
 
     @cached_property
     def prepared(self) -> Prepared | Probe:
@@ -128,31 +143,67 @@ class TextData(LightningDataModule):
             "prepared": self.prepared.folder and str(self.prepared.folder),
         }
 
-    def train_dataloader(self) -> DataLoader[Batch]:
-        """Without end, this rank's share of each optimiser step from the trainer's current one."""
-        order = TrainingOrder(
-            (self.train_tokens - 1) // self.seq_len,
-            self.seed,
-            self.batch_size,
-            *self._rank_of_ranks(),
-            first_step=lambda: self.trainer.global_step if self.trainer else 0,
-        )
-        return self._loader(self._windows(TRAIN, Windows), order)
+    def require_held_out(self, role: str) -> None:
+        if not sets_of(role, self.prepared.splits):
+            verb = "validate" if role == "val" else role
+            raise ZooError(f"There is no text to {verb} on. Set data.{role} or data.{role}_share.")
 
-    def val_dataloader(self) -> list[DataLoader[Batch]]:
+    def rows_at_once(self, ranks: int) -> int:
+        """On each device."""
+        if self.batch_size % ranks:
+            raise ZooError(
+                f"data.batch_size is {self.batch_size}, which {ranks} devices cannot share equally."
+            )
+        return min(self.micro_batch_size or self.batch_size, self.batch_size // ranks)
+
+    def steps_per_epoch(self, accumulated: int = 1) -> int:
+        """One pass, rounded down to whole steps. The next epoch begins with what is left."""
+        return max(1, self._train_windows // (self.batch_size * accumulated))
+
+    def train_dataloader(self) -> Loader:
+        """This rank's share of an epoch, from wherever the trainer stands when it is first read."""
+        trainer: Any = self.trainer
+        accumulated = trainer.accumulate_grad_batches if trainer else 1
+        sizes = self._train_windows, self.seed, self.batch_size, accumulated
+        order, steps = (
+            TrainingOrder(*sizes, *self._rank_of_ranks()),
+            self.steps_per_epoch(accumulated),
+        )
+        epochs = count()
+
+        def epoch() -> Iterator[np.ndarray]:
+            if trainer is None:
+                return order.batches(next(epochs) * steps, range(steps))
+            done = trainer.fit_loop.batch_idx + 1
+            step = done // accumulated if trainer.overfit_batches else trainer.global_step
+            return order.batches(step, range(done, int(trainer.num_training_batches)))
+
+        return self._loader(self._windows(TRAIN, Windows), epoch, steps * accumulated)
+
+    def val_dataloader(self) -> list[Loader]:
         return [self._held_out_loader(f"val/{name}") for name in self.val_names]
 
-    def test_dataloader(self) -> list[DataLoader[Batch]]:
+    def test_dataloader(self) -> list[Loader]:
         return [self._held_out_loader(f"test/{name}") for name in self.test_names]
 
-    def _held_out_loader(self, name: str) -> DataLoader[Batch]:
+    def on_exception(self, exception: BaseException) -> None:
+        """Lightning can leave the workers running, and Python's exit would wait on them forever."""
+        if self.trainer and isinstance(loader := self.trainer.train_dataloader, Loader):
+            loader.stop_workers()
+
+    @property
+    def _train_windows(self) -> int:
+        return (self.train_tokens - 1) // self.seq_len
+
+    def _held_out_loader(self, name: str) -> Loader:
         rank, ranks = self._rank_of_ranks()
-        rows = min(self.micro_batch_size or self.batch_size, self.batch_size // ranks)
+        rows = self.rows_at_once(ranks)
         windows, among = self._windows(name, HeldOutWindows), None
         if self.eval_within and isinstance(windows, HeldOutWindows):
             among = windows.inside_documents()
         sizes = self.prepared.splits[name].tokens, self.seq_len, self.eval_tokens
-        return self._loader(windows, held_out_batches(*sizes, rows, rank, ranks, among))
+        batches = held_out_batches(*sizes, rows, rank, ranks, among)
+        return self._loader(windows, lambda: batches, len(batches))
 
     def _windows(self, name: str, of_text: type[Windows]) -> Dataset[Batch]:
         if isinstance(self.prepared, Probe):
@@ -161,25 +212,17 @@ class TextData(LightningDataModule):
             self.prepared.splits[name], self.tokenizer, self.seq_len, self.mask_documents
         )
 
-    def _loader(self, windows: Dataset[Batch], order: Iterable[np.ndarray]) -> DataLoader[Batch]:
-        return DataLoader(
-            windows,
-            batch_size=None,
-            sampler=order,
-            num_workers=self.num_workers,
-            worker_init_fn=_leave_signals_to_the_trainer,
-            pin_memory=bool(self.trainer and self.trainer.strategy.root_device.type == "cuda"),
-            generator=torch.Generator(),  # or each iteration would draw from the global one
-        )
+    def _loader(
+        self, windows: Dataset[Batch], order: Callable[[], Iterable[np.ndarray]], length: int
+    ) -> Loader:
+        device = self.trainer.strategy.root_device if self.trainer else None
+        return Loader(windows, order, length, self.num_workers, device)
 
     def _rank_of_ranks(self) -> tuple[int, int]:
         rank, ranks = (
             (self.trainer.global_rank, self.trainer.world_size) if self.trainer else (0, 1)
         )
-        if self.batch_size % ranks:
-            raise ZooError(
-                f"data.batch_size is {self.batch_size}, which {ranks} devices cannot share equally."
-            )
+        self.rows_at_once(ranks)  # refuses a batch that they cannot share
         return rank, ranks
 
     def _require_enough(self, prepared: Prepared) -> None:
@@ -205,7 +248,5 @@ class TextData(LightningDataModule):
             )
 
 
-def _leave_signals_to_the_trainer(worker: int) -> None:
-    """Ctrl-C and schedulers signal the workers too, whose death would end the run unsaved."""
-    for signum in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
-        signal.signal(signum, signal.SIG_IGN)
+def seed_or_lightnings(seed: int | None) -> int:
+    return int(os.environ.get("PL_GLOBAL_SEED", 0)) if seed is None else seed

@@ -1,6 +1,6 @@
 """Cut a split into windows of tokens, and choose which ones each batch holds."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import count
@@ -101,19 +101,34 @@ def held_out_batches(
 
 @dataclass(frozen=True)
 class TrainingOrder:
-    """One rank's windows for each step, without end. It has no state to save."""
+    """One rank's windows. They follow from the step alone, so there is no state to save."""
 
     windows: int
     seed: int
     batch_size: int
+    accumulated: int  # batches in a step
     rank: int
     ranks: int
-    first_step: Callable[[], int]
 
-    def __iter__(self) -> Iterator[np.ndarray]:
-        rows = np.arange(self.batch_size).reshape(self.ranks, -1)[self.rank]
-        for step in count(self.first_step(), STEPS_AT_ONCE):
-            samples = np.arange(step, step + STEPS_AT_ONCE)[:, None] * self.batch_size + rows
+    def batches(self, first_step: int, places: range) -> Iterator[np.ndarray]:
+        """For these places in an epoch, where each `accumulated`th batch and the last end a step.
+
+        A batch that ends a step brings all that the step still lacks. So every step is whole, even
+        if the epoch is cut short, or a checkpoint was saved in the middle of it.
+        """
+        steps, lacking = self._steps(first_step), list[np.ndarray]()
+        for place in places:
+            lacking = lacking or list(next(steps))
+            ends_step = (place + 1) % self.accumulated == 0 or place == places[-1]
+            taken = len(lacking) if ends_step else 1
+            yield np.concatenate(lacking[:taken])
+            del lacking[:taken]
+
+    def _steps(self, first: int) -> Iterator[np.ndarray]:
+        size = self.accumulated * self.batch_size
+        own = np.arange(size).reshape(self.accumulated, self.ranks, -1)[:, self.rank]
+        for step in count(first, STEPS_AT_ONCE):
+            samples = np.arange(step, step + STEPS_AT_ONCE)[:, None, None] * size + own
             yield from shuffle(samples, self.windows, self.seed)
 
 

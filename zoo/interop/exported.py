@@ -21,7 +21,8 @@ from zoo.data.tokenizer import Tokenizer, restore_tokenizer
 from zoo.errors import ZooError
 from zoo.interop.folders import CONFIG, TOKENIZER, WEIGHTS, Folder
 from zoo.model import Architecture
-from zoo.training.pretrained import Saved
+from zoo.storage.history import filled_architecture
+from zoo.storage.saved import Saved
 
 MODEL_TYPE = "attention-zoo"
 FORMAT = 1
@@ -43,7 +44,7 @@ def read(folder: Folder, config: Mapping[str, Any]) -> Saved:
             return restore_tokenizer({})
         return restore_tokenizer(ids | {"name": folder.name, "json": folder.text(TOKENIZER)})
 
-    shape = Architecture.from_dict(config["architecture"])
+    shape = Architecture.from_dict(filled_architecture(config["architecture"]))
     return Saved(shape, folder.weights, tokenizer, **{key: config[key] for key in _PLAIN_FIELDS})
 
 

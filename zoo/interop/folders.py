@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from zoo.errors import ZooError, first_line
-from zoo.training.checkpoints import load_plain
+from zoo.storage.checkpoints import load_plain
 
 CONFIG, TOKENIZER, WEIGHTS = "config.json", "tokenizer.json", "model.safetensors"
 GENERATION = "generation_config.json"

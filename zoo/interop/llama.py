@@ -18,7 +18,7 @@ from zoo.data.tokenizer import JsonTokenizer, Tokenizer
 from zoo.errors import ZooError
 from zoo.interop.folders import GENERATION, TOKENIZER, Folder
 from zoo.model import Architecture
-from zoo.training.pretrained import Saved
+from zoo.storage.saved import Saved
 
 Config = Mapping[str, Any]
 

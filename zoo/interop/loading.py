@@ -13,10 +13,10 @@ from zoo.errors import ZooError
 from zoo.interop import exported, llama, mlra
 from zoo.interop.folders import CONFIG, Folder
 from zoo.kernels import Kernel
-from zoo.model import Architecture, Transformer
+from zoo.model import Transformer
 from zoo.model.weights import load_weights
-from zoo.training.checkpoints import LAST, Checkpoint, hint
-from zoo.training.pretrained import Saved, from_checkpoint
+from zoo.storage.checkpoints import LAST, Checkpoint, hint
+from zoo.storage.saved import Saved, from_checkpoint
 
 
 def load(
@@ -84,17 +84,13 @@ def _from_folder(folder: Folder, config: dict[str, Any]) -> Saved:
 
 
 def _overridden(saved: Saved, overrides: dict[str, Any]) -> Saved:
-    settings = saved.architecture.to_dict()
-    if unknown := overrides.keys() - settings.keys():
+    if unknown := overrides.keys() - saved.architecture.to_dict().keys():
         raise ZooError(f"zoo.load cannot override {', '.join(sorted(unknown))}.")
-    for key, value in overrides.items():
-        settings[key] = (settings[key] or {}) | value if isinstance(value, dict) else value
-    try:
-        shape = Architecture.from_dict(settings).resolved(saved.seq_len)
-    except TypeError as error:
-        raise ZooError(f"zoo.load cannot apply {overrides}: {error}.") from error
-    routed = overrides["routing"] is not None if "routing" in overrides else saved.routed
-    return replace(saved, architecture=shape, routed=routed)
+    shape = saved.architecture.overridden(overrides).resolved(saved.seq_len)
+    chosen = "routing" in overrides or shape.routing != saved.architecture.routing
+    return replace(
+        saved, architecture=shape, routed=bool(shape.routing) if chosen else saved.routed
+    )
 
 
 def _build(

@@ -14,7 +14,7 @@ from torch import Tensor
 from zoo.data.tokenizer import Tokenizer, load_tokenizer
 from zoo.errors import ZooError
 from zoo.model import Architecture
-from zoo.training.pretrained import Saved
+from zoo.storage.saved import Saved
 
 _GPT2_VOCABULARY = 50_257
 _IN_BLOCK = {

@@ -1,6 +1,7 @@
 """The settings that define a model, and the rules that fill in those left open."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal, Self
 
@@ -11,7 +12,7 @@ from zoo import attention
 from zoo.attention import Attention, Site
 from zoo.attention.rope import RopeScaling
 from zoo.attention.sizes import multiple_of_8
-from zoo.errors import ZooError, require_positive
+from zoo.errors import ZooError, require_known, require_positive
 from zoo.kernels import Routing
 
 
@@ -44,7 +45,7 @@ class Architecture:
     Args:
         attention: The variant's name. `zoo list` shows them.
         attention_args: The variant's options. `zoo list NAME` shows them.
-        routing: MoBA's routing, on any variant.
+        routing: MoBA's routing, on any variant. `auto` routes only `moba`, and null is off.
         output_gate: Multiply the heads by a sigmoid gate before the output projection.
         d_model: Width of the residual stream.
         n_layers: Number of blocks.
@@ -63,7 +64,7 @@ class Architecture:
     attention: str = "mha"
     # A bare dict: given `Any`, the recipe parser would import any class that a value names.
     attention_args: dict = field(default_factory=dict)
-    routing: RoutingPolicy | None = None
+    routing: RoutingPolicy | None = "auto"  # type: ignore[assignment]
     output_gate: bool = False
     d_model: int = 256
     n_layers: int = 4
@@ -86,26 +87,39 @@ class Architecture:
                 f"n_heads ({self.n_heads}) must divide d_model ({self.d_model}), "
                 "unless head_dim is set."
             )
+        for key, section in SUBSECTIONS.items():
+            if isinstance(given := getattr(self, key), dict):
+                require_known(f"model.{key}", section, given)
+                object.__setattr__(self, key, section(**given))
+        if self.routing == "auto":  # settled at once, so that None can only mean off
+            object.__setattr__(self, "routing", default_routing(self.attention))
         if self.routing is not None:
             self._check_routing(self.routing)
 
     @classmethod
     def from_dict(cls, settings: dict[str, Any]) -> Self:
         """The inverse of `to_dict`."""
-        settings = dict(settings)
-        for key, section in SUBSECTIONS.items():
-            if isinstance(settings.get(key), dict):
-                settings[key] = section(**settings[key])
         return cls(**settings)
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
 
+    def overridden(self, changes: Mapping[str, Any]) -> "Architecture":
+        """With some settings replaced. Those that are mappings merge by key."""
+        settings = self.to_dict()
+        if changes.get("attention", self.attention) != self.attention and self.routing is None:
+            settings["routing"] = "auto"
+        for key, value in changes.items():
+            both = isinstance(value, dict) and isinstance(settings.get(key), dict)
+            settings[key] = settings[key] | value if both else value
+        try:
+            return Architecture.from_dict(settings)
+        except TypeError as error:
+            raise ZooError(f"The model cannot take {dict(changes)}: {error}.") from error
+
     def resolved(self, seq_len: int = 2048, vocab_size: int = 256) -> "Architecture":
         """The same model with every open setting decided, for training on such data."""
         routing = self.routing
-        if routing is None and attention.variant(self.attention).routed_by_default:
-            routing = RoutingPolicy()
         if routing is not None and routing.block_size is None:
             routing = replace(routing, block_size=max(16, seq_len // 16))
         sized = replace(
@@ -151,6 +165,8 @@ class Architecture:
                 f"routing.full_layers is {policy.full_layers}, but the layers run from 0 to "
                 f"{self.n_layers - 1}."
             )
+        if policy.decode not in ("routed", "full"):
+            raise ZooError(f"routing.decode must be routed or full, not {policy.decode}.")
         if policy.full_after is not None and not 0 < policy.full_after < 1:
             raise ZooError(f"routing.full_after must be between 0 and 1, not {policy.full_after}.")
 
@@ -166,6 +182,10 @@ class Architecture:
                 "whole multi-head block. Give ffn_dim as a number."
             )
         return multiple_of_8(width)
+
+
+def default_routing(variant: str) -> RoutingPolicy | None:
+    return RoutingPolicy() if attention.variant(variant).routed_by_default else None
 
 
 def count_parameters(module: nn.Module) -> tuple[int, int]:

@@ -43,8 +43,7 @@ def diagnose(model: Transformer, tokens: Tensor, positions: Tensor | None) -> di
             found[name] = _examine(x, given["routing"])
         return kernels.attention(q, k, v, **given)
 
-    with torch.compiler.set_stance("force_eager"):
-        model(tokens[:1], None if positions is None else positions[:1], tokens[:1], observe=observe)
+    model(tokens[:1], None if positions is None else positions[:1], tokens[:1], observe=observe)
     return found
 
 
@@ -52,7 +51,8 @@ def _examine(x: Operands, routing: Routing | None) -> Findings:
     length, positions = x.k.size(1), x.key_positions()[0]
     key = torch.arange(length, device=x.q.device)
     # Evenly spaced, without the first token, which has nothing to choose from.
-    query = torch.linspace(length - 1, 0, min(_QUERIES + 1, length), device=key.device).long()
+    count = min(_QUERIES + 1, length)
+    query = torch.linspace(length - 1, 0, count, dtype=torch.float32, device=key.device).long()
     query = query[: max(1, len(query) - 1)].flip(0)
     first = query - positions[query]
     q = x.q[0, query].float().unflatten(1, (x.k.size(2), -1))

@@ -1,4 +1,4 @@
-"""The allocator's setting for work on a CPU. It is the process's, so only commands make it."""
+"""The allocator's setting for work on a CPU. It is the process's, so the module leaves it alone."""
 
 import ctypes
 import platform

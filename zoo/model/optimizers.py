@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
 import torch
@@ -25,8 +25,10 @@ class Optimization:
         momentum: Muon's momentum.
         weight_decay: Applies to matrices and tables, not to gains.
         warmup: Steps of linear warm-up, or a share of the run if below 1.
-        decay: How the rate falls after the warm-up.
+        decay: How the rate falls.
         final_lr: The last step's rate, as a share of the peak.
+        cooldown: Hold the peak, and fall only in this many last steps, or this share of the run
+            if below 1. Such a run can be extended from before its decay.
     """
 
     name: Literal["adamw", "muon"] = "adamw"
@@ -37,9 +39,12 @@ class Optimization:
     warmup: float = 0.2
     decay: Literal["cosine", "linear"] = "linear"
     final_lr: float = 0.1
+    cooldown: float | None = None
 
     def __post_init__(self) -> None:
-        require_positive(**{"optimizer.lr": self.lr})
+        require_positive(**{"optimizer.lr": self.lr, "optimizer.cooldown": self.cooldown})
+        if self.name not in ("adamw", "muon") or self.decay not in ("cosine", "linear"):
+            raise ZooError("optimizer.name is adamw or muon, and optimizer.decay cosine or linear.")
         if not all(0 <= beta < 1 for beta in (*self.betas, self.momentum)):
             raise ZooError("optimizer.betas and optimizer.momentum must be from 0 to below 1.")
         if min(self.weight_decay, self.warmup) < 0 or not 0 <= self.final_lr <= 1:
@@ -48,12 +53,23 @@ class Optimization:
                 "optimizer.final_lr is a share of the peak, from 0 to 1."
             )
 
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self) | {"betas": list(self.betas)}
+
+    def warmup_steps(self, steps: int) -> int:
+        return _in_steps(self.warmup, steps)
+
+    def steps_before_decay(self, steps: int) -> int:
+        """With a cooldown, these first steps are the same in any longer run."""
+        held = 0 if self.cooldown is None else steps - max(1, _in_steps(self.cooldown, steps))
+        return max(held, self.warmup_steps(steps) + (self.cooldown is None))
+
     def lr_at(self, step: int, steps: int) -> float:
         """The rate for a step, counted from 0, in a run of `steps`."""
-        warmup = round(self.warmup * steps if self.warmup < 1 else self.warmup)
-        if step < warmup:
+        if step < (warmup := self.warmup_steps(steps)):
             return self.lr * (step + 1) / warmup
-        done = min(1, (step - warmup) / max(1, steps - 1 - warmup))
+        before = self.steps_before_decay(steps)
+        done = min(1, max(0, step + 1 - before) / max(1, steps - before))
         left = (1 + math.cos(math.pi * done)) / 2 if self.decay == "cosine" else 1 - done
         return self.lr * (self.final_lr + (1 - self.final_lr) * left)
 
@@ -62,23 +78,63 @@ class Optimization:
         tables = {m.weight for m in model.modules() if isinstance(m, nn.Embedding)}
         tables.add(model.head_weight)
         roles = defaultdict(list)
-        for p in model.parameters():
-            roles["vector" if p.dim() < 2 else "table" if p in tables else "matrix"].append(p)
+        for name, p in model.named_parameters():
+            role = "vector" if p.dim() < 2 else "table" if p in tables else "matrix"
+            roles[role].append((name, p))
         groups = [{"params": roles[role], "role": role} for role in ("matrix", "table", "vector")]
         optimizer = (
             Muon(groups, dtype) if self.name == "muon" else torch.optim.AdamW(groups, fused=True)
         )
         # Otherwise the fused step would unscale float16 gradients itself, too late to clip them.
         optimizer._step_supports_amp_scaling = False
+        optimizer.register_load_state_dict_pre_hook(_moments_by_name)
         self.prepare(optimizer, 0, 1)
         return optimizer
 
     def prepare(self, optimizer: torch.optim.Optimizer, step: int, steps: int) -> None:
-        """Set every hyperparameter for a step, so that none lingers from a checkpoint."""
+        """Set every hyperparameter for a step."""
         for group in optimizer.param_groups:
             group["lr"] = self.lr_at(step, steps)
             group["betas"], group["momentum"] = tuple(self.betas), self.momentum
             group["weight_decay"] = 0.0 if group["role"] == "vector" else self.weight_decay
+
+
+def clip(params: list[Tensor], most: float | None, by: str = "norm") -> Tensor:
+    """Clip the gradients by `norm` or by `value`, and give the norm that they had."""
+    grads = [p.grad for p in params if p.grad is not None]
+    if grads[0].dtype.itemsize < 4:  # or the norm would have three digits
+        grads = [torch.linalg.vector_norm(grad, dtype=torch.float32) for grad in grads]
+    norm: Any = nn.utils.get_total_norm(grads, foreach=True)
+    if most and by == "value":
+        for grad in (p.grad for p in params if p.grad is not None):
+            grad.clamp_(-most, most)
+    elif most:
+        nn.utils.clip_grads_with_norm_(params, most, norm, foreach=True)
+    return norm.full_tensor() if is_sharded(norm) else norm
+
+
+def _in_steps(setting: float, steps: int) -> int:
+    return round(setting * steps if setting < 1 else setting)
+
+
+def _moments_by_name(optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
+    """Give each weight its saved state, whatever the order or the sharding was."""
+
+    def named(groups: list[dict[str, Any]]) -> dict[str, Any]:
+        return {n: p for g in groups for n, p in zip(g["param_names"], g["params"], strict=True)}
+
+    own = optimizer.state_dict()["param_groups"]
+    places, weights, state = named(own), named(optimizer.param_groups), {}
+    for name, old in named(saved["param_groups"]).items():
+        if moments := saved["state"].get(old):
+            state[places[name]] = {
+                key: value.clone() if key == "step" else laid_out_as(weights[name], value).clone()
+                for key, value in moments.items()
+            }
+    stored = {group.get("role"): group for group in saved["param_groups"]}
+    layout = "params", "param_names"
+    groups = [g | stored.get(g["role"], {}) | {key: g[key] for key in layout} for g in own]
+    return {"state": state, "param_groups": groups}
 
 
 class Muon(torch.optim.AdamW):

@@ -1,6 +1,7 @@
 """The decoder: pre-norm blocks of some attention and a SwiGLU feed-forward layer."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from itertools import pairwise
@@ -92,7 +93,7 @@ class Transformer(nn.Module):
         self.routed_kernel: Kernel | None = None
         self.routed = shape.routing is not None
         self.recompute = False
-        self.compiled_loss = False
+        self.compiled = False
         self.ranks = 1
         self.tokenizer: Any = None
         self.rope = Rope(shape.rope_base, shape.rope_scaling)
@@ -139,7 +140,7 @@ class Transformer(nn.Module):
         hidden = self.hidden(tokens, contexts)
         if targets is None:
             return self.logits(hidden)
-        return head_loss(hidden, self.head_weight, targets, self.compiled_loss)
+        return head_loss(hidden, self.head_weight, targets, self.compiled)
 
     def generate(
         self, prompts: Sequence[Sequence[int]], max_new_tokens: int = 32, **sampling: Any
@@ -168,11 +169,14 @@ class Transformer(nn.Module):
 
     def hidden(self, tokens: Tensor, contexts: list[Context]) -> Tensor:
         x, state = self.embedding(tokens), None
-        for block, ctx in zip(self.blocks, contexts, strict=True):
-            if self.recompute and torch.is_grad_enabled():
-                x, state = checkpoint(block, x, ctx, state, use_reentrant=False)
-            else:
-                x, state = block(x, ctx, state)
+        # Compiling for each shape of inference would take longer than the inference does.
+        eager = self.compiled and not torch.is_grad_enabled()
+        with torch.compiler.set_stance("force_eager") if eager else nullcontext():
+            for block, ctx in zip(self.blocks, contexts, strict=True):
+                if self.recompute and torch.is_grad_enabled():
+                    x, state = checkpoint(block, x, ctx, state, use_reentrant=False)
+                else:
+                    x, state = block(x, ctx, state)
         return self.norm(x)
 
     def contexts(self, tokens: Tensor, positions: Tensor | None = None) -> list[Context]:
@@ -193,4 +197,4 @@ class Transformer(nn.Module):
         """Compile one block's graph for all blocks, in place, so that weights keep their names."""
         for block in self.blocks:
             block.compile(dynamic=False)
-        self.compiled_loss = True
+        self.compiled = True

@@ -9,10 +9,10 @@ from statistics import fmean
 from typing import Any, TypeVar
 
 from zoo.errors import ZooError, suggest
+from zoo.storage.records import RECORD, kernel_names
 from zoo.studies import fairness, statistics
 from zoo.studies.results import Design, Result
 from zoo.studies.statistics import CONFIDENCE, Difference
-from zoo.training.runs import RECORD, kernel_names
 
 T = TypeVar("T")
 K = TypeVar("K", bound=Hashable)

@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, field, fields
 from typing import Any
 
 from zoo.errors import ZooError, suggest
-from zoo.training.runs import POSITION_RANGES
+from zoo.storage.records import POSITION_RANGES
 
 KINDS = "curves", "points", "differences", "positions", "scaling", "published"
 

@@ -5,17 +5,17 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 
-from zoo import interop
 from zoo.attention.sizes import multiple_of_8
 from zoo.errors import ZooError
+from zoo.lightning.settings import require_sound
 from zoo.model.cost import Cost
 from zoo.studies.names import as_folder
 from zoo.studies.results import training_flops
 from zoo.studies.study import Group, Study
-from zoo.training import machine, pretrained, recipes
+from zoo.training import launch, machine, recipes
 from zoo.training.experiment import Experiment
 from zoo.training.recipes import Recipe
-from zoo.training.settings import recipe_cli
+from zoo.training.settings import recipe_parser
 
 ASSUMED_VOCABULARY = 50_257
 ASSUMED_FLOPS_PER_S = {"cpu": 5e10, "cuda": 4e14}  # one core; one H100
@@ -42,10 +42,7 @@ class Trial:
 
     @property
     def device(self) -> str:
-        asked = self.recipe["trainer"]["accelerator"]
-        if asked == "auto":
-            return machine.default_accelerator()
-        return "cuda" if asked in ("cuda", "gpu") else "cpu"
+        return machine.device_type(self.recipe["trainer"]["accelerator"])
 
     @property
     def devices(self) -> int:
@@ -61,15 +58,17 @@ class Trial:
         size = 4 * (self.cost.parameters + self.cost.table_parameters)
         every = self.recipe["checkpoint"]["every_steps"]
         numbered = self.recipe["trainer"]["max_steps"] // every if every else 0
+        numbered += self.recipe["optimizer"]["cooldown"] is not None
         return size * (3 * numbered + (3 if keep_optimizer else 1))
 
 
-def trials(study: Study, flags: Sequence[str] = (), dry: bool = False) -> list[Trial]:
+def trials(
+    study: Study, overrides: Sequence[Recipe] = (), flags: Sequence[str] = (), dry: bool = False
+) -> list[Trial]:
     """Seed by seed, so that a sweep that is cut short still has whole pairs."""
-    overrides, rest = recipe_cli().split(flags)
     for axis in study.axes:
-        recipe_cli().checked({axis: None}, "axes")
-    planned = [t for g in study.groups for t in _group(study, g, overrides, rest, dry)]
+        recipe_parser().checked({axis: None}, "axes")
+    planned = [t for g in study.groups for t in _group(study, g, overrides, flags, dry)]
     if len({trial.recipe["trainer"]["default_root_dir"] for trial in planned}) > 1:
         raise ZooError("trainer.default_root_dir must be the same for all of a study's runs.")
     if len({trial.device for trial in planned}) > 1:
@@ -78,7 +77,7 @@ def trials(study: Study, flags: Sequence[str] = (), dry: bool = False) -> list[T
 
 
 def _group(
-    study: Study, group: Group, overrides: list[Recipe], flags: list[str], dry: bool
+    study: Study, group: Group, overrides: Sequence[Recipe], flags: Sequence[str], dry: bool
 ) -> Iterator[Trial]:
     seen: dict[str, str] = {}
     baseline = None
@@ -91,7 +90,9 @@ def _group(
                 trial = _costed(study, group.name, arm, recipe, dry)
                 baseline = baseline or trial
                 if patch := _matching(study.match, trial, baseline):
-                    trial = _costed(study, group.name, arm, recipes.layer([recipe, patch]), dry)
+                    trial = _costed(
+                        study, group.name, arm, recipes.layer([trial.recipe, patch]), dry
+                    )
             except ZooError as error:
                 raise ZooError(f"{name}: {error}") from error
             settings = json.dumps(recipes.decisive(trial.recipe), sort_keys=True)
@@ -100,15 +101,13 @@ def _group(
             yield trial
 
 
-def _resolved(layers: list[Recipe], flags: list[str]) -> Recipe:
-    cli = recipe_cli()
-    recipe = cli.resolve([cli.checked(layer, "the recipe") for layer in layers], flags)
-    given = recipes.layer(layers)
-    if reserved := given.keys() & {"seed_everything", "ckpt_path"}:
+def _resolved(layers: list[Recipe], flags: Sequence[str]) -> Recipe:
+    layers = [recipe_parser().checked(layer, "the recipe") for layer in layers]
+    if reserved := recipes.layer(layers).keys() & {"seed_everything", "ckpt_path"}:
         raise ZooError(f"{min(reserved)} is set by the sweep. A study's seeds go under `seeds`.")
-    if source := recipe["model"]["init_from"]:
-        base = pretrained.base_layer(interop.read(source), recipe["data"]["cache_dir"])
-        recipe = cli.resolve([base, *layers], flags)
+    recipe = launch.resolve("fit", layers, flags).recipe
+    if recipe["trainer"]["fast_dev_run"]:
+        raise ZooError("trainer.fast_dev_run records nothing to compare. Try --dry-run.")
     trainer = recipe["trainer"]
     devices = "1" if trainer["devices"] == "auto" else str(trainer["devices"])
     if not devices.isdigit() or not int(devices):
@@ -122,14 +121,15 @@ def _resolved(layers: list[Recipe], flags: list[str]) -> Recipe:
 def _costed(study: Study, group: str, arm: str, recipe: Recipe, dry: bool) -> Trial:
     experiment = Experiment(recipe)
     experiment.require_sparse()
+    recipe = experiment.recipe
     if study.learning_rates and recipe["trainer"]["enable_checkpointing"] is False:
         raise ZooError("learning_rates scores the saved weights, so checkpointing must be on.")
     if dry:
         vocabulary = known_vocabulary(recipe) or ASSUMED_VOCABULARY
         experiment.architecture = experiment.sized(vocabulary)
         return Trial(group, arm, recipe, experiment.cost, None)
-    experiment.require_sound()
     data = experiment.data
+    require_sound(experiment.architecture, data.mask_documents)
     if not data.val_names or not data.val_dataloader():
         raise ZooError("a study ranks on validation text. Set data.val or data.val_share.")
     if study.learning_rates and not (data.test_names and data.test_dataloader()):

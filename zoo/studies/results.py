@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from zoo.errors import ZooError
+from zoo.storage.records import RECORD, read_metrics, read_record
 from zoo.training import recipes
-from zoo.training.runs import RECORD, read_metrics, read_record
 
 MANIFEST, ERROR, SERVING = "study.json", "error.txt", "serving.json"
 CACHE_BYTES = 2  # per number, as served in half precision

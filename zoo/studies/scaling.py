@@ -4,10 +4,10 @@ import math
 from collections import defaultdict
 from typing import Any
 
+from zoo.storage.records import POSITION_RANGES
 from zoo.studies import statistics
 from zoo.studies.comparison import Arm, Comparison
 from zoo.studies.results import PFLOPS_DAY
-from zoo.training.runs import POSITION_RANGES
 
 COUNTING = (
     "Compute is in PFLOP/s-days and counts matrix products, the output head and attention "

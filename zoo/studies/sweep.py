@@ -10,13 +10,13 @@ from filelock import FileLock, Timeout
 from zoo import attention
 from zoo.errors import ZooError
 from zoo.files import atomic
+from zoo.storage.records import Run
 from zoo.studies.names import as_folder
 from zoo.studies.plan import Trial
 from zoo.studies.results import MANIFEST, Design
 from zoo.studies.study import Study
 from zoo.studies.worker import Task
 from zoo.training import machine, recipes
-from zoo.training.runs import Run
 
 _SET_BY_MATCHING = {"flops": ["trainer.max_steps"], "parameters": ["model.ffn_dim"]}
 

@@ -4,9 +4,9 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from zoo.storage.records import kernel_names
 from zoo.studies.comparison import Arm, Comparison, Ranking
 from zoo.studies.names import short
-from zoo.training.runs import kernel_names
 
 Row = dict[str, Any]
 _MEANS = (

@@ -11,17 +11,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
+from lightning.pytorch.utilities import rank_zero_only
 
-from zoo import interop
 from zoo.errors import ZooError
+from zoo.storage import checkpoints
+from zoo.storage.checkpoints import Checkpoint
+from zoo.storage.records import Run
 from zoo.studies.plan import Trial
 from zoo.studies.results import ERROR
-from zoo.training import checkpoints, launch
-from zoo.training.checkpoints import Checkpoint
+from zoo.training import launch
 from zoo.training.experiment import Experiment
-from zoo.training.job import Job
-from zoo.training.runs import Run
 
 
 @dataclass(frozen=True)
@@ -38,7 +37,6 @@ class Task:
         return self._trained() and not (failed or self._needs_test() or self._needs_trimming())
 
     def __call__(self) -> None:
-        launch.quieten_lightning()
         (self.run.logs / ERROR).unlink(missing_ok=True)
         try:
             self._finish()
@@ -60,22 +58,20 @@ class Task:
         if experiment.data.fingerprint != self.trial.fingerprint:
             raise ZooError("data: the text has changed since the sweep began.")
         needs_test = self._needs_test()  # all ranks must agree, so ask before one of them writes
-        checkpoint = Checkpoint(last) if last.exists() else None
-        source = None if checkpoint else experiment.settings.init_from
-        job = Job(experiment, "fit", checkpoint, self.run, interop.read(source) if source else None)
         if not self._trained():
-            job.fit()
-            if torch.distributed.is_initialized():
-                torch.distributed.barrier()  # until the first rank has written the record
+            launch.train(experiment, Checkpoint(last) if last.exists() else None, self.run)
         if not self._trained():
             return
-        if needs_test:
-            job = Job(Experiment(self.trial.recipe), "test", Checkpoint(last))
-            scores = job.evaluate()
-            if job.trainer.is_global_zero and (record := self.run.record()):
-                self.run.write_record(record | {"results": record["results"] | scores})
-        if job.trainer.is_global_zero and self._needs_trimming():
-            _drop_optimizer(last)
+        scores = launch.score("test", experiment, Checkpoint(last)) if needs_test else {}
+        if scores and (record := self.run.record()):
+            self.run.write_record(record | {"results": record["results"] | scores})
+        self._trim()
+
+    @rank_zero_only
+    def _trim(self) -> None:
+        if self._needs_trimming():
+            checkpoints.write(self.run.last, Checkpoint(self.run.last).joined(only_weights=True))
+            checkpoints.remove_stale_shards(self.run.last, keep=None)
 
     def _trained(self) -> bool:
         return (self.run.record() or {}).get("status") == "finished"
@@ -86,15 +82,7 @@ class Task:
     def _needs_trimming(self) -> bool:
         if self.keep_optimizer or not self.run.last.exists():
             return False
-        return "optimizer" in Checkpoint(self.run.last).contents
-
-
-def _drop_optimizer(path: Path) -> None:
-    saved = Checkpoint(path)
-    header = {key: value for key, value in saved.header.items() if key != "shards"}
-    weights = dict(saved.tensors("state_dict"))
-    checkpoints.write(path, {"zoo": header, "global_step": saved.step, "state_dict": weights})
-    checkpoints.remove_stale_shards(path, keep=None)
+        return Checkpoint(self.run.last).resumable
 
 
 if __name__ == "__main__":

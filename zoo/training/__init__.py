@@ -1,1 +1,1 @@
-"""Recipes, run folders, checkpoints and logging around Lightning's Trainer."""
+"""`zoo fit`: recipes, run folders and signals around the module and Lightning's Trainer."""

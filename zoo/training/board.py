@@ -14,7 +14,7 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 from torch.utils.tensorboard import SummaryWriter
 
 from zoo.files import atomic
-from zoo.training.runs import METRICS, read_metrics
+from zoo.storage.records import METRICS, read_metrics
 
 HPARAM_METRICS = (
     "val/loss",

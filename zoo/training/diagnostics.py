@@ -14,7 +14,7 @@ class Diagnostics(Callback):
     def on_validation_batch_end(
         self, trainer: Trainer, module: Any, _: Any, batch: Any, index: int, loader: int = 0, /
     ) -> None:
-        if index or loader:
+        if index or loader or trainer.sanity_checking:
             return
         with trainer.precision_plugin.val_step_context():  # on every rank: shards need them all
             found = diagnose(module.model, batch["tokens"], batch.get("positions"))

@@ -1,54 +1,52 @@
 """A recipe, checked as far as it can be without a trainer, and what follows from it."""
 
+import copy
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 import torch
 
-from zoo import attention, kernels
 from zoo.data.datamodule import TextData
 from zoo.errors import ZooError, require_positive
-from zoo.kernels import Choice
-from zoo.kernels.selection import candidates
+from zoo.lightning.settings import ModelSettings, fitted, require_sparse
 from zoo.model import Architecture
-from zoo.model.causality import leak, miniature, randomised
+from zoo.model.architecture import default_routing
 from zoo.model.cost import Cost, measure
-from zoo.model.module import ModelSettings
 from zoo.model.optimizers import Optimization
-from zoo.model.survey import require_masks
+from zoo.storage.records import Run
+from zoo.training import cluster
 from zoo.training.recipes import Recipe
-from zoo.training.runs import Run
 from zoo.training.settings import Saving
 
 
-@dataclass
 class Experiment:
-    """Construction checks all that needs no data. `architecture` and `cost` prepare the data."""
+    """Construction reads no data, unless the recipe counts in epochs.
 
-    recipe: Recipe
+    Attributes:
+        recipe: With accumulation and epochs restated as whole batches and steps, so that the same
+            run has the same recipe however it was asked for.
+    """
 
-    def __post_init__(self) -> None:
-        recipe, trainer = self.recipe, self.recipe["trainer"]
+    def __init__(self, recipe: Recipe) -> None:
+        self.recipe = recipe = copy.deepcopy(recipe)
         self.seed = int(recipe["seed_everything"])
-        self.settings = ModelSettings.from_dict(recipe["model"])
+        self.settings = ModelSettings(**recipe["model"])
         self.optimization = Optimization(**recipe["optimizer"])
         self.saving = Saving(**recipe["checkpoint"])
-        self.steps: int = trainer["max_steps"]
-        require_positive(**{f"trainer.{k}": trainer[k] for k in ("max_steps", "log_every_n_steps")})
-        candidates(self.settings.kernel)
         self.seq_len: int = recipe["data"]["seq_len"]
-        self.tokens_per_step: int = recipe["data"]["batch_size"] * self.seq_len
+        trainer = recipe["trainer"]
         self.root = Path(trainer["default_root_dir"] or ".").expanduser()
         sketch = self.sized(256)  # a wrong option is reported before hours of tokenising
         with torch.device("meta"):
             sketch.build_attention(0)
-        added = sketch.routing and not attention.variant(sketch.attention).routed_by_default
+        added = sketch.routing and not default_routing(sketch.attention)
         self.name: str = recipe["name"] or sketch.attention + ("-routed" if added else "")
         Run(self.root, self.name, 0)
+        self._restate_accumulation()
+        self._restate_epochs()
+        require_positive(**{f"trainer.{k}": trainer[k] for k in ("max_steps", "log_every_n_steps")})
+        self.steps: int = trainer["max_steps"]
 
     @cached_property
     def data(self) -> TextData:
@@ -59,55 +57,57 @@ class Experiment:
 
     @cached_property
     def architecture(self) -> Architecture:
-        needed = self.data.tokenizer.vocab_size
-        if (given := self.settings.vocab_size) is not None and given < needed:
-            raise ZooError(f"model.vocab_size is {given}, but the tokenizer has {needed} tokens.")
-        return self.sized(needed)
+        return fitted(self.settings.architecture(), self.seq_len, self.data.tokenizer)
 
     @cached_property
     def cost(self) -> Cost:
         return measure(self.architecture, self.seq_len)
 
     def require_sparse(self) -> None:
-        """Routing that keeps every block would be full attention under another name."""
-        shape = self.sized(256)
-        if (policy := shape.routing) is None or policy.block_size is None:
+        shape, resumed = self.sized(256), self.recipe["ckpt_path"] not in (None, "last")
+        require_sparse(shape, self.seq_len)
+        from_nothing = not (resumed or self.settings.init_from)
+        if from_nothing and default_routing(shape.attention) and not shape.routing:
+            raise ZooError(
+                f"model.routing is null, which would make {shape.attention} full attention under "
+                "another name. Set it to auto."
+            )
+
+    def _restate_accumulation(self) -> None:
+        data, trainer = self.recipe["data"], self.recipe["trainer"]
+        batches, trainer["accumulate_grad_batches"] = trainer["accumulate_grad_batches"], 1
+        require_positive(**{"trainer.accumulate_grad_batches": batches})
+        if batches == 1:
             return
-        blocks = math.ceil(self.seq_len / policy.block_size)
-        if policy.top_k >= blocks:
-            raise ZooError(
-                f"model.routing keeps every block: top_k is {policy.top_k}, and data.seq_len "
-                f"{self.seq_len} has {blocks} of block_size {policy.block_size}. Lower either."
-            )
-        if not any(map(shape.routing_in, range(shape.n_layers))):
-            raise ZooError("model.routing.full_layers leaves no layer routed.")
+        ranks = cluster.devices(trainer) * trainer["num_nodes"]
+        data["micro_batch_size"] = TextData(**data).rows_at_once(ranks)
+        data["batch_size"] *= batches
+        for key in ("limit_train_batches", "overfit_batches"):
+            if isinstance(trainer[key], int):
+                trainer[key] = math.ceil(trainer[key] / batches)
 
-    def require_sound(self) -> None:
-        """Refuse a variant that would ignore a mask or read the future, from a small copy of it."""
-        model = randomised(miniature(self.architecture))
-        if model.routed or self.data.mask_documents:
-            require_masks(model, "model.routing" if model.routed else "data.mask_documents")
-        if reason := leak(model):
-            name = self.settings.attention
-            raise ZooError(
-                f"model.attention: {name} reads the future, so its loss would mean nothing: "
-                f"{reason}. `zoo check {name}` tells more."
-            )
+    def _restate_epochs(self) -> None:
+        trainer = self.recipe["trainer"]
+        for in_epochs, in_steps, of_both in (
+            ("max_epochs", "max_steps", min),
+            ("min_epochs", "min_steps", max),
+            ("check_val_every_n_epoch", "val_check_interval", None),
+        ):
+            epochs, trainer[in_epochs] = trainer[in_epochs], None
+            if epochs in (None, -1):
+                continue
+            require_positive(**{f"trainer.{in_epochs}": epochs})
+            steps, given = epochs * self._steps_per_epoch(), trainer[in_steps]
+            if given in (None, -1):
+                trainer[in_steps] = steps
+            elif of_both is None:
+                raise ZooError(f"Set trainer.{in_epochs} or trainer.{in_steps}, not both.")
+            else:
+                trainer[in_steps] = of_both(steps, given)
 
-    def choose_kernels(
-        self, device: torch.device, dtype: torch.dtype, rows: int, pinned: Mapping[str, Any]
-    ) -> dict[str, Choice]:
-        """The back ends of `full` and `routed` layers. Those in `pinned` are kept."""
-        calls = {
-            call._replace(device=device, dtype=dtype, documents=self.data.mask_documents)
-            for call in self.cost.calls
-        }
-        if (policy := self.architecture.routing) and policy.full_after is not None:
-            calls |= {call._replace(routing=None) for call in calls}
-        choices = {}
-        for kind, routed in (("full", False), ("routed", True)):
-            if alike := [call for call in calls if (call.routing is not None) == routed]:
-                kernel = pinned[kind]["name"] if kind in pinned else self.settings.kernel
-                choice = kernels.choose(kernel, alike, batch=rows, length=self.seq_len)
-                choices[kind] = Choice(**pinned[kind]) if kind in pinned else choice
-        return choices
+    def _steps_per_epoch(self) -> int:
+        whole, trainer = self.data.steps_per_epoch(), self.recipe["trainer"]
+        limit = trainer["overfit_batches"] or trainer["limit_train_batches"]
+        if limit is None:
+            return whole
+        return min(whole, limit) if isinstance(limit, int) else int(whole * limit)

@@ -1,45 +1,68 @@
-"""From the arguments of `zoo fit`, `validate` or `test` to a job."""
+"""From recipes to a finished run, or to a checkpoint's scores."""
 
-import logging
-import warnings
-from collections.abc import Sequence
-from pathlib import Path
-from typing import NamedTuple
+import signal
+from collections.abc import Mapping, Sequence
+from os import PathLike
+from typing import Any, NamedTuple
 
-from lightning.fabric.utilities.warnings import PossibleUserWarning
-from lightning.pytorch import seed_everything
+from lightning.pytorch import Callback, Trainer, seed_everything
+from lightning.pytorch.callbacks import Checkpoint as SavesCheckpoints
 
+from zoo import interop
+from zoo.data.prepare import cache_folder, setting_for
 from zoo.errors import ZooError
-from zoo.training import pretrained, recipes, resuming
-from zoo.training.checkpoints import Checkpoint
+from zoo.kernels import Choice
+from zoo.lightning.choices import compiler_missing
+from zoo.lightning.module import LanguageModel
+from zoo.model.memory import retain_freed_memory
+from zoo.storage.checkpoints import Checkpoint
+from zoo.storage.records import Run
+from zoo.training import machine, recipes, resuming
+from zoo.training.diagnostics import Diagnostics
 from zoo.training.experiment import Experiment
-from zoo.training.job import Job
-from zoo.training.pretrained import Reader, Saved
 from zoo.training.recipes import Recipe
-from zoo.training.settings import recipe_cli
+from zoo.training.recording import Interrupted, Recorder, say
+from zoo.training.saving import Saver
+from zoo.training.settings import recipe_parser
+from zoo.training.speed import Speed
+from zoo.training.trainers import build_trainer, in_our_words
 
 
 class Request(NamedTuple):
     recipe: Recipe
-    checkpoint: Checkpoint | None  # if `--ckpt_path` gives a file
-    initial: Saved | None  # what `model.init_from` names
+    checkpoint: Checkpoint | None  # if `ckpt_path` gives a file
 
 
-def parse(command: str, args: Sequence[str], read: Reader | None = None) -> Request:
-    cli = recipe_cli(command)
-    layers, flags = cli.split(args)
-    given = recipes.layer(layers)
-    checkpoint, initial, left_out = None, None, list[str]()
+def fit(*layers: str | PathLike[str] | Mapping[str, Any]) -> Run | None:
+    """Train as `zoo fit` does, and give the run. Only `fast_dev_run` leaves none.
+
+    Args:
+        layers: Recipes by name or path, and settings, whose keys may be dotted. Later ones win.
+    """
+    try:
+        return fit_request(resolve("fit", recipe_parser().layers(layers)))
+    except Interrupted as stop:
+        if stop.code == 128 + signal.SIGINT:
+            raise KeyboardInterrupt from None
+        raise
+
+
+def parse(command: str, args: Sequence[str]) -> Request:
+    return resolve(command, *recipe_parser(command).split(args))
+
+
+def resolve(command: str, layers: Sequence[Recipe], flags: Sequence[str] = ()) -> Request:
+    """The whole recipe. A checkpoint's own, or the shape of `model.init_from`, lies lowest."""
+    parser, given = recipe_parser(command), recipes.layer(layers)
+    checkpoint, left_out = None, list[str]()
     if given.get("ckpt_path") not in (None, "last"):
-        checkpoint = Checkpoint(Path(given["ckpt_path"]).expanduser())
+        checkpoint = Checkpoint(given["ckpt_path"])
         stored, left_out = resuming.stored_layer(checkpoint, scoring=command != "fit")
-        layers.insert(0, cli.checked(stored, checkpoint.path))
-    elif read is not None and given["model"].get("init_from"):
-        asked = cli.resolve(layers)
-        initial = read(asked["model"]["init_from"])
-        layers.insert(0, pretrained.base_layer(initial, asked["data"]["cache_dir"]))
-    recipe = cli.resolve(layers, flags)
-    resolved, defaults = dict(recipes.leaves(recipe)), dict(recipes.leaves(cli.defaults))
+        layers = [parser.checked(stored, checkpoint.path), *layers]
+    elif given["model"].get("init_from"):
+        layers = [_pretrained_layer(parser.resolve(layers)), *layers]
+    recipe = parser.resolve(layers, flags)
+    resolved, defaults = dict(recipes.leaves(recipe)), dict(recipes.leaves(parser.defaults))
     for key in left_out:
         if resolved[key] == defaults[key]:
             print(
@@ -49,26 +72,93 @@ def parse(command: str, args: Sequence[str], read: Reader | None = None) -> Requ
         recipe["seed_everything"] = (
             seed_everything(verbose=False) if recipe["seed_everything"] else 0
         )
-    return Request(recipe, checkpoint, initial)
+    return Request(recipe, checkpoint)
 
 
-def job(command: str, args: Sequence[str], read: Reader) -> Job:
-    quieten_lightning()
-    recipe, checkpoint, initial = parse(command, args, read)
-    experiment, run = Experiment(recipe), None
-    if checkpoint is not None:
-        run = resuming.run_to_continue(checkpoint, experiment.root, experiment.name)
-    elif recipe["ckpt_path"] == "last":
-        run = resuming.own_run(recipe, experiment.root, experiment.name)
-        checkpoint = Checkpoint(run.last) if run and run.last.exists() else None
-    if checkpoint is None and initial is None and command != "fit":
+def fit_request(request: Request) -> Run | None:
+    experiment = Experiment(request.recipe)
+    experiment.require_sparse()
+    return train(experiment, *resuming.starting_point(experiment, request.checkpoint))
+
+
+def train(experiment: Experiment, checkpoint: Checkpoint | None, run: Run | None) -> Run | None:
+    """From the checkpoint if there is one, and in that run's folders if one is given."""
+    speed = Speed()
+    with in_our_words():
+        if experiment.recipe["trainer"]["fast_dev_run"]:
+            trainer, module = _assemble(experiment, checkpoint, speed, SavesCheckpoints())
+            trainer.fit(module, experiment.data, ckpt_path=_path(checkpoint))
+            return None
+        recorder = Recorder(experiment, speed, run, checkpoint)
+        ours = speed, recorder, Diagnostics(), Saver(recorder)
+        trainer, module = _assemble(experiment, checkpoint, *ours)
+        if checkpoint and checkpoint.step == experiment.steps:
+            # It may have been killed between its last save and its last record.
+            record = run and run.record()
+            if run and record and record["status"] != "finished" and trainer.is_global_zero:
+                run.write_record(record | {"status": "finished"})
+            where = run.logs if run else checkpoint.path
+            say(trainer, f"{where} has already finished. Raise trainer.max_steps to go on.")
+            return run
+        trainer.fit(module, experiment.data, ckpt_path=_path(checkpoint))
+    return recorder.found_run()
+
+
+def score_request(command: str, request: Request) -> dict[str, float]:
+    experiment, checkpoint = Experiment(request.recipe), request.checkpoint
+    if request.recipe["ckpt_path"] == "last":
+        checkpoint, _ = resuming.starting_point(experiment, None)
+    if checkpoint is None and not experiment.settings.init_from:
         raise ZooError(f"zoo {command} needs a checkpoint to score. Give it as --ckpt_path.")
-    return Job(experiment, command, checkpoint, run, None if checkpoint else initial)
+    return score(command, experiment, checkpoint)
 
 
-def quieten_lightning() -> None:
-    """A run prints its own summary, and Lightning's advice about loaders does not apply to ours."""
-    for name in ("lightning.pytorch", "lightning.fabric"):
-        logging.getLogger(name).setLevel(logging.WARNING)
-    warnings.filterwarnings("ignore", category=PossibleUserWarning)
-    warnings.filterwarnings("ignore", message=".*LeafSpec.*")
+def score(command: str, experiment: Experiment, checkpoint: Checkpoint | None) -> dict[str, float]:
+    """`validate` or `test`. Only rank 0 gets the scores."""
+    with in_our_words():
+        trainer, module = _assemble(experiment, checkpoint, SavesCheckpoints())
+        evaluate = getattr(trainer, command)
+        results = evaluate(module, experiment.data, ckpt_path=_path(checkpoint), verbose=False)
+    if not results:
+        raise ZooError(f"The trainer's limit on batches leaves nothing to {command} on.")
+    return results[0] | module.latest if trainer.is_global_zero else {}
+
+
+def _assemble(
+    experiment: Experiment, checkpoint: Checkpoint | None, *callbacks: Callback
+) -> tuple[Trainer, LanguageModel]:
+    """A checkpoint's run keeps what the machine chose for it, unless the settings changed."""
+    recipe = experiment.recipe
+
+    def earlier(fact: str, *settings: str) -> Any:
+        return resuming.earlier_choice(checkpoint, recipe, fact, *settings)
+
+    trainer = build_trainer(experiment, earlier("precision", "trainer.precision"), callbacks)
+    device, settings = trainer.strategy.root_device, recipe["model"].copy()
+    if checkpoint:
+        settings["init_from"] = None
+    if settings["compile"] == "auto" and (was := earlier("compiled", "model.compile")) is not None:
+        settings["compile"] = was and not compiler_missing(device)
+    module = LanguageModel(**settings, optimizer=recipe["optimizer"], seed=experiment.seed)
+    kernels = earlier("kernels", "model.kernel", "trainer.precision") or {}
+    module.kept_kernels = {kind: Choice(**choice) for kind, choice in kernels.items()}
+    if device.type == "cpu":
+        retain_freed_memory()
+    if trainer.world_size > 1:
+        machine.leave_group_at_exit()
+    return trainer, module
+
+
+def _path(checkpoint: Checkpoint | None) -> str | None:
+    """Absolute, as Lightning gives some bare names a meaning."""
+    return str(checkpoint.path.absolute()) if checkpoint else None
+
+
+def _pretrained_layer(recipe: Recipe) -> Recipe:
+    """The shape and tokenizer of what `model.init_from` names."""
+    saved = interop.read(recipe["model"]["init_from"])
+    layer: Recipe = {"model": saved.as_it_ended.to_dict()}
+    if (tokenizer := saved.tokenizer()) is not None:
+        cache = cache_folder(recipe["data"]["cache_dir"])
+        layer["data"] = {"tokenizer": setting_for(tokenizer, cache)}
+    return recipes.literal(layer)

@@ -3,22 +3,15 @@
 import atexit
 import gc
 import hashlib
-import os
 import platform
-import shutil
 import sys
-from collections.abc import Callable
 from functools import cache
 from importlib import metadata
 from pathlib import Path
-from typing import Any, TypeVar
 
 import torch
-from lightning.pytorch import Trainer
 
 from zoo.errors import ZooError
-
-T = TypeVar("T")
 
 _LIBRARIES = (
     "attention-zoo",
@@ -29,13 +22,15 @@ _LIBRARIES = (
     "triton",
     "xformers",
 )
-# Training FLOPs per device from which compiling a block saves more time than it takes.
-_WORTH_COMPILING = {"cpu": 1e14, "cuda": 3e16}
 
 
-def default_accelerator() -> str:
+def device_type(accelerator: str) -> str:
     """Never a Mac's GPU, which has neither float64 nor our kernels."""
-    return "cuda" if torch.cuda.is_available() else "cpu"
+    if accelerator == "auto":
+        return "cuda" if torch.cuda.is_available() else "cpu"
+    if accelerator not in ("cpu", "cuda", "gpu"):
+        raise ZooError(f"trainer.accelerator must be cpu or cuda, not {accelerator}.")
+    return "cpu" if accelerator == "cpu" else "cuda"
 
 
 def default_precision(device: str) -> str:
@@ -43,20 +38,6 @@ def default_precision(device: str) -> str:
         return "bf16-mixed" if torch.cuda.is_bf16_supported(False) else "16-mixed"
     # Without these instructions bf16 is emulated, and far slower than float32.
     return "bf16-mixed" if torch.cpu._is_avx512_bf16_supported() else "32-true"
-
-
-def compiling_pays(device: torch.device, flops: float) -> bool:
-    return flops >= _WORTH_COMPILING[device.type]
-
-
-def compiler_missing(device: torch.device) -> str | None:
-    """What torch.compile lacks here."""
-    if device.type == "cuda":
-        if not any(metadata.distributions(name="triton")):
-            return "Triton"
-        return None if any(map(shutil.which, (os.getenv("CC", "gcc"), "clang"))) else "a C compiler"
-    default = {"darwin": "clang++", "win32": "cl"}.get(sys.platform, "g++")
-    return None if shutil.which(os.getenv("CXX", default)) else "a C++ compiler"
 
 
 def versions(*packages: str) -> dict[str, str]:
@@ -109,25 +90,3 @@ def leave_group_at_exit() -> None:
             torch.distributed.destroy_process_group()
 
     atexit.register(leave)
-
-
-def on_first_rank(trainer: Trainer, decide: Callable[[], T]) -> T:
-    """Run `decide` once, and give every rank its result or its error."""
-    outcome: Any = None
-    if trainer.is_global_zero:
-        try:
-            outcome = decide()
-        except ZooError as error:
-            outcome = error
-    outcome = trainer.strategy.broadcast(outcome)
-    if isinstance(outcome, ZooError):
-        raise outcome
-    return outcome
-
-
-def largest_over_ranks(trainer: Trainer, *values: int) -> list[int]:
-    if trainer.world_size == 1:
-        return list(values)
-    shared = torch.tensor(values, dtype=torch.long, device=trainer.strategy.root_device)
-    torch.distributed.all_reduce(shared, torch.distributed.ReduceOp.MAX)
-    return shared.tolist()

@@ -11,8 +11,6 @@ from rich.progress import (
     TimeRemainingColumn,
 )
 
-from zoo.training.monitor import Monitor
-
 _SHOWN = {
     "train/loss": "loss {:.3f}",
     "val/loss": "val {:.3f}",
@@ -22,9 +20,7 @@ _SHOWN = {
 
 
 class StepBar(Callback):
-    def __init__(self, monitor: Monitor) -> None:
-        self.monitor = monitor
-        self.bar: Progress | None = None
+    bar: Progress | None = None
 
     def on_train_start(self, trainer: Trainer, module: Any, /) -> None:
         if trainer.is_global_zero:
@@ -40,14 +36,14 @@ class StepBar(Callback):
             self.bar.disable = not self.bar.console.is_terminal
             self.bar.start()
 
-    def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
+    def on_train_batch_end(self, trainer: Trainer, module: Any, *_: Any) -> None:
         if self.bar is not None:
-            self.bar.update(self.task, completed=trainer.global_step, description=self._status())
+            self.bar.update(self.task, completed=trainer.global_step, description=_status(module))
 
     def on_validation_end(self, trainer: Trainer, module: Any, /) -> None:
-        self.on_train_batch_end(trainer)
+        self.on_train_batch_end(trainer, module)
         if self.bar is not None and not self.bar.console.is_terminal:
-            print(f"step {trainer.global_step}/{trainer.max_steps}  {self._status()}", flush=True)
+            print(f"step {trainer.global_step}/{trainer.max_steps}  {_status(module)}", flush=True)
 
     def on_train_end(self, *_: Any) -> None:
         if self.bar is not None:
@@ -56,6 +52,7 @@ class StepBar(Callback):
     def on_exception(self, *_: Any) -> None:
         self.on_train_end()
 
-    def _status(self) -> str:
-        latest = self.monitor.latest
-        return "  ".join(text.format(latest[tag]) for tag, text in _SHOWN.items() if tag in latest)
+
+def _status(module: Any) -> str:
+    latest = module.latest
+    return "  ".join(text.format(latest[tag]) for tag, text in _SHOWN.items() if tag in latest)

@@ -23,9 +23,16 @@ SECTIONS = "model", "data", "optimizer", "checkpoint", "trainer"
 _OPTIONAL = "model.routing", "model.rope_scaling"  # null turns these off
 SUBSECTIONS = "model.attention_args", *_OPTIONAL
 MERGED_BY_KEY = *SECTIONS, *SUBSECTIONS
+# Setting one of these unsets an earlier layer's other way of saying the same.
+_REPLACES = {
+    "trainer.max_epochs": ("trainer.max_steps", -1),
+    "trainer.max_steps": ("trainer.max_epochs", None),
+    "trainer.check_val_every_n_epoch": ("trainer.val_check_interval", None),
+    "trainer.val_check_interval": ("trainer.check_val_every_n_epoch", None),
+}
 _SHAPES_RESULTS = re.compile(
     r"seed_everything|optimizer\..*|trainer\.(max_steps|precision|gradient_clip_val)"
-    r"|trainer\.limit_(val|test)_batches"
+    r"|trainer\.(limit_val_batches|limit_test_batches|overfit_batches|gradient_clip_algorithm)"
     r"|model\.(?!compile$|recompute$).*|data\.(?!micro_batch_size$|num_workers$|cache_dir$).*"
 )
 
@@ -65,7 +72,7 @@ def load(name: str, beside: Path = Path()) -> Recipe:
     except ZooError:
         if name not in registered():
             raise
-        return {"model": {"attention": name, "routing": None}}
+        return {"model": {"attention": name, "routing": "auto"}}
     return read(path)
 
 
@@ -89,12 +96,17 @@ def parse_value(text: str, source: str) -> Any:
 
 def _mapping(text: str, source: str) -> Recipe:
     try:
-        depth = 0
+        depth, clocks = 0, []
         for event in yaml.parse(text, yaml.SafeLoader):  # the loader would recurse without limit
             depth += isinstance(event, yaml.CollectionStartEvent)
             depth -= isinstance(event, yaml.CollectionEndEvent)
             if depth > MAX_DEPTH:
                 raise ZooError(f"{source} is nested more than {MAX_DEPTH} deep.")
+            plain = isinstance(event, yaml.ScalarEvent) and event.style is None
+            if plain and re.fullmatch(r"\d+(:\d+)+", event.value):
+                clocks.append((event.end_mark.index - len(event.value), event.end_mark.index))
+        for start, end in reversed(clocks):  # or YAML would read 1:00:00:00 as a number in base 60
+            text = f"{text[:start]}'{text[start:end]}'{text[end:]}"
         config = OmegaConf.load(io.StringIO(text), max_yaml_expanded_nodes=MAX_NODES)
     except (yaml.YAMLError, OmegaConfBaseException, OSError) as error:
         mark = getattr(error, "problem_mark", None)
@@ -132,21 +144,24 @@ def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, tup
 
 
 def layer(layers: Iterable[Mapping[str, Any]]) -> Recipe:
-    """Later layers win, key by key. Naming another attention drops the old one's options."""
+    """Later layers win, key by key. Another attention starts from its own options and routing."""
     recipe: Recipe = {}
     for settings in (list(leaves(each)) for each in layers):
         model = recipe.setdefault("model", {})
         named = dict(settings).get("model.attention")
         if named is not None and model.get("attention", named) != named:
             model.pop("attention_args", None)
-        for name, value in settings:
+            if model.get("routing", "auto") is None:
+                model["routing"] = "auto"
+        unset = [_REPLACES[k] for k, v in settings if k in _REPLACES and v not in (None, -1)]
+        for name, value in unset + settings:
             *parents, key = name.split(".")
             section = recipe
             for parent in parents:
                 if not isinstance(section.get(parent), dict):
                     section[parent] = {}
                 section = section[parent]
-            if not (name == "model.routing" and value == {} and section.get(key)):
+            if not (name == "model.routing" and value == {} and isinstance(section.get(key), dict)):
                 section[key] = copy.deepcopy(value)
     return recipe
 

@@ -1,145 +1,155 @@
-"""Keep a run's folders up to date: its recipe, its record, its board and its checkpoints."""
+"""Keep a run's folder of logs up to date: its recipe, its record and its board."""
 
+import shutil
 import uuid
+from contextlib import ExitStack, suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import yaml
-from lightning.pytorch import Trainer
+from lightning.pytorch import Callback, Trainer
 
 from zoo.attention import registry
 from zoo.errors import ZooError
 from zoo.files import atomic
-from zoo.kernels import Choice
-from zoo.model.module import LanguageModel
-from zoo.training import machine, recipes
+from zoo.lightning.module import LanguageModel
+from zoo.lightning.ranks import on_first_rank
+from zoo.storage.checkpoints import Checkpoint
+from zoo.storage.records import METRICS, Run
+from zoo.training import machine, recipes, resuming
 from zoo.training.board import Board
-from zoo.training.checkpoints import Checkpoint
 from zoo.training.experiment import Experiment
-from zoo.training.monitor import Monitor
-from zoo.training.runs import Run, kernel_names
-
-_COLUMNS = {
-    "lr": "optimizer.lr",
-    "run.name": "name",
-    "run.seed": "seed_everything",
-    "training.steps": "trainer.max_steps",
-    "training.optimizer": "optimizer.name",
-    "training.batch_size": "data.batch_size",
-    "training.seq_len": "data.seq_len",
-}
-_SHAPE = "d_model", "n_layers", "n_heads", "head_dim", "ffn_dim"
+from zoo.training.speed import Speed
+from zoo.training.summary import columns, describe
 
 
-class Recorder:
-    """The first rank's hold on a run. It creates the run, unless given one to continue."""
+class Interrupted(SystemExit):
+    """A signal stopped the run, which has saved."""
+
+
+class Recorder(Callback):
+    """Owns the run's folder, lock and logs, on rank 0. It creates the run unless given one.
+
+    That waits until Lightning has restored any checkpoint, so a refusal leaves nothing behind.
+    """
+
+    run: Run
 
     def __init__(
-        self,
-        experiment: Experiment,
-        trainer: Trainer,
-        module: LanguageModel,
-        kernels: dict[str, Choice],
-        run: Run | None,
-        checkpoint: Checkpoint | None,
+        self, experiment: Experiment, speed: Speed, run: Run | None, checkpoint: Checkpoint | None
     ) -> None:
-        self.run = run or Run.create(experiment.root, experiment.name)
-        self.lock = self.run.lock()
-        step = checkpoint.step if checkpoint else 0
-        if run is not None and run.last.exists() and Checkpoint(run.last).step > step:
-            self.lock.release()
+        self.experiment, self.speed, self.continued = experiment, speed, run
+        self.first_step = checkpoint.step if checkpoint else 0
+        self.earlier: dict[str, Any] = checkpoint.header if checkpoint else {}
+        self.origin = checkpoint and resuming.run_around(checkpoint)
+        before = self.earlier.get("record")
+        self.id: str = before["id"] if run and before else uuid.uuid4().hex
+        self.record: dict[str, Any] = {}
+        self._held = ExitStack()
+
+    def found_run(self) -> Run | None:
+        """After the fit, which some strategies run in other processes."""
+        runs = Run.existing(self.experiment.root, self.experiment.name)
+        return self.continued or next(
+            (r for r in runs if (r.record() or {}).get("id") == self.id), None
+        )
+
+    def on_fit_start(self, trainer: Trainer, module: Any, /) -> None:
+        self.run, self.id = on_first_rank(trainer.strategy, lambda: self._open(trainer, module))
+
+    def on_validation_end(self, trainer: Trainer, module: Any, /) -> None:
+        self._update(trainer, module)
+
+    def on_save_checkpoint(
+        self, trainer: Trainer, module: Any, checkpoint: dict[str, Any], /
+    ) -> None:
+        if self.record:
+            self.board.flush()  # or a kill could leave a gap before this step
+            self._update(trainer, module)
+            checkpoint["zoo"] = {"recipe": self.record["recipe"], "record": self.record}
+
+    def on_fit_end(self, trainer: Trainer, module: Any, /) -> None:
+        finished = trainer.global_step == trainer.max_steps
+        with self._held:
+            if self.record and finished and module.loss_by_position:
+                self.board.log_by_position("val/loss_by_position", module.loss_by_position)
+            self._update(trainer, module, "finished" if finished else "stopped")
+        trainer.strategy.barrier()  # so that every rank can read the record
+
+    def on_exception(self, trainer: Trainer, module: Any, error: BaseException, /) -> None:
+        asked = isinstance(error, Interrupted | KeyboardInterrupt)
+        with suppress(OSError), self._held:  # a second error must not hide the first
+            self._update(trainer, module, "stopped" if asked else "failed")
+
+    def _open(self, trainer: Trainer, module: LanguageModel) -> tuple[Run, str]:
+        experiment = self.experiment
+        run = self.run = self.continued or Run.create(experiment.root, experiment.name)
+        self._held.enter_context(run.lock())
+        if run.last.exists() and Checkpoint(run.last).step > self.first_step:
             raise ZooError(f"{run.last} was replaced while this job was starting.")
-        earlier = checkpoint.header["record"] if checkpoint else {}
-        recipe = experiment.recipe | {"ckpt_path": None}
-        changes = recipes.differences(earlier["recipe"], recipe) if earlier else {}
-        name, cost = experiment.settings.attention, experiment.cost
-        source = machine.source_digest(registry.variant(name))
-        if earlier.get("source", source) != source:
-            changes["source"] = earlier["source"], source
-        self.record: dict[str, Any] = {
-            "id": earlier["id"] if run and earlier else uuid.uuid4().hex,
+        if self.origin and not self.continued:  # a branch starts with the curves that led to it
+            for path in [*self.origin.logs.glob("events.out.*"), *self.origin.logs.glob(METRICS)]:
+                shutil.copy(path, run.logs)
+        self.board = Board(run.logs, self.first_step)
+        self._held.callback(self.board.finalize, "success")
+        trainer.loggers = [self.board, *trainer.loggers]
+        self.record = self._new_record(trainer, module)
+        with atomic(run.logs / "config.yaml") as file:
+            recipe = recipes.literal(self.record["recipe"])
+            file.write(yaml.safe_dump(recipe, sort_keys=False, allow_unicode=True).encode())
+        run.write_record(self.record)
+        trial = f"{run.name}/version_{run.version}"
+        self.board.log_table_row(trial, columns(self.record), bool(module.data.val_names))
+        say(trainer, describe(self.record, run.logs))
+        return run, self.id
+
+    def _new_record(self, trainer: Trainer, module: LanguageModel) -> dict[str, Any]:
+        recipe, shape = self.experiment.recipe | {"ckpt_path": None}, module.model.architecture
+        before = self.earlier.get("record") or {}
+        changes = resuming.changes(self.earlier, recipe) if self.earlier else {}
+        source = machine.source_digest(registry.variant(shape.attention))
+        if before.get("source", source) != source:
+            changes["source"] = before["source"], source
+        step, device = self.first_step, trainer.strategy.root_device
+        return {
+            "id": self.id,
             "name": self.run.name,
             "version": self.run.version,
-            "label": experiment.architecture.label,
+            "label": shape.label,
             "status": "running",
             "step": step,
             "directory": str(Path.cwd()),
             "recipe": recipe,
-            "changes": earlier.get("changes", [])
+            "changes": before.get("changes", [])
             + [{"step": step, "setting": k, "from": a, "to": b} for k, (a, b) in changes.items()],
-            "architecture": experiment.architecture.to_dict(),
-            "cost": {k: v for k, v in asdict(cost).items() if k != "calls"},
-            "data": experiment.data.summary(),
-            "kernels": {kind: asdict(choice) for kind, choice in kernels.items()},
+            "architecture": shape.to_dict(),
+            "cost": {k: v for k, v in asdict(module.cost).items() if k != "calls"},
+            "data": module.data.summary(),
+            "kernels": {kind: asdict(choice) for kind, choice in module.kernels.items()},
             "precision": str(trainer.precision),
-            "compiled": module.compiled,
-            "device": machine.device_name(trainer.strategy.root_device),
-            "device_type": trainer.strategy.root_device.type,
+            "compiled": module.model.compiled,
+            "device": machine.device_name(device),
+            "device_type": device.type,
             "devices": trainer.world_size,
-            "versions": machine.versions(registry.package(name)),
+            "versions": machine.versions(registry.package(shape.attention)),
             "source": source,
-            "results": earlier.get("results", {}),
+            "results": before.get("results", {}),
         }
-        with atomic(self.run.logs / "config.yaml") as file:
-            text = yaml.safe_dump(recipes.literal(recipe), sort_keys=False, allow_unicode=True)
-            file.write(text.encode())
-        self.run.write_record(self.record)
-        self.board = Board(self.run.logs, step)
-        trial = f"{self.run.name}/version_{self.run.version}"
-        self.board.log_table_row(trial, self._columns(), bool(experiment.data.val_names))
 
-    def update(self, step: int, monitor: Monitor, status: str = "running") -> None:
-        results = self.record["results"] | monitor.latest
-        if monitor.by_position:
-            results["loss_by_position"] = monitor.by_position
-        if monitor.tokens_per_s:
-            results["perf/tokens_per_s"] = monitor.tokens_per_s
+    def _update(self, trainer: Trainer, module: LanguageModel, status: str = "running") -> None:
+        if not self.record:
+            return
+        results = self.record["results"] | module.latest
+        if module.loss_by_position:
+            results["loss_by_position"] = module.loss_by_position
+        if self.speed.tokens_per_s:
+            results["perf/tokens_per_s"] = self.speed.tokens_per_s
+        step = max(trainer.global_step, self.first_step)
         self.record |= {"status": status, "step": step, "results": results}
         self.run.write_record(self.record)
 
-    def close(self, step: int, monitor: Monitor, status: str) -> None:
-        try:
-            if status == "finished" and monitor.by_position:
-                self.board.log_by_position("val/loss_by_position", monitor.by_position)
-            self.board.finalize(status)
-            self.update(step, monitor, status)
-        finally:
-            self.lock.release()
 
-    def describe(self) -> str:
-        record, cost = self.record, self.record["cost"]
-        recipe, shape = record["recipe"], record["architecture"]
-        tables = f" and {cost['table_parameters']:,} in tables" if cost["table_parameters"] else ""
-        tokens = (
-            recipe["trainer"]["max_steps"]
-            * recipe["data"]["batch_size"]
-            * recipe["data"]["seq_len"]
-        )
-        passes = tokens / record["data"]["splits"]["train"]["tokens"]
-        lines = [
-            f"{record['label']}: {cost['parameters']:,} parameters{tables}, ffn_dim "
-            f"{shape['ffn_dim']}, {cost['cache_per_token']:,} cached numbers per token",
-            f"  data     {tokens:,} tokens, {passes:.2f} passes over the training text",
-            f"  device   {record['devices']} × {record['device']}, {record['precision']}"
-            + ", compiled" * record["compiled"],
-        ]
-        for kind, choice in record["kernels"].items():
-            others = "; ".join(f"not {name}: {why}" for name, why in choice["passed_over"].items())
-            layers = " for routed layers" if kind == "routed" else ""
-            lines.append(f"  kernel   {choice['name']}{layers}" + (others and f" ({others})"))
-        resumed = f", from step {record['step']}" if record["step"] else ""
-        return "\n".join([*lines, f"  run      {self.run.logs}{resumed}"])
-
-    def _columns(self) -> dict[str, Any]:
-        """The same for every variant. TensorBoard opens with the first five in the alphabet."""
-        record = self.record
-        settings = dict(recipes.leaves(record["recipe"])) | {"name": record["name"]}
-        return {
-            "attention": record["label"],
-            "kernel": kernel_names(record),
-            **{key: record["cost"][key] for key in ("parameters", "cache_per_token")},
-            **{f"shape.{key}": record["architecture"][key] for key in _SHAPE},
-            **{column: settings[key] for column, key in _COLUMNS.items()},
-            "training.precision": record["precision"],
-        }
+def say(trainer: Trainer, message: str) -> None:
+    if trainer.is_global_zero:
+        print(message, flush=True)

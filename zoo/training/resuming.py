@@ -1,4 +1,4 @@
-"""The rules of resuming: what a checkpoint may set, what may change, and which run goes on."""
+"""The rules of resuming: what a checkpoint may set, and which run goes on from where."""
 
 import re
 from glob import glob
@@ -8,19 +8,21 @@ from typing import Any
 from zoo.data.prepare import cache_folder, setting_for
 from zoo.data.tokenizer import STATE_SUFFIX, restore_tokenizer
 from zoo.errors import ZooError
-from zoo.training import recipes
-from zoo.training.checkpoints import Checkpoint
+from zoo.lightning import schedule
+from zoo.lightning.resuming import require_unchanged
+from zoo.storage.checkpoints import Checkpoint
+from zoo.storage.records import Run
+from zoo.training import machine, recipes
+from zoo.training.experiment import Experiment
 from zoo.training.recipes import Recipe, differences
-from zoo.training.runs import Run
 
-_FIXED = "seed_everything", "data.seq_len", "data.batch_size", "optimizer.name", "model.init_from"
 _PATHS = "data.path", "data.val", "data.test", "data.tokenizer", "data.cache_dir"
 
 
 def stored_layer(checkpoint: Checkpoint, scoring: bool) -> tuple[Recipe, list[str]]:
     """The checkpoint's recipe as a layer, and the settings left out because they name code."""
     layer, left_out = {}, []
-    started_in = Path(checkpoint.header["record"]["directory"])
+    started_in = Path(checkpoint.header["directory"])
     for key, value in recipes.leaves(checkpoint.header["recipe"]):
         if key in ("ckpt_path", "trainer.default_root_dir"):
             continue
@@ -47,6 +49,7 @@ def _inert(key: str, value: Any) -> bool:
         plain = {
             "trainer.accelerator": "auto|cpu|gpu|cuda",
             "trainer.strategy": r"auto|fsdp2?|ddp\w*",
+            "trainer.gradient_clip_algorithm": "norm|value",
         }
         typed = key in (
             "trainer.precision",
@@ -76,6 +79,8 @@ def _found(path: str, folder: Path) -> bool:
 def run_around(checkpoint: Checkpoint) -> Run | None:
     """The run whose folder the checkpoint still lies in."""
     record, folder = checkpoint.header["record"], checkpoint.path.absolute().parent
+    if record is None:
+        return None
     depth = len(Path(record["name"]).parts) + 1
     if depth >= len(folder.parents):
         return None
@@ -86,16 +91,40 @@ def run_around(checkpoint: Checkpoint) -> Run | None:
     return run if ours else None
 
 
-def run_to_continue(checkpoint: Checkpoint, root: Path, name: str) -> Run | None:
-    """The checkpoint's own run, if it is that run's newest and the recipe still points there."""
+def starting_point(
+    experiment: Experiment, checkpoint: Checkpoint | None
+) -> tuple[Checkpoint | None, Run | None]:
+    """The checkpoint to go on from, and the run to go on in unless a new version starts."""
+    root, name = experiment.root, experiment.name
+    if experiment.recipe["ckpt_path"] == "last":
+        run = own_run(experiment.recipe, root, name)
+        return Checkpoint(run.last) if run and run.last.exists() else None, run
+    if checkpoint is None:
+        return None, None
+    stored, steps = checkpoint.header["recipe"], experiment.steps
+    if steps < checkpoint.step:
+        raise ZooError(
+            f"trainer.max_steps is below {checkpoint.step}, the step of {checkpoint.path}."
+        )
+    require_unchanged(
+        "model.init_from", stored["model"]["init_from"], experiment.settings.init_from
+    )
     run = run_around(checkpoint)
+    start = schedule.step_to_extend_from(checkpoint.header, checkpoint.step, steps)
+    if start and experiment.optimization.cooldown and run and run.numbered(start).exists():
+        return Checkpoint(run.numbered(start)), None
     if run is None or (run.root.resolve(), run.name) != (root.resolve(), name):
-        return None
-    numbered = (re.fullmatch(r"step-(\d+)", file.stem) for file in run.checkpoints.glob("*.ckpt"))
-    steps = [int(match[1]) for match in numbered if match]
+        return checkpoint, None
+    extends = steps > checkpoint.step == stored["trainer"]["max_steps"]
+    return checkpoint, run if _is_newest(checkpoint, run) and not extends else None
+
+
+def _is_newest(checkpoint: Checkpoint, run: Run) -> bool:
     if run.last.exists():
-        steps.append(Checkpoint(run.last).step)
-    return run if checkpoint.step >= max(steps, default=0) else None
+        return checkpoint.step >= Checkpoint(run.last).step
+    numbered = (re.fullmatch(r"step-(\d+)", file.stem) for file in run.checkpoints.glob("*.ckpt"))
+    newest = max((int(match[1]) for match in numbered if match), default=0)
+    return checkpoint.step >= newest and (run.record() or {})["status"] != "finished"
 
 
 def own_run(recipe: Recipe, root: Path, name: str) -> Run | None:
@@ -118,34 +147,19 @@ def own_run(recipe: Recipe, root: Path, name: str) -> Run | None:
     return None
 
 
-def earlier_choice(
-    checkpoint: Checkpoint | None, recipe: Recipe, device: str, fact: str, *settings: str
-) -> Any:
+def earlier_choice(checkpoint: Checkpoint | None, recipe: Recipe, fact: str, *settings: str) -> Any:
     """A fact of the resumed run's record, unless its settings or the kind of device changed."""
-    if checkpoint is None:
+    if checkpoint is None or (record := checkpoint.header["record"]) is None:
         return None
-    record = checkpoint.header["record"]
     old, new = dict(recipes.leaves(record["recipe"])), dict(recipes.leaves(recipe))
+    device = machine.device_type(recipe["trainer"]["accelerator"])
     same = record["device_type"] == device and all(old[key] == new[key] for key in settings)
     return record[fact] if same else None
 
 
-def require_resumable(checkpoint: Checkpoint, recipe: Recipe, fingerprint: str) -> None:
-    changed = differences(checkpoint.header["recipe"], recipe)
-    for key in changed.keys() & _FIXED:
-        old, new = changed[key]
-        raise ZooError(
-            f"{key} is {old} in {checkpoint.path}, and cannot become {new} in the same run. "
-            "To start a new run from its weights, set model.init_from."
-        )
-    if fingerprint != checkpoint.header["record"]["data"]["fingerprint"]:
-        raise ZooError(
-            f"data: the tokens differ from those that {checkpoint.path} was trained on. "
-            "To start a new run from its weights, set model.init_from."
-        )
-    if recipe["trainer"]["max_steps"] > checkpoint.step and "optimizer" not in checkpoint.contents:
-        raise ZooError(f"{checkpoint.path} holds only weights. Use it as model.init_from.")
-    if recipe["trainer"]["max_steps"] < checkpoint.step:
-        raise ZooError(
-            f"trainer.max_steps is below {checkpoint.step}, the step of {checkpoint.path}."
-        )
+def changes(header: Recipe, recipe: Recipe) -> dict[str, tuple[Any, Any]]:
+    """The old and new values of settings that shape results, for a run that goes on."""
+    changed = differences(header["recipe"], recipe)
+    if header["record"] is None:  # another Trainer, with callbacks that nothing recorded
+        changed["trainer"] = "not zoo fit's", "zoo fit's"
+    return changed

@@ -1,72 +1,99 @@
-"""When a run saves, and how it stops on a signal or a non-finite step."""
+"""When a run saves, and how it stops on a signal."""
 
+import shlex
 import signal
+import threading
 import time
-from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
-from lightning.pytorch import Callback, Trainer
+from lightning.pytorch import Trainer
+from lightning.pytorch.callbacks import Checkpoint, Timer
+from lightning.pytorch.plugins.environments import LightningEnvironment
 
-from zoo.errors import ZooError
-from zoo.training.machine import largest_over_ranks
-from zoo.training.settings import Saving
+from zoo.lightning.ranks import largest_over_ranks
+from zoo.training.recording import Interrupted, Recorder, say
 
 _STOP_SIGNALS = signal.SIGINT, signal.SIGTERM, signal.SIGUSR1  # the last is Slurm's warning
 
 
-class Interrupted(Exception):
-    def __init__(self, signum: int) -> None:
-        super().__init__(signal.Signals(signum).name)
-        self.signum = signum
+class Saver(Checkpoint):
+    """Acts between steps, after any validation and after the callbacks that may stop the run."""
 
-
-class Saver(Callback):
-    """Acts only between steps, after any validation, when all ranks are in the same place."""
-
-    def __init__(self, when: Saving, save: Callable[..., None]) -> None:
-        self.when, self.save = when, save
-        self.signum = 0
+    def __init__(self, recorder: Recorder) -> None:
+        experiment, self.recorder, self.signum = recorder.experiment, recorder, 0
+        self.when, schedule = experiment.saving, experiment.optimization
+        self.enabled = experiment.recipe["trainer"]["enable_checkpointing"] is not False
+        self.before_decay = schedule.cooldown and schedule.steps_before_decay(experiment.steps)
 
     def on_train_start(self, trainer: Trainer, module: Any, /) -> None:
         self.saved_step, self.saved_time = trainer.global_step, time.monotonic()
-        self.signum = signal.SIGTERM * trainer.received_sigterm
-        for signum in _STOP_SIGNALS:  # Lightning puts the earlier handlers back at the end
-            signal.signal(signum, self._note)
+        self.signum = signal.SIGTERM if trainer.received_sigterm else 0
+        if threading.current_thread() is threading.main_thread():
+            for signum in _STOP_SIGNALS:  # Lightning puts the earlier handlers back at the end
+                signal.signal(signum, self._note)
 
     def _note(self, signum: int, frame: FrameType | None) -> None:
         if signum == self.signum == signal.SIGINT:
             raise KeyboardInterrupt  # the second Ctrl-C does not wait
         self.signum = signum
 
-    def on_train_batch_start(self, trainer: Trainer, module: Any, *_: Any) -> None:
-        overdue = time.monotonic() - self.saved_time >= 60 * self.when.every_minutes
-        signum, due = largest_over_ranks(trainer, self.signum, overdue)
-        if signum or due or self._numbered(trainer.global_step):
-            self._save(trainer, module)
-        if signum:
-            raise Interrupted(signum)
+    def on_train_batch_end(self, trainer: Trainer, module: Any, *_: Any) -> None:
+        trainer.should_stop |= trainer.global_step == trainer.max_steps  # it then validates
+        batches, every = trainer.fit_loop.total_batch_idx + 1, trainer.val_check_batch
+        due = _stopping(trainer) or (every and batches % every == 0)
+        if not (due and trainer.enable_validation):
+            self._between_steps(trainer, module)
+
+    def on_validation_end(self, trainer: Trainer, module: Any, /) -> None:
+        if not trainer.sanity_checking:
+            self._between_steps(trainer, module)
 
     def on_train_end(self, trainer: Trainer, module: Any, /) -> None:
-        self._save(trainer, module)
+        self._save(trainer, module)  # only now, as weight averaging has just replaced the weights
+        if trainer.global_step < trainer.max_steps:
+            say(trainer, f"Stopped after step {trainer.global_step}. {self._how_to_resume()}")
+        elif self.enabled:
+            say(trainer, f"Saved {self.recorder.run.last}")
 
-    def _numbered(self, step: int) -> bool:
-        return self.when.every_steps is not None and step % self.when.every_steps == 0
+    def on_save_checkpoint(self, trainer: Any, module: Any, checkpoint: dict[str, Any], /) -> None:
+        """`max_time` limits each launch, or a resumed run would stop at once."""
+        for timer in (each for each in trainer.callbacks if isinstance(each, Timer)):
+            checkpoint["callbacks"].pop(timer.state_key, None)
+
+    def _between_steps(self, trainer: Trainer, module: Any) -> None:
+        if (step := trainer.global_step) == trainer.max_steps:
+            return
+        overdue = time.monotonic() - self.saved_time >= 60 * self.when.every_minutes
+        signum, due = largest_over_ranks(trainer.strategy, self.signum, overdue)
+        if signum or due or self._kept(step) or _stopping(trainer):
+            self._save(trainer, module)
+        if signum:
+            name = signal.Signals(signum).name
+            say(trainer, f"Stopped by {name} after step {step}. {self._how_to_resume()}")
+            # Lightning's launcher kills its first process as soon as another one fails.
+            environment = getattr(trainer.strategy, "cluster_environment", None)
+            launched = trainer.local_rank > 0 and isinstance(environment, LightningEnvironment)
+            raise Interrupted(0 if launched else 128 + signum)
+
+    def _kept(self, step: int) -> bool:
+        every = self.when.every_steps
+        return step == self.before_decay or (every is not None and step % every == 0)
 
     def _save(self, trainer: Trainer, module: Any) -> None:
-        step = trainer.global_step
-        if step > self.saved_step:
-            require_finite(trainer, module)
-            self.save("last", *([f"step-{step}"] if self._numbered(step) else []))
+        step, run = trainer.global_step, self.recorder.run
+        if self.enabled and step > self.saved_step:
+            with self.recorder.speed.untimed(module.device):
+                if self._kept(step):  # first, or a kill between the two would lose it for good
+                    trainer.save_checkpoint(run.numbered(step), weights_only=False)
+                trainer.save_checkpoint(run.last, weights_only=False)
         self.saved_step, self.saved_time = step, time.monotonic()
 
+    def _how_to_resume(self) -> str:
+        if not (last := self.recorder.run.last).exists():
+            return "Nothing was saved."
+        return f"Resume with:\n  zoo fit --ckpt_path {shlex.quote(str(last))}"
 
-def require_finite(trainer: Trainer, module: Any) -> None:
-    """Called before anything is logged or saved, so that neither holds a broken step."""
-    never = 2**62
-    step = -largest_over_ranks(trainer, -(int(module.first_bad_step) or never))[0]
-    if step != never:
-        raise ZooError(
-            f"The loss or the gradient was not finite at step {step}, so the run has stopped. "
-            "Any checkpoint is from before that step. Try a lower optimizer.lr."
-        )
+
+def _stopping(trainer: Trainer) -> bool:
+    return trainer.should_stop and trainer.global_step >= (trainer.min_steps or 0)

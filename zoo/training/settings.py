@@ -1,7 +1,11 @@
-"""From a command line to a checked recipe, through LightningCLI's parser."""
+"""From a command line to a checked recipe, through Lightning's parser."""
 
+import json
+import os
+import re
 import shlex
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from copy import deepcopy
 from dataclasses import dataclass, fields
 from difflib import get_close_matches
@@ -9,42 +13,37 @@ from functools import cache
 from pathlib import Path
 from typing import Any, NoReturn
 
+import numpy as np
 import yaml
 from jsonargparse import Namespace
 from lightning.pytorch import Trainer
-from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
+from lightning.pytorch.cli import LightningArgumentParser
 
 from zoo.data.datamodule import TextData
-from zoo.errors import ZooError, require_positive
-from zoo.model.architecture import SUBSECTIONS, RoutingPolicy
-from zoo.model.module import ModelSettings
+from zoo.errors import ZooError, brief, require_positive
+from zoo.lightning.settings import ModelSettings
+from zoo.model.architecture import SUBSECTIONS, RoutingPolicy, default_routing
 from zoo.model.optimizers import Optimization
+from zoo.storage.checkpoints import LAST
 from zoo.training import recipes
-from zoo.training.checkpoints import LAST
 from zoo.training.recipes import Recipe
 
 OBJECT_SETTINGS = "trainer.callbacks", "trainer.logger", "trainer.plugins", "trainer.profiler"
 """Settings that name classes. The parser's own syntax applies to their flags."""
 
-_IN_STEPS = "A run is measured in steps: set trainer.max_steps."
-_INSTEAD = {
-    "trainer.accumulate_grad_batches": "Set data.batch_size and data.micro_batch_size instead.",
-    "trainer.check_val_every_n_epoch": "Set trainer.val_check_interval, in steps.",
-    "trainer.gradient_clip_algorithm": "Gradients are clipped by their norm.",
-    "trainer.max_epochs": _IN_STEPS,
-    "trainer.min_epochs": _IN_STEPS,
-    "trainer.limit_train_batches": _IN_STEPS,
-    "trainer.overfit_batches": _IN_STEPS,
-    "trainer.fast_dev_run": _IN_STEPS,
-    "data.seed": "Set seed_everything, which seeds the weights and the order of the data.",
-}
 _NOT_OFFERED = {
-    *(key.removeprefix("trainer.") for key in _INSTEAD),
-    *("barebones", "enable_autolog_hparams", "enable_model_summary", "limit_predict_batches"),
-    *("model_registry", "num_sanity_val_steps", "reload_dataloaders_every_n_epochs"),
-    *("sync_batchnorm", "use_distributed_sampler"),
+    *("barebones", "enable_autolog_hparams", "limit_predict_batches", "model_registry"),
+    *("reload_dataloaders_every_n_epochs", "sync_batchnorm", "use_distributed_sampler"),
 }
-_TRAINER_DEFAULTS = {"max_steps": 1000, "gradient_clip_val": 1.0, "log_every_n_steps": 10}
+_INSTEAD = {f"trainer.{key}": "It would have no effect here." for key in _NOT_OFFERED} | {
+    "data.seed": "Set seed_everything, which seeds the weights and the order of the data."
+}
+_TRAINER_DEFAULTS = {
+    "max_steps": 1000,
+    "gradient_clip_val": 1.0,
+    "log_every_n_steps": 10,
+    "check_val_every_n_epoch": None,
+}
 
 
 @dataclass(frozen=True)
@@ -65,28 +64,34 @@ class Saving:
 
 class _Parser(LightningArgumentParser):
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
-        raise ZooError(message.replace("Parser key ", "")) from ex
+        raise ZooError(" ".join(message.replace("Parser key ", "").split())) from ex
 
 
-class RecipeCLI(LightningCLI):
-    """LightningCLI's flags, help and type checks. `Job` instantiates what they describe."""
+class RecipeParser:
+    """Lightning's flags, help and type checks, under the zoo's layering of recipes."""
 
     def __init__(self, command: str = "fit") -> None:
-        self.seed_everything_default, self.auto_configure_optimizers = 0, False
-        self.parser_class = _Parser
-        options = {"prog": f"zoo {command}", "allow_abbrev": False, "dump_header": None}
-        description = (
-            "--config takes a file or a bundled recipe's name, and can be repeated. "
-            "Later recipes and flags override earlier ones."
+        self.parser = _Parser(
+            prog=f"zoo {command}",
+            allow_abbrev=False,
+            description="--config takes a file or a bundled recipe's name, and can be repeated. "
+            "Later recipes and flags override earlier ones.",
         )
-        self.setup_parser(False, options | {"description": description}, {})
+        self._add_arguments(self.parser)
         self.defaults = self._as_recipe(self.parser.get_defaults())
         nested = (
             f"model.{k}.{f.name}" for k, section in SUBSECTIONS.items() for f in fields(section)
         )
         self.known = {*dict(recipes.leaves(self.defaults)), *nested}
 
-    def add_core_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+    def _add_arguments(self, parser: LightningArgumentParser) -> None:
+        parser.add_argument("-c", "--config", action="config", help="A recipe.")
+        parser.add_argument(
+            "--seed_everything",
+            type=bool | int,
+            default=0,
+            help="Decides the initial weights and the order of the data.",
+        )
         parser.add_argument(
             "--name", type=str | None, help="The run's folder. Default: the variant's name."
         )
@@ -138,10 +143,24 @@ class RecipeCLI(LightningCLI):
                         layers[-1][name] = leaf
         return layers, rest
 
+    def layers(self, given: Sequence[Any]) -> list[Recipe]:
+        """The same from Python: recipes by name or path, and mappings of settings."""
+        layers = []
+        for each in given:
+            if isinstance(each, str | os.PathLike):
+                layers.append(self.checked(recipes.load(os.fspath(each)), os.fspath(each)))
+            elif isinstance(each, Mapping):
+                plain = json.loads(json.dumps(dict(each), default=_as_plain))
+                layers.append(self.checked(plain, "the settings"))
+            else:
+                raise ZooError(f"{each!r} is neither a recipe's name nor a dict of settings.")
+        return layers
+
     def checked(self, layer: Recipe, source: str | Path) -> Recipe:
         """The layer, if all its keys are settings."""
         for key, value in recipes.leaves(layer):
-            if key in recipes.MERGED_BY_KEY and not (value is None or isinstance(value, dict)):
+            whole = value is None or (key, value) == ("model.routing", "auto")
+            if key in recipes.MERGED_BY_KEY and not (whole or isinstance(value, dict)):
                 raise ZooError(f"{source}: {key} takes settings as `key: value`, not {value!r}.")
             self._check_key(key, f"{source}: ")
         return layer
@@ -151,16 +170,24 @@ class RecipeCLI(LightningCLI):
         recipe = recipes.interpolate(recipes.layer([self.defaults, recipes.layer(layers)]))
         if type(recipe["name"]) is int:
             recipe["name"] = str(recipe["name"])
-        recipe["model"].setdefault("attention_args", {})
-        if recipe["model"]["routing"] == {}:
-            recipe["model"]["routing"] = vars(RoutingPolicy())
+        model = recipe["model"]
+        model.setdefault("attention_args", {})
+        if model["routing"] == "auto":
+            model["routing"] = {} if default_routing(str(model["attention"])) else None
+        if model["routing"] == {}:
+            model["routing"] = vars(RoutingPolicy())
+        for section in filter(None, [*map(recipe.get, recipes.SECTIONS), model["routing"]]):
+            section |= {key: _whole_if_it_is(value) for key, value in section.items()}
         config = self.parser.parse_object(recipe)
         return self._as_recipe(self.parser.parse_args(flags, config) if flags else config)
 
     def trainer_arguments(self, recipe: Recipe) -> dict[str, Any]:
         """The `trainer` section, with the classes that it names instantiated."""
         config = self.parser.parse_object({"trainer": deepcopy(recipe["trainer"])}, defaults=False)
-        built = self.parser.instantiate(config, instantiate_groups=False)
+        try:
+            built = self.parser.instantiate(config, instantiate_groups=False)
+        except Exception as error:  # the classes are anyone's
+            raise ZooError(f"trainer: {brief(error)}") from error
         return dict(vars(built["trainer"]))
 
     def _as_recipe(self, config: Namespace) -> Recipe:
@@ -174,6 +201,11 @@ class RecipeCLI(LightningCLI):
             return recipes.parse_value(text, f"--{key}")
         if "${" in text or key not in self.known:
             return text
+        if re.fullmatch(r"[\d.]+e\+?\d+", text) and key.partition(".")[0] in recipes.SECTIONS:
+            with suppress(ValueError):  # which ZooError is: the setting may be a path
+                return self.parser.parse_object(
+                    {key: _whole_if_it_is(float(text))}, defaults=False
+                )[key]
         return self.parser.parse_object({key: text}, defaults=False)[key]
 
     def _check_key(self, key: str, place: str) -> None:
@@ -196,6 +228,22 @@ class RecipeCLI(LightningCLI):
         return "`zoo fit --help` lists them."
 
 
+def _whole_if_it_is(value: Any) -> Any:
+    """People write 1e5 steps. Up to 1, a float can mean a share where an integer is a count."""
+    return int(value) if isinstance(value, float) and value > 1 and value.is_integer() else value
+
+
+def _as_plain(value: Any) -> Any:
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, np.generic):
+        return value.item()
+    raise ZooError(
+        f"A run's settings are stored, so they cannot hold a {type(value).__name__}. Name a class "
+        "as {'class_path': ..., 'init_args': ...}, or use zoo.LanguageModel in your own Trainer."
+    )
+
+
 def _flag_for(word: str) -> str:
     path = Path(word)
     if path.suffix == ".ckpt" or (path / LAST).exists():
@@ -204,5 +252,5 @@ def _flag_for(word: str) -> str:
 
 
 @cache
-def recipe_cli(command: str = "fit") -> RecipeCLI:
-    return RecipeCLI(command)
+def recipe_parser(command: str = "fit") -> RecipeParser:
+    return RecipeParser(command)

@@ -1,51 +1,54 @@
 """Lightning's Trainer for a recipe, with the choices that the recipe leaves to the machine."""
 
+import logging
+import traceback
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import lightning
 import torch
-from lightning.fabric.utilities.exceptions import MisconfigurationException
+from lightning.fabric.utilities.warnings import PossibleUserWarning
 from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.callbacks import ProgressBar
 from lightning.pytorch.loggers.logger import DummyLogger
-from lightning.pytorch.plugins import MixedPrecision, Precision
+from lightning.pytorch.plugins import ClusterEnvironment, MixedPrecision, Precision
 from lightning.pytorch.strategies import ModelParallelStrategy
+from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from zoo.errors import ZooError
-from zoo.training import machine
-from zoo.training.checkpoints import Checkpoint
+from zoo.lightning.fsdp import FSDP2
+from zoo.training import cluster, machine
 from zoo.training.experiment import Experiment
-from zoo.training.resuming import earlier_choice
-from zoo.training.settings import recipe_cli
+from zoo.training.progress import StepBar
+from zoo.training.settings import recipe_parser
 
 
-class FSDP2(ModelParallelStrategy):
-    """Shards the weights and the optimiser's state over all devices."""
-
-    def setup_environment(self) -> None:
-        self._data_parallel_size, self._tensor_parallel_size = self.world_size, 1
-        super().setup_environment()
-
-
-def build_trainer(experiment: Experiment, checkpoint: Checkpoint | None) -> Trainer:
-    """Without logging or saving, which `Job` adds."""
-    recipe = experiment.recipe
-    options = recipe_cli().trainer_arguments(recipe)
-    if options["accelerator"] == "auto":
-        options["accelerator"] = machine.default_accelerator()
-    if options["accelerator"] in ("mps", "tpu", "xla"):
-        raise ZooError(f"trainer.accelerator must be cpu or cuda, not {options['accelerator']}.")
-    device = "cuda" if options["accelerator"] in ("cuda", "gpu") else "cpu"
+def build_trainer(
+    experiment: Experiment, precision: str | None, ours: Sequence[Callback]
+) -> Trainer:
+    """`precision` is a resumed run's. Of `ours`, one must stand in for ModelCheckpoint."""
+    options = recipe_parser().trainer_arguments(experiment.recipe)
+    device = options["accelerator"] = machine.device_type(options["accelerator"])
     plugins = options["plugins"] = _listed(options["plugins"])
-    if options["precision"] is None and not any(isinstance(p, Precision) for p in plugins):
-        before = earlier_choice(checkpoint, recipe, device, "precision", "trainer.precision")
+    if options["precision"] is None and not _any(plugins, Precision):
         # On a CPU, Triton means its interpreter, whose bf16 arithmetic is wrong.
         interpreted = device == "cpu" and "triton" in experiment.settings.kernel
         suits = "32-true" if interpreted else machine.default_precision(device)
-        options["precision"] = before or suits
+        options["precision"] = precision or suits
     if (options["precision"], device) == ("16-mixed", "cpu"):  # Lightning would switch to bf16
         plugins.append(MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu")))
         options["precision"] = None
-    if options["strategy"] in ("fsdp", "fsdp2"):
+    if not _any(plugins, ClusterEnvironment) and (environment := cluster.environment(options)):
+        plugins.append(environment)
+        if options["devices"] == "auto":
+            options["devices"] = cluster.devices(options)
+    if (
+        options["strategy"] in ("fsdp", "fsdp2")
+        or type(options["strategy"]) is ModelParallelStrategy
+    ):
         options["strategy"] = FSDP2()
     if isinstance(interval := options["val_check_interval"] or 0.1, float):
         options["val_check_interval"] = max(1, round(interval * experiment.steps))
@@ -53,42 +56,52 @@ def build_trainer(experiment: Experiment, checkpoint: Checkpoint | None) -> Trai
         options["logger"] = DummyLogger()  # Lightning's monitors want one on every rank
     if not experiment.data.val_names:
         options["limit_val_batches"] = 0
-    callbacks = _listed(options.pop("callbacks"))
+    callbacks = _listed(options["callbacks"])
+    own_bar = _any(callbacks, ProgressBar)
+    bar = [] if own_bar or options["enable_progress_bar"] is False else [StepBar()]
     options |= {
+        "callbacks": [*callbacks, *ours, *bar],
         # Under Slurm, Lightning resumes from any hpc_ckpt file in this folder. Ours has none.
         "default_root_dir": Path(experiment.root, "checkpoints", experiment.name),
-        "check_val_every_n_epoch": None,
-        "num_sanity_val_steps": 0,
-        "use_distributed_sampler": False,
+        "min_epochs": 0,  # or min_steps would imply one
+        "num_sanity_val_steps": options["num_sanity_val_steps"] or 0,
+        "enable_model_summary": bool(options["enable_model_summary"]),
         "enable_autolog_hparams": False,
-        "enable_checkpointing": False,
-        "enable_model_summary": False,
-        "enable_progress_bar": False,
+        "enable_checkpointing": True,
+        "enable_progress_bar": own_bar,
     }
-    try:
-        trainer = Trainer(**options)
-    except (MisconfigurationException, ValueError) as error:
-        raise ZooError(f"trainer: {error}") from error
-    add_callbacks(trainer, *callbacks)
-    return trainer
-
-
-def add_callbacks(trainer: Any, *callbacks: Callback) -> None:
-    trainer.callbacks.extend(callbacks)
+    return Trainer(**options)
 
 
 def _listed(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [] if value is None else [value]
 
 
-def compiles(experiment: Experiment, trainer: Trainer, checkpoint: Checkpoint | None) -> bool:
-    device: torch.device = trainer.strategy.root_device
-    missing, wanted = machine.compiler_missing(device), experiment.settings.compile
-    if wanted != "auto":
-        if wanted and missing:
-            raise ZooError(f"model.compile needs {missing}, which is not installed.")
-        return wanted
-    before = earlier_choice(checkpoint, experiment.recipe, device.type, "compiled", "model.compile")
-    flops = experiment.cost.flops_per_token * experiment.tokens_per_step * experiment.steps
-    pays = machine.compiling_pays(device, flops / trainer.world_size)
-    return not missing and (pays if before is None else before)
+def _any(objects: list[Any], kind: type) -> bool:
+    return any(isinstance(each, kind) for each in objects)
+
+
+@contextmanager
+def in_our_words() -> Iterator[None]:
+    """Lightning without its advice, and with its complaints about settings as `ZooError`."""
+    loggers = [logging.getLogger(name) for name in ("lightning.pytorch", "lightning.fabric")]
+    levels = [logger.level for logger in loggers]
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", category=PossibleUserWarning)
+            warnings.filterwarnings("ignore", ".*LeafSpec|Be aware that when using `ckpt_path`")
+            for logger in loggers:
+                logger.setLevel(logging.WARNING)
+            yield
+    except (MisconfigurationException, RuntimeError, ValueError, ImportError) as error:
+        raised_in = Path(traceback.extract_tb(error.__traceback__)[-1].filename)
+        if not raised_in.is_relative_to(Path(lightning.__file__).parent):
+            raise
+        raise ZooError(f"trainer: {' '.join(str(error).split())}") from error
+    except SystemExit as stop:
+        if isinstance(stop.__context__, KeyboardInterrupt):  # Lightning turns that into an exit
+            raise stop.__context__ from None
+        raise
+    finally:
+        for logger, level in zip(loggers, levels, strict=True):
+            logger.setLevel(level)

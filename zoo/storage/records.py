@@ -7,14 +7,19 @@ checkpoints/NAME/version_N/  last.ckpt, and any step-N.ckpt
 import json
 import re
 from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path, PurePath
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from filelock import BaseFileLock, FileLock, Timeout
+from filelock import FileLock, Timeout
 
 from zoo.errors import ZooError
 from zoo.files import atomic
+from zoo.storage.history import filled_record
+
+if TYPE_CHECKING:
+    import pandas
 
 FORMAT = 1
 RECORD, METRICS = "run.json", "metrics.jsonl"
@@ -71,14 +76,27 @@ class Run:
     def last(self) -> Path:
         return self.checkpoints / "last.ckpt"
 
-    def lock(self) -> BaseFileLock:
+    def numbered(self, step: int) -> Path:
+        return self.checkpoints / f"step-{step}.ckpt"
+
+    @property
+    def results(self) -> dict[str, Any]:
+        """The last value of each logged scalar, and `loss_by_position`."""
+        return read_record(self.logs)["results"]
+
+    @property
+    def curves(self) -> "pandas.DataFrame":
+        """A row for each step at which the run logged, and a column for each scalar."""
+        import pandas
+
+        return pandas.DataFrame(read_metrics(self.logs) or {"step": []}).groupby("step").last()
+
+    def lock(self) -> AbstractContextManager[object]:
         """Keep other processes out until released. The system releases it if this one dies."""
-        lock = FileLock(self.logs / ".lock")
         try:
-            lock.acquire(blocking=False)
+            return FileLock(self.logs / ".lock").acquire(blocking=False)
         except Timeout:
             raise ZooError(f"Another process is writing the run in {self.logs}.") from None
-        return lock
 
     def record(self) -> dict[str, Any] | None:
         return read_record(self.logs) if (self.logs / RECORD).exists() else None
@@ -91,12 +109,11 @@ class Run:
 def read_record(logs: Path) -> dict[str, Any]:
     try:
         record = json.loads((logs / RECORD).read_bytes())
-        newer = record["format"] > FORMAT
+        if record["format"] <= FORMAT:
+            return filled_record(record)
     except (ValueError, KeyError, TypeError) as error:
         raise ZooError(f"{logs / RECORD} is not a run's record.") from error
-    if newer:
-        raise ZooError(f"{logs / RECORD} is from a newer release. Upgrade attention-zoo.")
-    return record
+    raise ZooError(f"{logs / RECORD} is from a newer release. Upgrade attention-zoo.")
 
 
 def read_metrics(logs: Path) -> list[dict[str, float]]:

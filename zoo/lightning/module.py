@@ -1,0 +1,230 @@
+"""The one LightningModule. It runs the same in anyone's Trainer as under `zoo fit`."""
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import torch
+from lightning.pytorch.plugins.io import TorchCheckpointIO
+from lightning.pytorch.utilities.types import OptimizerLRScheduler
+from torch import Tensor
+
+from zoo.data.datamodule import TextData
+from zoo.lightning import choices, refusals, resuming, schedule
+from zoo.lightning import settings as keywords
+from zoo.lightning.checkpoint_io import AtomicIO
+from zoo.lightning.ranks import on_first_rank
+from zoo.lightning.scores import HeldOutScores, TrainingLoss
+from zoo.lightning.stored_model import StoredModel
+from zoo.model.cost import measure
+from zoo.model.optimizers import clip
+from zoo.storage import saved
+
+DTYPES = {"64": torch.float64, "32": torch.float32, "16": torch.float16, "bf16": torch.bfloat16}
+
+
+class LanguageModel(StoredModel):
+    """A transformer around any attention, trained on a `zoo.TextData`.
+
+    The other keywords are a recipe's `model` section. The weights are made when the module first
+    meets its data, which brings the vocabulary, the tokenizer and the length.
+
+    Args:
+        optimizer: A recipe's `optimizer` section. On resuming, it is laid over the checkpoint's.
+        seed: Decides the initial weights and any dropout. Default: `seed_everything`'s, or 0.
+
+    Attributes:
+        model: The transformer, as `zoo.load` would give it.
+        latest: The newest value of each logged scalar.
+        loss_by_position: Of the newest validation or test.
+        kernels: The back end for `full` layers and for `routed` ones.
+        kept_kernels: Set these before a fit to spare those layers a new choice.
+    """
+
+    @property
+    def compute_dtype(self) -> torch.dtype:
+        return DTYPES[str(self.trainer.precision).partition("-")[0]]
+
+    @property
+    def tokens_per_step(self) -> int:
+        return self.data.batch_size * self.trainer.accumulate_grad_batches * self.data.seq_len
+
+    def setup(self, stage: str) -> None:
+        trainer, fitting = self.trainer, stage == "fit"
+        refusals.require_supported(trainer, self)
+        refusals.require_ranks_as_asked(trainer)
+        if type(trainer.strategy.checkpoint_io) is TorchCheckpointIO:
+            trainer.strategy.checkpoint_io = AtomicIO()
+        self.configure_model()
+        if stage == "predict":
+            return
+        data, shape = self.data, self.model.architecture
+        self._share_tokenizer(data)
+        if fitting:
+            keywords.require_sparse(shape, data.seq_len)
+            self._train_loss, self._kept_warmup = TrainingLoss(self.device), None
+        else:
+            data.require_held_out("test" if stage == "test" else "val")
+        keywords.require_sound(shape, data.mask_documents)
+        if fitting or not self._conditions:
+            self._conditions = resuming.conditions(trainer, data, self.steps if fitting else 0)
+        self._choose_how_to_run(fitting)
+
+    def _share_tokenizer(self, data: TextData) -> None:
+        if own := self.model.tokenizer:
+            data.default_to(own)
+        saved.require_same_tokenizer("the model", own, data.tokenizer)
+        keywords.fitted(self.model.architecture, data.seq_len, data.tokenizer)
+        self.model.tokenizer = data.tokenizer
+
+    def _choose_how_to_run(self, fitting: bool) -> None:
+        data, model, ranks = self.data, self.model, self.trainer.world_size
+        self.cost = measure(model.architecture, data.seq_len)
+        choose = partial(
+            choices.choose_kernels,
+            *(self.settings.kernel, model.architecture, self.cost, self.kept_kernels),
+            batch=data.rows_at_once(ranks),
+            length=data.seq_len,
+            device=self.device,
+            dtype=self.compute_dtype,
+            documents=data.mask_documents,
+        )
+        self.kernels = on_first_rank(self.trainer.strategy, choose)
+        if fitting and not model.compiled:
+            flops = self.cost.flops_per_token * self.tokens_per_step * self.steps / ranks
+            if choices.compiles(self.settings.compile, self.device, flops):
+                model.compile_blocks()
+        names = {kind: choice.name for kind, choice in self.kernels.items()}
+        model.kernel = names.get("full", self.settings.kernel)
+        model.routed_kernel = names.get("routed")
+
+    def teardown(self, stage: str) -> None:
+        """The choice was for training's shapes, and need not suit decoding."""
+        self.model.kernel, self.model.routed_kernel = self.settings.kernel, None
+
+    # Training
+
+    def configure_optimizers(self) -> OptimizerLRScheduler:
+        optimizer = self.optimization.build(self.model, self.compute_dtype)
+        scheduler = schedule.Schedule(optimizer, self._schedule)
+        return {
+            "optimizer": optimizer,
+            "lr_scheduler": {"scheduler": scheduler, "interval": "step"},
+        }
+
+    def _schedule(self, optimizer: torch.optim.Optimizer) -> None:
+        self._followed.prepare(optimizer, self.global_step, self.steps)
+
+    def on_train_start(self) -> None:
+        self._step_under_way: int | None = None
+
+    def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
+        if self._step_under_way is None:
+            refusals.require_on_course(self.trainer, batch_idx)
+        if self._step_under_way == (step := self.global_step):
+            return
+        self._step_under_way = step
+        self.trainer.optimizers[0].zero_grad()
+        if policy := self.model.architecture.routing:
+            last_routed = self.steps * (policy.full_after or 1)
+            self.model.routed = step < round(last_routed)
+        # A variant with dropout draws the same numbers after a resume, with no state to save.
+        seed = hash((self.seed, step, self.global_rank))
+        torch.default_generator.manual_seed(seed)
+        if self.device.type == "cuda":
+            torch.cuda.manual_seed(seed)
+
+    def training_step(self, batch: Mapping[str, Tensor]) -> Tensor:
+        trainer, data, rows = self.trainer, self.data, len(batch["tokens"])
+        size, accumulated = data.rows_at_once(trainer.world_size), trainer.accumulate_grad_batches
+        rows_of_step = data.batch_size * accumulated // trainer.world_size
+        count = (batch["targets"] >= 0).sum() * rows_of_step // rows  # every row has as many
+        for first in range(0, rows, size):
+            part = {key: value[first : first + size] for key, value in batch.items()}
+            total, each = self.model(part["tokens"], part.get("positions"), part["targets"])
+            self._train_loss.add(each, part["targets"])
+            if first + size < rows:  # Lightning runs the last one, and only then syncs the ranks
+                with torch.autocast(self.device.type, enabled=False):
+                    trainer.strategy.backward(total / count, None)
+        return total / count * accumulated  # which Lightning divides by
+
+    def optimizer_zero_grad(self, *_: Any) -> None:
+        """Lightning calls this after `training_step`, which would erase the micro-batches."""
+
+    def configure_gradient_clipping(
+        self, optimizer: Any, gradient_clip_val: Any = None, gradient_clip_algorithm: Any = None
+    ) -> None:
+        params = [p for group in optimizer.param_groups for p in group["params"]]
+        self._grad_norm = clip(params, gradient_clip_val, gradient_clip_algorithm or "norm")
+        if self.trainer.scaler is None:  # else it skips the step
+            self._train_loss.note_unless_finite(self._grad_norm, self.global_step + 1)
+
+    def optimizer_step(self, *args: Any, **kwargs: Any) -> None:
+        """Logs here, so that callbacks and checkpoints see a step together with its numbers."""
+        super().optimizer_step(*args, **kwargs)
+        trainer, step = self.trainer, self.global_step + 1
+        loss = self._train_loss.end_step(step, trainer.world_size)
+        self._show({"train/loss": loss})
+        if not self.logs_at(step):
+            return
+        self._train_loss.require_finite()
+        self._train_loss.totals.zero_()
+        tokens = step * self.tokens_per_step
+        scalars = {
+            "train/loss": loss.item(),
+            "train/lr": trainer.optimizers[0].param_groups[0]["lr"],
+            "train/grad_norm": self._grad_norm.item(),
+            "train/tokens": tokens,
+            "train/passes": tokens / self.data.train_tokens,
+        }
+        self.report(scalars, step)
+        self._show({key: value for key, value in scalars.items() if key != "train/loss"})
+        self._show({"loss": scalars["train/loss"]}, prog_bar=True)
+
+    def logs_at(self, step: int) -> bool:
+        every = self.trainer.log_every_n_steps  # type: ignore[attr-defined]
+        return step == self.steps or (every > 0 and step % every == 0)
+
+    def report(self, scalars: Mapping[str, float], step: int) -> None:
+        """To every logger. `log` would count from 0, and can lose count when a run resumes."""
+        self.latest |= scalars
+        for logger in self.loggers:
+            logger.log_metrics(dict(scalars), step)
+            logger.save()
+
+    def _show(self, scalars: Mapping[str, Tensor | float], **options: Any) -> None:
+        """To callbacks and progress bars."""
+        if not self.trainer.barebones:
+            tensors = {k: torch.as_tensor(v, dtype=torch.float64) for k, v in scalars.items()}
+            self.log_dict(tensors, **{"logger": False, **options})
+
+    # Validation and test
+
+    def on_validation_epoch_start(self) -> None:
+        self._train_loss.require_finite()
+        data, testing = self.data, self.trainer.testing
+        prefix, sets = ("test", data.test_names) if testing else ("val", data.val_names)
+        self._scores = HeldOutScores(prefix, sets, data.seq_len, bool(data.probe), self.device)
+
+    def validation_step(self, batch: Mapping[str, Tensor], _: int, dataloader_idx: int = 0) -> None:
+        # Weights that FSDP2 gathers in inference mode, as under NCCL, could never train again.
+        with torch.inference_mode(False), torch.no_grad():
+            _, losses = self.model(batch["tokens"], batch.get("positions"), batch["targets"])
+            guesses = self.model(batch["tokens"]).argmax(dim=-1) if self._scores.accuracy else None
+        self._scores.add(dataloader_idx, batch, losses, guesses)
+
+    def on_validation_epoch_end(self) -> None:
+        if self.trainer.sanity_checking:
+            return
+        scalars, by_range, self.loss_by_position = self._scores.compute()
+        if self.trainer.state.fn == "fit":
+            self.report(scalars | by_range, self.global_step)
+            self._show({"val": scalars["val/loss"]}, prog_bar=True)
+            self._show(scalars)
+        else:  # what `log` gives the loggers is what `validate` and `test` return
+            self.latest |= scalars | by_range
+            self._show(scalars, logger=None)
+
+    test_step = validation_step
+    on_test_epoch_start = on_validation_epoch_start
+    on_test_epoch_end = on_validation_epoch_end

@@ -1,0 +1,104 @@
+"""The module's keywords, and the architecture that they give on some data."""
+
+import math
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from typing import Any, Literal
+
+from zoo import interop
+from zoo.data.tokenizer import Tokenizer
+from zoo.errors import ZooError, require_known
+from zoo.kernels.selection import candidates
+from zoo.model import Architecture, RoutingPolicy
+from zoo.model.causality import leak, miniature, randomised
+from zoo.model.optimizers import Optimization
+from zoo.model.survey import require_masks
+from zoo.storage.saved import Saved
+
+ARCHITECTURE = [field.name for field in fields(Architecture)]
+
+
+@dataclass(frozen=True)
+class ModelSettings(Architecture):
+    """The model, and how it is run.
+
+    Args:
+        init_from: Start from the weights of anything that `zoo.load` reads, with its shape and
+            tokenizer as the defaults.
+        kernel: `auto`, a back end's name, or a list of them in order of preference.
+        compile: Use torch.compile. `auto` does so when the run is long enough to repay it.
+        recompute: Activation checkpointing: less memory for about a third more time.
+    """
+
+    routing: RoutingPolicy | Literal["auto"] | None = "auto"  # type: ignore[assignment]
+    init_from: str | None = None
+    kernel: str | list[str] = "auto"
+    compile: bool | Literal["auto"] = "auto"
+    recompute: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        candidates(self.kernel)
+
+    def architecture(self) -> Architecture:
+        return Architecture(**{name: getattr(self, name) for name in ARCHITECTURE})
+
+
+def optimization_of(given: Mapping[str, Any]) -> Optimization:
+    require_known("optimizer", Optimization, given)
+    return Optimization(**given)
+
+
+def completed(given: dict[str, Any], drop_defaults: bool) -> tuple[dict[str, Any], Saved | None]:
+    """What `init_from` names, and the keywords with its settings for those that are left out."""
+    require_known("model", ModelSettings, given)
+    if not given.get("init_from"):
+        return given, None
+    given["init_from"] = os.fspath(given["init_from"])
+    source = interop.read(given["init_from"])
+    defaults = ModelSettings().to_dict() | {"routing": "auto"}
+    changes = {
+        key: value
+        for key, value in given.items()
+        if key in ARCHITECTURE and not (drop_defaults and value == defaults[key])
+    }
+    if len(changes) < len(ARCHITECTURE):
+        given |= source.as_it_ended.overridden(changes).to_dict()
+    return given, source
+
+
+def fitted(shape: Architecture, seq_len: int, tokenizer: Tokenizer) -> Architecture:
+    """The architecture with nothing left open, for such data."""
+    if shape.vocab_size is not None and shape.vocab_size < tokenizer.vocab_size:
+        raise ZooError(
+            f"model.vocab_size is {shape.vocab_size}, but the tokenizer has "
+            f"{tokenizer.vocab_size} tokens."
+        )
+    return shape.resolved(seq_len, tokenizer.vocab_size)
+
+
+def require_sparse(shape: Architecture, seq_len: int) -> None:
+    """Routing that keeps every block would be full attention under another name."""
+    if (policy := shape.routing) is None or policy.block_size is None:
+        return
+    blocks = math.ceil(seq_len / policy.block_size)
+    if policy.top_k >= blocks:
+        raise ZooError(
+            f"model.routing keeps every block: top_k is {policy.top_k}, and data.seq_len "
+            f"{seq_len} has {blocks} of block_size {policy.block_size}. Lower either."
+        )
+    if not any(map(shape.routing_in, range(shape.n_layers))):
+        raise ZooError("model.routing.full_layers leaves no layer routed.")
+
+
+def require_sound(shape: Architecture, mask_documents: bool) -> None:
+    """Refuse a variant that would ignore a mask or read the future, from a small copy of it."""
+    model = randomised(miniature(shape))
+    if model.routed or mask_documents:
+        require_masks(model, "model.routing" if model.routed else "data.mask_documents")
+    if reason := leak(model):
+        raise ZooError(
+            f"model.attention: {shape.attention} reads the future, so its loss would mean "
+            f"nothing: {reason}. `zoo check {shape.attention}` tells more."
+        )

@@ -1,0 +1,252 @@
+"""The half of the module that makes the transformer from its settings, and stores it."""
+
+import io
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import IO, Any, Self
+
+import torch
+from lightning.pytorch import Callback, LightningModule
+from lightning.pytorch.strategies import ModelParallelStrategy
+from torch import Tensor, nn
+
+from zoo.data.datamodule import TextData, seed_or_lightnings
+from zoo.data.tokenizer import Tokenizer, restore_tokenizer
+from zoo.errors import ZooError
+from zoo.kernels import Choice
+from zoo.lightning import refusals, resuming, schedule
+from zoo.lightning import settings as keywords
+from zoo.lightning.checkpoint_io import is_remote
+from zoo.lightning.scores import TrainingLoss
+from zoo.lightning.settings import ModelSettings
+from zoo.model import Architecture, Transformer
+from zoo.model.optimizers import Optimization
+from zoo.model.weights import is_sharded, load_weights
+from zoo.storage import checkpoints, saved
+from zoo.storage.checkpoints import Checkpoint
+
+# LightningCLI lets a checkpoint's hyperparameters beat the command line, so these are kept apart.
+_FREE_ON_RESUMING = "optimizer", "init_from", "kernel", "compile", "recompute"
+
+
+class StoredModel(LightningModule):
+    """Settings, weights and checkpoints. `LanguageModel` adds the steps."""
+
+    model: Transformer
+
+    def __init__(
+        self, *, optimizer: dict | None = None, seed: int | None = None, **settings: Any
+    ) -> None:
+        super().__init__()
+        self.save_hyperparameters()
+        parsed = "_instantiator" in self.hparams  # LightningCLI passes even what was not given
+        settings, self._source = keywords.completed({**settings}, drop_defaults=parsed)
+        self.settings = ModelSettings(**settings)  # from this call, LightningCLI finds its flags
+        self.seed = seed_or_lightnings(seed)
+        self._optimizer_given = dict(optimizer or {})
+        self.optimization = keywords.optimization_of(self._optimizer_given)
+        self.latest: dict[str, float] = {}
+        self.loss_by_position: list[float] = []
+        self.kernels: dict[str, Choice] = {}
+        self.kept_kernels: dict[str, Choice] = {}
+        self._conditions: dict[str, Any] = {}
+        self._kept_warmup: int | None = None
+        self._train_loss = TrainingLoss(torch.device("cpu"))
+        # Strategies that spawn their ranks bring back only the state dict.
+        self.register_state_dict_post_hook(_attach_header)
+        self.register_load_state_dict_pre_hook(_build_from_header)
+
+    def forward(self, tokens: Tensor, positions: Tensor | None = None) -> Tensor:
+        """The `[batch, time, vocab]` logits of `[batch, time]` tokens."""
+        self.configure_model()
+        return self.model(tokens, positions)
+
+    @property
+    def data(self) -> TextData:
+        data = getattr(self._trainer, "datamodule", None)
+        if not isinstance(data, TextData):
+            raise ZooError(
+                "LanguageModel takes its vocabulary and length from its data. Give the Trainer a "
+                "zoo.TextData as its datamodule."
+            )
+        return data
+
+    @property
+    def steps(self) -> int:
+        """Of the whole fit."""
+        return refusals.planned_steps(self.trainer)
+
+    @property
+    def lr(self) -> float:
+        """The peak rate, where Lightning's Tuner looks for it."""
+        return self.optimization.lr
+
+    @lr.setter
+    def lr(self, lr: float) -> None:
+        self._optimizer_given["lr"] = lr
+        self.optimization = replace(self.optimization, lr=lr)
+
+    # Building
+
+    def configure_callbacks(self) -> list[Callback]:
+        """The only hook before the callbacks' `setup`, where some copy or freeze the weights."""
+        refusals.require_supported(self.trainer, self)
+        if not isinstance(self.trainer.strategy, ModelParallelStrategy):
+            self.configure_model()
+        return []
+
+    def configure_model(self) -> None:
+        if not hasattr(self, "model"):
+            self._build(*self._fitted())
+        elif self.device_mesh is not None and not is_sharded(self.model.norm.weight):
+            for part in (*self.model.blocks, self.model):
+                self._shard(part)
+
+    def _fitted(self) -> tuple[Architecture, Tokenizer | None]:
+        shape, source = self.settings.architecture(), self._source
+        tokenizer = source.tokenizer() if source else None
+        needs_data = not shape.vocab_size or (shape.routing and not shape.routing.block_size)
+        if not needs_data and getattr(self._trainer, "datamodule", None) is None:
+            return shape.resolved(), tokenizer
+        if tokenizer:
+            self.data.default_to(tokenizer)
+        return keywords.fitted(shape, self.data.seq_len, self.data.tokenizer), tokenizer
+
+    def _build(self, shape: Architecture, tokenizer: Tokenizer | None) -> None:
+        if source := self._source:
+            saved.require_same_shape("model.init_from", source.architecture, shape, saved.TUNABLE)
+        with torch.device("cpu"):  # so that a seed gives the same weights on any device
+            model = Transformer(shape, self.seed, self.settings.kernel, place=self._shard)
+        self._shard(model)
+        if source:
+            load_weights(model, source.weights())
+        model.recompute, model.tokenizer = self.settings.recompute, tokenizer
+        self.model, self._source = model, None
+        self._describe()
+
+    def _shard(self, part: nn.Module) -> None:
+        if self.device_mesh is not None:
+            from torch.distributed.fsdp import fully_shard
+
+            fully_shard(part, mesh=self.device_mesh["data_parallel"])
+
+    def _describe(self) -> None:
+        """Give the loggers and checkpoints the settings as they came out."""
+        settings = self.settings.to_dict() | self.model.architecture.to_dict()
+        optimizer = self.optimization.to_dict()
+        self.save_hyperparameters(settings | {"optimizer": optimizer, "seed": self.seed})
+
+    @property
+    def _followed(self) -> Optimization:
+        kept = self._kept_warmup
+        return self.optimization if kept is None else replace(self.optimization, warmup=kept)
+
+    # Checkpoints
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        self._train_loss.require_finite()
+        checkpoint["zoo"] = self._header() | checkpoint.get("zoo", {})
+        arguments = checkpoints.without_class_names(checkpoint["hyper_parameters"])
+        checkpoint["hyper_parameters"] = {
+            key: value for key, value in arguments.items() if key not in _FREE_ON_RESUMING
+        }
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        if "zoo" not in checkpoint:
+            raise ZooError("This is not a checkpoint of zoo.LanguageModel.")
+        header = checkpoints.filled_header(checkpoint["zoo"])
+        if self._trainer is not None and self.trainer.state.fn == "fit":
+            self._resume(header, checkpoint)
+        elif self._trainer is not None and self.trainer.datamodule:
+            stored = restore_tokenizer(header["tokenizer"]) if header["tokenizer"] else None
+            saved.require_same_tokenizer("the checkpoint", stored, self.data.tokenizer)
+        self._adopt(header)
+
+    @classmethod
+    def load_from_checkpoint(  # type: ignore[override]
+        cls, checkpoint_path: str | Path | IO, *args: Any, **kwargs: Any
+    ) -> Self:
+        """Lightning's, for any zoo checkpoint or a run's folder. Keywords replace its settings."""
+        if not isinstance(checkpoint_path, str | Path) or is_remote(checkpoint_path):
+            return super().load_from_checkpoint(checkpoint_path, *args, **kwargs)
+        checkpoint = Checkpoint(checkpoint_path)
+        contents, stored = checkpoint.joined(only_weights=True), saved.from_checkpoint(checkpoint)
+        changes = {key: kwargs.pop(key) for key in kwargs.keys() & set(keywords.ARCHITECTURE)}
+        shape = stored.architecture.overridden(changes).resolved(stored.seq_len)
+        optimizer = checkpoint.header["recipe"]["optimizer"] | (kwargs.pop("optimizer", None) or {})
+        contents["hyper_parameters"] |= shape.to_dict() | {"optimizer": optimizer}
+        torch.save(contents, upgraded := io.BytesIO())
+        upgraded.seek(0)
+        return super().load_from_checkpoint(upgraded, *args, **kwargs)
+
+    def _header(self) -> dict[str, Any]:
+        model, conditions = self.model, self._conditions
+        recipe = conditions.get("recipe", {}) | {
+            "seed_everything": self.seed,
+            "model": self.settings.to_dict() | model.architecture.to_dict(),
+            "optimizer": self.optimization.to_dict(),
+        }
+        return conditions | {
+            "format": checkpoints.FORMAT,
+            "architecture": model.architecture.to_dict(),
+            "routed": model.routed,
+            "tokenizer": model.tokenizer and model.tokenizer.state(),
+            "recipe": recipe,
+            "record": None,
+            "warmup_steps": self._followed.warmup_steps(
+                recipe.get("trainer", {}).get("max_steps", 0)
+            ),
+            "train_loss": self._train_loss.totals.tolist(),
+        }
+
+    def _adopt(self, header: Mapping[str, Any]) -> None:
+        """Become the model that the header describes, but for the weights and any new routing."""
+        stored, model = Architecture.from_dict(header["architecture"]), self.model
+        saved.require_same_shape("the checkpoint", stored, model.architecture, ["routing"])
+        if stored.routing == model.architecture.routing:
+            model.routed = header["routed"]
+        if model.tokenizer is None and header["tokenizer"]:
+            model.tokenizer = restore_tokenizer(header["tokenizer"])
+        if getattr(self._trainer, "datamodule", None) is None or self.trainer.state.fn != "fit":
+            self._conditions = {
+                k: header[k] for k in ("directory", "order", "recipe") if k in header
+            }
+
+    def _resume(self, header: dict[str, Any], checkpoint: Mapping[str, Any]) -> None:
+        if "lr_schedulers" not in checkpoint:
+            raise ZooError("The checkpoint holds only weights. Use it as model.init_from.")
+        stored = header["recipe"]["optimizer"]
+        resuming.require_same_order(header["order"], self._conditions["order"])
+        resuming.require_unchanged(
+            "seed_everything", header["recipe"]["seed_everything"], self.seed
+        )
+        if not self.trainer.strategy.restore_checkpoint_after_setup:  # else it is built already
+            self.optimization = replace(self.optimization, name=stored["name"])
+        name = self._optimizer_given.get("name", self.optimization.name)
+        resuming.require_unchanged("optimizer.name", stored["name"], name)
+        self.optimization = keywords.optimization_of(stored | self._optimizer_given)
+        at = checkpoint["global_step"], self.steps
+        self._kept_warmup = schedule.warmup_on_resuming(self.optimization, header, *at)
+        self._train_loss = TrainingLoss(self.device, *header["train_loss"])
+        self._describe()
+
+
+def _attach_header(module: StoredModel, _: Any, __: str, metadata: dict[str, Any]) -> None:
+    if hasattr(module, "model"):
+        metadata["zoo"] = module._header()
+
+
+def _build_from_header(
+    module: StoredModel, _: Any, __: str, metadata: dict[str, Any], *rest: Any
+) -> None:
+    header = metadata.get("zoo")
+    if not hasattr(module, "model"):
+        if header is None:
+            module.configure_model()
+        else:
+            length = header["order"]["seq_len"] if "order" in header else 2048
+            sizes = length, header["architecture"]["vocab_size"]
+            module._build(module.settings.architecture().resolved(*sizes), None)
+    if header and header["architecture"] == module.model.architecture.to_dict():
+        module._adopt(header)

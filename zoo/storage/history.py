@@ -1,0 +1,51 @@
+"""What stored runs really did about the settings that came after them.
+
+Every new setting gets an entry here, which a test enforces. Its value is what the zoo did before
+the setting existed, which need not be the setting's default.
+"""
+
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+BEFORE_IT_EXISTED: dict[str, Any] = {
+    "optimizer.cooldown": None,
+    "trainer.accumulate_grad_batches": 1,
+    "trainer.check_val_every_n_epoch": None,
+    "trainer.enable_model_summary": None,
+    "trainer.fast_dev_run": False,
+    "trainer.gradient_clip_algorithm": None,
+    "trainer.limit_train_batches": None,
+    "trainer.max_epochs": None,
+    "trainer.min_epochs": None,
+    "trainer.num_sanity_val_steps": None,
+    "trainer.overfit_batches": 0.0,
+}
+
+
+def filled_recipe(recipe: Mapping[str, Any]) -> dict[str, Any]:
+    """A setting is added only where its section is there, so routing that is off stays off."""
+    filled = copy.deepcopy(dict(recipe))
+    for name, value in BEFORE_IT_EXISTED.items():
+        *parents, key = name.split(".")
+        section: Any = filled
+        for parent in parents:
+            section = section.get(parent) if isinstance(section, dict) else None
+        if isinstance(section, dict):
+            section.setdefault(key, copy.deepcopy(value))
+    return filled
+
+
+def filled_architecture(architecture: Mapping[str, Any]) -> dict[str, Any]:
+    return filled_recipe({"model": architecture})["model"]
+
+
+def filled_record(record: Mapping[str, Any]) -> dict[str, Any]:
+    """For anything that holds a `recipe` and the `architecture` that it gave."""
+    recipe, architecture = record["recipe"], record["architecture"]
+    if architecture["routing"] and not recipe["model"]["routing"]:
+        # Null once meant the variant's default, and its block size followed from the length.
+        routing = architecture["routing"] | {"block_size": None}
+        recipe = recipe | {"model": recipe["model"] | {"routing": routing}}
+    filled = {"recipe": filled_recipe(recipe), "architecture": filled_architecture(architecture)}
+    return {**record, **filled}

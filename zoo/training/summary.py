@@ -1,0 +1,54 @@
+"""A run's record in brief: for the console, and as a row of TensorBoard's HParams tab."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from zoo.storage.records import kernel_names
+from zoo.training import recipes
+
+_COLUMNS = {
+    "lr": "optimizer.lr",
+    "run.name": "name",
+    "run.seed": "seed_everything",
+    "training.steps": "trainer.max_steps",
+    "training.optimizer": "optimizer.name",
+    "training.batch_size": "data.batch_size",
+    "training.seq_len": "data.seq_len",
+}
+_SHAPE = "d_model", "n_layers", "n_heads", "head_dim", "ffn_dim"
+
+
+def describe(record: Mapping[str, Any], logs: Path) -> str:
+    cost, recipe, shape = record["cost"], record["recipe"], record["architecture"]
+    tables = f" and {cost['table_parameters']:,} in tables" if cost["table_parameters"] else ""
+    tokens = (
+        recipe["trainer"]["max_steps"] * recipe["data"]["batch_size"] * recipe["data"]["seq_len"]
+    )
+    passes = tokens / record["data"]["splits"]["train"]["tokens"]
+    lines = [
+        f"{record['label']}: {cost['parameters']:,} parameters{tables}, ffn_dim "
+        f"{shape['ffn_dim']}, {cost['cache_per_token']:,} cached numbers per token",
+        f"  data     {tokens:,} tokens, {passes:.2f} passes over the training text",
+        f"  device   {record['devices']} × {record['device']}, {record['precision']}"
+        + (", compiled" if record["compiled"] else ""),
+    ]
+    for kind, choice in record["kernels"].items():
+        others = "; ".join(f"not {name}: {why}" for name, why in choice["passed_over"].items())
+        layers = " for routed layers" if kind == "routed" else ""
+        lines.append(f"  kernel   {choice['name']}{layers}" + (others and f" ({others})"))
+    resumed = f", from step {record['step']}" if record["step"] else ""
+    return "\n".join([*lines, f"  run      {logs}{resumed}"])
+
+
+def columns(record: Mapping[str, Any]) -> dict[str, Any]:
+    """The same for every variant. TensorBoard opens with the first five in the alphabet."""
+    settings = dict(recipes.leaves(record["recipe"])) | {"name": record["name"]}
+    return {
+        "attention": record["label"],
+        "kernel": kernel_names(record),
+        **{key: record["cost"][key] for key in ("parameters", "cache_per_token")},
+        **{f"shape.{key}": record["architecture"][key] for key in _SHAPE},
+        **{column: settings[key] for column, key in _COLUMNS.items()},
+        "training.precision": record["precision"],
+    }
