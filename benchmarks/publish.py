@@ -14,7 +14,7 @@ from pathlib import Path, PurePath
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from zoo.studies import figures, results, scaling, tables
+from zoo.studies import figures, results, scaling
 from zoo.studies.comparison import Arm, Comparison, Ranking, compare
 from zoo.studies.layout import Panel
 from zoo.studies.names import short
@@ -84,18 +84,18 @@ _TEXT = "Group", "Arm", "Verdict", "Positions"
 def _arms(comparison: Comparison) -> list[dict[str, str]]:
     rows = []
     for ranking in comparison.rankings:
-        for arm, row in zip(ranking.arms, tables.rows(ranking), strict=True):
-            gap = arm.difference
+        for arm in ranking.arms:
+            gap, score = arm.difference, arm.mean(ranking.metric)
             rows.append(
                 {
                     "Group": ranking.group,
                     "Arm": f"`{arm.name}`",
-                    ranking.metric.replace("val/", "Validation "): f"{row['score']:.3f}",
+                    ranking.metric.replace("val/", "Validation "): f"{score:.3f}",
                     "Difference": f"{gap.mean:+.3f} ± {gap.margin:.3f}" if gap else "",
-                    "Verdict": row["verdict"],
-                    "Parameters": short(row["total_parameters"]),
-                    "Cache": f"{row['cache_per_token']:,.0f}",
-                    "Reads": f"{row['attended_share']:.0%}",
+                    "Verdict": ranking.verdict(arm),
+                    "Parameters": short(arm.mean("total_parameters")),
+                    "Cache": f"{arm.mean('cache_per_token'):,.0f}",
+                    "Reads": f"{arm.mean('attended_share'):.0%}",
                     "Published": _published(comparison, ranking, arm),
                 }
             )

@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from zoo.errors import ZooError
     from zoo.interop import load
     from zoo.model import Architecture, Cache, Transformer, tensor_parallel
+    from zoo.studies.standings import compare
 
 __all__ = [
     "Architecture",
@@ -21,6 +22,7 @@ __all__ = [
     "Transformer",
     "ZooError",
     "attention",
+    "compare",
     "kernels",
     "load",
     "tensor_parallel",
@@ -32,6 +34,7 @@ _HOMES = {
     "zoo.errors": ("ZooError",),
     "zoo.interop": ("load",),
     "zoo.model": ("Architecture", "Cache", "Transformer", "tensor_parallel"),
+    "zoo.studies.standings": ("compare",),
 }
 
 

@@ -51,10 +51,10 @@ def test_pairing_resolves_a_gap_far_smaller_than_the_spread_of_seeds(tmp_path):
     write_arm(tmp_path, "good", [1.99, 2.1901, 2.3899])
     write_arm(tmp_path, "noisy", [2.1, 2.15, 2.45])
     (ranking,) = compared(tmp_path).rankings
-    assert [(row["arm"], row["verdict"], row["on_front"]) for row in tables.rows(ranking)] == [
-        ("good", "better", True),
-        ("mha", "baseline", False),
-        ("noisy", "unresolved", False),
+    assert tables.arms([ranking])[["arm", "verdict", "on_front"]].values.tolist() == [
+        ["good", "better", True],
+        ["mha", "baseline", False],
+        ["noisy", "unresolved", False],
     ]
     assert "it would take: noisy 0.27" in " ".join(ranking.notes)
 
@@ -113,7 +113,7 @@ def test_rates_are_chosen_on_validation_and_reported_on_test(tmp_path):
             fields = {"name": f"{arm}{lr}", "results": {"test/loss": test}}
             write_run(tmp_path, arm, 0, val, {"optimizer.lr": lr}, **fields)
     (ranking,) = compared(tmp_path, learning_rates=[1, 2, 3], axes=["optimizer.lr"]).rankings
-    assert [(row["optimizer.lr"], row["score"]) for row in tables.rows(ranking)] == [(2, 5), (3, 6)]
+    assert tables.arms([ranking])[["optimizer.lr", "score"]].values.tolist() == [[2, 5], [3, 6]]
     assert [note[0] for note in ranking.notes if "edge" in note] == ["b"]
 
 

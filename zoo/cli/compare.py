@@ -1,14 +1,13 @@
 """zoo compare."""
 
-import shutil
-import textwrap
-from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
+import zoo
 from zoo.cli.parser import Parser
-from zoo.cli.tables import show
-from zoo.studies import results, tables
-from zoo.studies.comparison import compare
+
+if TYPE_CHECKING:
+    from zoo.studies.standings import Standings
 
 
 def main(command: str, args: list[str]) -> None:
@@ -21,34 +20,11 @@ def main(command: str, args: list[str]) -> None:
     )
     add("--serving", action="store_true", help="measure decoding speed and cache per device here")
     given = parser.parse(args)
-    home = Path(given.folders[0] if len(given.folders) == 1 else "logs").expanduser()
-    present(given.folders, given.output or home / "report", given.baseline, given.serving)
+    standings = zoo.compare(*given.folders, baseline=given.baseline, serving=given.serving)
+    present(standings, given.output)
 
 
-def present(
-    folders: Sequence[str | Path], out: Path, baseline: str | None = None, serving: bool = False
-) -> None:
-    runs, design = results.find(folders)
-    if serving:
-        from zoo.studies.serving import measure
-
-        measure(runs)
-    comparison = compare(runs, design, baseline)
-    for table in tables.readable(comparison, wide=False):
-        say(table.title)
-        show(table.headers, table.cells)
-        print()
-        say(*table.notes)
-        print(end="\n" * bool(table.notes and len(comparison.rankings) > 1))
-    say(*comparison.notes)
-    from zoo.studies import report  # after the table, which need not wait for matplotlib
-
-    print(f"Report: {report.write(comparison, out)}")
-
-
-def say(*notes: str) -> None:
-    width = shutil.get_terminal_size((100, 0)).columns
-    for note in filter(None, notes):
-        print(
-            textwrap.fill(note, width, subsequent_indent="  ", break_long_words=False), flush=True
-        )
+def present(standings: "Standings", folder: Path | None = None) -> None:
+    print(standings, flush=True)  # the tables need not wait for the figures
+    page, here = standings.write(folder), Path.cwd()
+    print(f"Report: {page.relative_to(here) if page.is_relative_to(here) else page}")

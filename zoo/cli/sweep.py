@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING
 
 from rich.filesize import decimal
 
-from zoo.cli.compare import present, say
+import zoo
+from zoo.cli.compare import present
 from zoo.cli.parser import Parser
-from zoo.cli.tables import show
+from zoo.cli.tables import say, show
 from zoo.errors import ZooError, require_positive
 from zoo.progress import progress_bar
 from zoo.studies import study as studies
@@ -40,7 +41,7 @@ def main(command: str, args: list[str]) -> None:
             print("Run zoo compare on that folder for the report, at any time.")
             return
         unfinished = _run(tasks, given.jobs, len(trials))
-    present([folder], folder / "report", serving=given.slurm is None)
+    present(zoo.compare(folder, serving=given.slurm is None))
     if unfinished:
         raise SystemExit(1)
 

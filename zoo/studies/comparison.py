@@ -60,6 +60,11 @@ class Ranking:
     notes: list[str] = field(default_factory=list)
 
     @property
+    def title(self) -> str:
+        apart = f"Ranked apart, because {self.apart}." if self.apart else ""
+        return ": ".join(filter(None, (self.group, apart)))
+
+    @property
     def controls(self) -> list[Arm]:
         """Block-local arms, if there is a full-attention baseline to hold against them."""
         full = not self.baseline.architecture["routing"]
@@ -85,6 +90,16 @@ class Comparison:
     rankings: list[Ranking]
     notes: list[str]
 
+    @property
+    def all_notes(self) -> list[str]:
+        """Each ranking's, after its title, and then those on all runs."""
+        titled = [
+            f"{ranking.title}: {note}" if ranking.title else note
+            for ranking in self.rankings
+            for note in ranking.notes
+        ]
+        return titled + self.notes
+
 
 def better(metric: str) -> int:
     """The sign that makes lower better."""
@@ -105,7 +120,7 @@ def compare(runs: Sequence[Result], design: Design, baseline: str | None = None)
         notes.append(f"{waiting} of {len(runs)} runs have not started.")
     _name_arms(scored)
     if baseline and baseline not in (arms := {run.arm for run in scored}):
-        raise ZooError(f"--baseline: '{baseline}' is not an arm. {suggest(baseline, arms)}")
+        raise ZooError(f"baseline '{baseline}' is not an arm. {suggest(baseline, arms)}")
 
     rankings = []
     for group, members in _by(scored, lambda run: run.group).items():

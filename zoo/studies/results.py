@@ -77,10 +77,18 @@ class Result:
         except ValueError as error:
             raise ZooError(f"The metrics in {self.folder} are damaged.") from error
 
+    @cached_property
+    def logged(self) -> dict[int, dict[str, float]]:
+        """The scalars of each step, which may be spread over several lines."""
+        steps: dict[int, dict[str, float]] = {}
+        for line in self.metrics:
+            steps.setdefault(int(line["step"]), {}).update(line)
+        return dict(sorted(steps.items()))
+
     def curve(self, tag: str) -> dict[int, float]:
         """A logged scalar, by tokens seen."""
         size = self.tokens_per_step
-        return {int(line["step"]) * size: line[tag] for line in self.metrics if tag in line}
+        return {step * size: line[tag] for step, line in self.logged.items() if tag in line}
 
     @cached_property
     def facts(self) -> dict[str, Any]:
