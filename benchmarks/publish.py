@@ -15,9 +15,10 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from zoo.studies import figures, results, scaling
-from zoo.studies.comparison import Arm, Comparison, Ranking, compare
+from zoo.studies.comparison import Comparison, compare
 from zoo.studies.layout import Panel
 from zoo.studies.names import short
+from zoo.studies.ranking import Arm, Ranking
 from zoo.training.runs import METRICS, RECORD
 
 DOCS = Path(__file__).parents[1] / "docs"
@@ -30,7 +31,8 @@ def archives() -> list[Path]:
 
 def keep(logs: Path) -> None:
     """Only what a report reads, to six digits, and without the paths of the machine."""
-    runs, design = results.find([logs])
+    runs = results.find([logs])
+    design = runs[0].design
     if unfinished := [run.name for run in runs if run.status != "finished"]:
         raise SystemExit(f"Not finished: {', '.join(unfinished)}")
     with TemporaryDirectory() as scratch:
@@ -60,7 +62,7 @@ def _rounded(values: Any) -> Any:
 def opened(archive: Path) -> Iterator[Comparison]:
     with TemporaryDirectory() as scratch:
         shutil.unpack_archive(archive, scratch, filter="data")
-        yield compare(*results.find([scratch]))
+        yield compare(results.find([scratch]))
 
 
 def with_tables(page: str, comparison: Comparison) -> str:

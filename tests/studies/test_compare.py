@@ -9,20 +9,19 @@ import pytest
 from matplotlib.figure import Figure
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from tests.studies.simulated import write_run
+from tests.studies.simulated import write_run, write_study
 from zoo import attention
 from zoo.studies import results, scaling, style, tables
 from zoo.studies.comparison import compare
 from zoo.studies.layout import Panel
 from zoo.studies.names import as_folder
 from zoo.studies.panels import Canvas
-from zoo.studies.results import Design
 
 LOCAL = {"model.routing": {"block_size": 4, "top_k": 1}}
 
 
-def compared(folder, **design):
-    return compare(results.find([folder])[0], Design(**design))
+def compared(folder):
+    return compare(results.find([folder]))
 
 
 def write_arm(folder, arm, losses, settings=None, **fields):
@@ -33,7 +32,7 @@ def write_arm(folder, arm, losses, settings=None, **fields):
 def test_arms_that_do_not_differ_are_told_apart_no_more_often_than_stated(tmp_path):
     for arm in range(8):
         write_arm(tmp_path, f"arm{arm}", [1.0] * 3)
-    runs, design = results.find([tmp_path])
+    runs = results.find([tmp_path])
     random, trials, alarms = np.random.default_rng(0), 1000, 0
     for _ in range(trials):
         luck = random.normal(2, 0.05, 3)  # a seed's, which all arms share
@@ -41,7 +40,7 @@ def test_arms_that_do_not_differ_are_told_apart_no_more_often_than_stated(tmp_pa
             run.facts["val/loss"] = luck[run.seed] + random.normal(
                 0, 0.002 * (1 + int(run.name[3]))
             )
-        (ranking,) = compare(runs, design).rankings
+        (ranking,) = compare(runs).rankings
         alarms += any(ranking.verdict(arm) in ("better", "worse") for arm in ranking.arms)
     assert 0.02 < alarms / trials < 0.05 + 2 * (0.05 * 0.95 / trials) ** 0.5
 
@@ -80,11 +79,11 @@ def test_unequal_runs_are_ranked_apart_with_the_reason(tmp_path, settings, field
 
 
 def test_attention_kernel_paths_and_declared_axes_may_differ(tmp_path):
-    write_run(tmp_path, "mha", 0, 2.0)
     free = {"model.kernel": "reference", "data.path": "moved.txt", "data.micro_batch_size": 1}
-    write_run(tmp_path, "other", 1, 2.0, LOCAL | free | {"trainer.max_steps": 2000})
-    assert len(compared(tmp_path).rankings) == 2
-    assert len(compared(tmp_path, axes=["trainer.max_steps"]).rankings) == 1
+    settings = {"other": LOCAL | free | {"trainer.max_steps": 2000}}
+    for name, axes, count in (("held", [], 2), ("freed", ["trainer.max_steps"], 1)):
+        write_study(tmp_path / name, {"mha": [2.0], "other": [2.0]}, settings, axes=axes)
+        assert len(compared(tmp_path / name).rankings) == count
 
 
 def test_a_repeat_is_no_second_seed_and_edited_source_is_another_arm(tmp_path):
@@ -106,13 +105,11 @@ def test_full_attention_must_beat_the_control(tmp_path, control, blind):
     assert ("cannot rank" in " ".join(compared(tmp_path).rankings[0].notes)) == blind
 
 
-def test_rates_are_chosen_on_validation_and_reported_on_test(tmp_path):
-    scores = {"a": [(3, 1), (2, 5), (4, 1)], "b": [(4, 1), (3, 1), (2, 6)]}
-    for arm, pairs in scores.items():
-        for lr, (val, test) in enumerate(pairs, 1):
-            fields = {"name": f"{arm}{lr}", "results": {"test/loss": test}}
-            write_run(tmp_path, arm, 0, val, {"optimizer.lr": lr}, **fields)
-    (ranking,) = compared(tmp_path, learning_rates=[1, 2, 3], axes=["optimizer.lr"]).rankings
+@pytest.mark.parametrize("metric", ["val/loss", "test/loss"])
+def test_rates_are_chosen_on_validation_and_reported_on_test(tmp_path, metric):
+    scores = {"a": [[(3, 1)], [(2, 5)], [(4, 1)]], "b": [[(4, 1)], [(3, 1)], [(2, 6)]]}
+    write_study(tmp_path, scores, learning_rates=[1, 2, 3], metric=metric)
+    (ranking,) = compared(tmp_path).rankings
     assert tables.arms([ranking])[["optimizer.lr", "score"]].values.tolist() == [[2, 5], [3, 6]]
     assert [note[0] for note in ranking.notes if "edge" in note] == ["b"]
 
@@ -121,19 +118,25 @@ def test_laws_are_recovered_from_runs_by_position_and_by_kind_of_compute(tmp_pat
     for size in range(1, 6):
         compute = 3.0**size
         dense = compute * results.PFLOPS_DAY / 32_000
-        ranges = {f"val_by_position/{n:02}-{n:02}": 2 * compute ** (-n / 100) for n in range(16)}
+        ranges = {  # as for a probe, which scores only the second half
+            f"val_by_position/{2 * n:02}-{2 * n + 1:02}": 2 * compute ** (-n / 100)
+            for n in range(8, 16)
+        }
         cost = {"dense_flops_per_token": dense, "flops_per_token": dense / 4}
+        shape = {"data.seq_len": 32, "data.batch_size": 1}
         write_run(
-            tmp_path, "mha", 0, 3 * compute**-0.07, None, cost, results=ranges, name=str(size)
+            tmp_path, "mha", 0, 3 * compute**-0.07, shape, cost, results=ranges, name=str(size)
         )
-    runs, _ = results.find([tmp_path])
-    for run in runs:
-        run.group = run.name
-    fits = scaling.fits(compare(runs, Design(figures={"laws": [{"kind": "scaling"}]})))
+    runs = {f"{size}/version_0": [str(size), "mha"] for size in range(1, 6)}
+    manifest = {"runs": runs, "figures": {"laws": [{"kind": "scaling"}]}}
+    (tmp_path / "study.json").write_text(json.dumps(manifest))
+    comparison = compared(tmp_path)
+    assert scaling.fit(scaling.families(comparison)["mha"], 1, dense=True) is None
+    fits = scaling.fits(comparison)
     laws = {(fit["positions"], fit["compute"]): (fit["a"], fit["b"]) for fit in fits}
     assert laws["all", "dense"] == pytest.approx((3, 0.07))
     assert laws["all", "real"] == pytest.approx((3 * 4**-0.07, 0.07))
-    assert laws["15-15", "dense"] == pytest.approx((2, 0.15))
+    assert laws["30-31", "dense"] == pytest.approx((2, 0.15))
 
 
 def test_variants_keep_their_own_colours(tmp_path):
@@ -151,7 +154,7 @@ def test_differences_show_their_intervals_and_marks_never_coincide(tmp_path):
         write_run(tmp_path, "mha", seed, 2.0, cost={"cache_per_token": 64})
         for name in ("mla", "gla2"):
             write_run(tmp_path, name, seed, 2.0 + gap, cost={"cache_per_token": 8})
-    comparison = compare(*results.find([tmp_path]))
+    comparison = compared(tmp_path)
     (ranking,) = comparison.rankings
 
     def drawn(kind):

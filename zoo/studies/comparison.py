@@ -1,90 +1,26 @@
-"""Sort runs into arms and fair rankings, and say what each ranking can show."""
+"""Sort runs into arms, and arms into fair rankings."""
 
 import json
 import math
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Sequence
-from dataclasses import dataclass, field
-from statistics import fmean
-from typing import Any, TypeVar
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeVar
 
 from zoo.errors import ZooError, suggest
-from zoo.studies import fairness, statistics
-from zoo.studies.results import Design, Result
-from zoo.studies.statistics import CONFIDENCE, Difference
+from zoo.studies import fairness
+from zoo.studies.ranking import Arm, Ranking, better, rank
+from zoo.studies.results import Design, Result, on_split
 from zoo.training.runs import RECORD, kernel_names
 
 T = TypeVar("T")
 K = TypeVar("K", bound=Hashable)
 
 
-@dataclass(eq=False)
-class Arm:
-    """One design, with one run for each seed."""
-
-    name: str
-    runs: list[Result]
-    difference: Difference | None = None  # the baseline has none
-    on_front: bool = False
-
-    def mean(self, key: str) -> float:
-        return fmean(run.number(key) for run in self.runs)
-
-    def by_seed(self, key: str) -> dict[int, float]:
-        return {run.seed: run.number(key) for run in self.runs}
-
-    @property
-    def architecture(self) -> dict[str, Any]:
-        return self.runs[0].record["architecture"]
-
-    @property
-    def is_control(self) -> bool:
-        """Block-local throughout, so it shows what a model scores without distant context."""
-        policy = self.architecture["routing"] or {}
-        return policy.get("top_k") == 1 and not (policy["full_layers"] or policy["full_after"])
-
-
-@dataclass
-class Ranking:
-    """Arms that met the same conditions, best first.
-
-    Attributes:
-        apart: How those conditions differ from the ones of its group's main ranking.
-    """
-
-    group: str
-    metric: str
-    arms: list[Arm]
-    baseline: Arm
-    apart: str
-    notes: list[str] = field(default_factory=list)
-
-    @property
-    def title(self) -> str:
-        apart = f"Ranked apart, because {self.apart}." if self.apart else ""
-        return ": ".join(filter(None, (self.group, apart)))
-
-    @property
-    def controls(self) -> list[Arm]:
-        """Block-local arms, if there is a full-attention baseline to hold against them."""
-        full = not self.baseline.architecture["routing"]
-        return [arm for arm in self.arms if arm.is_control and full]
-
-    @property
-    def blind(self) -> bool:
-        """Whether the runs fail to show that distant context helps at all."""
-        return any(self.verdict(control) != "worse" for control in self.controls)
-
-    def verdict(self, arm: Arm) -> str:
-        if (gap := arm.difference) is None:
-            return "baseline"
-        if not gap.resolved:
-            return "unresolved" if gap.pairs > 1 else "no interval"
-        return "better" if better(self.metric) * gap.mean < 0 else "worse"
-
-
 @dataclass
 class Comparison:
+    """Its design is its study's, if it has just one."""
+
     design: Design
     runs: list[Result]
     rankings: list[Ranking]
@@ -101,47 +37,25 @@ class Comparison:
         return titled + self.notes
 
 
-def better(metric: str) -> int:
-    """The sign that makes lower better."""
-    return -1 if "accuracy" in metric else 1
+class Aim(NamedTuple):
+    """The ranking and the arm that a run was meant for, however far it got."""
+
+    ranking: str
+    arm: str
 
 
-def compare(runs: Sequence[Result], design: Design, baseline: str | None = None) -> Comparison:
-    metric = design.metric.replace("val/", "test/") if design.learning_rates else design.metric
-    notes, scored = [], []
-    for run in runs:
-        if run.status == "failed":
-            notes.append(f"{run.name} failed. {run.error}".strip())
-        elif math.isfinite(run.number(metric)):
-            scored.append(run)
-        elif run.record:
-            notes.append(f"{run.name} is {run.status}, and has no {metric}.")
-    if waiting := sum(run.status == "not started" for run in runs):
-        notes.append(f"{waiting} of {len(runs)} runs have not started.")
-    _name_arms(scored)
+def compare(runs: Sequence[Result], baseline: str | None = None) -> Comparison:
+    aims = {run: _aim(run) for run in runs}
+    scored = [run for run in runs if _has(run, run.design.ranked_by) and not run.failure]
+    _name_arms(scored, aims)
     if baseline and baseline not in (arms := {run.arm for run in scored}):
         raise ZooError(f"baseline '{baseline}' is not an arm. {suggest(baseline, arms)}")
-
-    rankings = []
-    for group, members in _by(scored, lambda run: run.group).items():
-        held = {run: fairness.conditions(run, design.axes) for run in members}
-        alike = defaultdict(list)
-        for run, conditions in held.items():
-            alike[json.dumps(conditions, sort_keys=True)].append(run)
-        # The main ranking is the one with the most finished runs.
-        sets = sorted(alike.values(), key=lambda s: -sum(r.status == "finished" for r in s))
-        for each in sets:
-            apart = fairness.describe(held[each[0]], held[sets[0][0]])
-            wanted = baseline or design.baselines.get(group)
-            rankings.append(_rank(each, design, metric, wanted, apart))
-    tuned = fairness.within("optimizer.lr", design.axes) or design.learning_rates
-    if not tuned and any(len(ranking.arms) > 1 for ranking in rankings):
-        notes.append("Learning rates were not tuned, and can matter more than the design.")
-    if len({run.record["data"]["tokenizer"] for run in scored}) > 1:
-        notes.append("Losses under different tokenizers are not comparable: see val/bits_per_byte.")
-    if len({(run.record["device"], run.record["devices"]) for run in scored}) > 1:
-        notes.append("The runs had different hardware or threads, so speeds are not comparable.")
-    return Comparison(design, list(runs), rankings, notes)
+    studies = [run.design for run in runs if not run.loose]
+    tables = _fair_sets(scored, beside_a_study=bool(studies))
+    rankings = [r for apart, alike in tables if (r := _ranking(alike, aims, baseline, apart))]
+    alone = studies and all(design == studies[0] for design in studies)
+    notes = _on_unscored(runs, set(scored)) + _on_conditions(scored, rankings)
+    return Comparison(studies[0] if alone else Design(), list(runs), rankings, notes)
 
 
 def _by(items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
@@ -151,13 +65,15 @@ def _by(items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
     return groups
 
 
-def _name_arms(runs: Sequence[Result]) -> None:
-    """A run from outside a study takes its label. Runs of one name must be of one design."""
-    for (_, name), alike in _by(runs, lambda r: (r.group, r.arm or r.record["label"])).items():
-        traits = {run: _traits(run) for run in alike}
-        varying = [k for k in traits[alike[0]] if len({t[k] for t in traits.values()}) > 1]
-        for run in alike:
-            run.arm = ", ".join([name, *(f"{key} {traits[run][key]}" for key in varying)])
+def _has(run: Result, tag: str) -> bool:
+    return math.isfinite(run.number(tag))
+
+
+def _aim(run: Result) -> Aim:
+    if not run.loose:
+        return Aim(run.group, run.arm)
+    held = fairness.conditions(run) | {"tokens seen": None}
+    return Aim(json.dumps(held, sort_keys=True), json.dumps(_traits(run)))
 
 
 def _traits(run: Result) -> dict[str, str]:
@@ -170,88 +86,139 @@ def _traits(run: Result) -> dict[str, str]:
     }
 
 
-def _rank(
-    runs: list[Result], design: Design, metric: str, wanted: str | None, apart: str
-) -> Ranking:
+def _name_arms(scored: Sequence[Result], aims: dict[Result, Aim]) -> None:
+    """Runs of one name must be of one design. A loose run takes its label, never a study's arm."""
+    taken = {run.arm for run in aims if not run.loose}
+    for run in aims:
+        if run.loose:
+            label = run.record["label"]
+            run.arm = f"{label}, outside the study" if label in taken else label
+    for (_, name), alike in _by(scored, lambda run: (run.group, run.arm)).items():
+        traits = {run: _traits(run) for run in alike}
+        varying = [k for k in traits[alike[0]] if len({t[k] for t in traits.values()}) > 1]
+        for run in alike:
+            run.arm = ", ".join([name, *(f"{key} {traits[run][key]}" for key in varying)])
+
+
+def _fair_sets(scored: list[Result], beside_a_study: bool) -> list[tuple[str, list[Result]]]:
+    """The runs that may be ranked together, each after the reason why they are ranked apart."""
+    planned = _by((run for run in scored if not run.loose), lambda run: run.group)
+    sets = [each for members in planned.values() for each in _by_conditions(members)]
+    hosts = sets[0][1] if list(planned) == [""] else []
+    for apart, alike in _by_conditions([run for run in scored if run.loose]):
+        # No axis is free to a loose run, so it must equal every run that it would stand beside.
+        held = fairness.conditions(alike[0])
+        gaps = (fairness.describe(held, fairness.conditions(host)) for host in hosts)
+        gap = next(filter(None, gaps), "")
+        if hosts and not gap and all(_has(run, hosts[0].design.ranked_by) for run in alike):
+            hosts += alike
+        else:
+            outside = "no study asks for these runs" if beside_a_study else ""
+            sets.append(("; ".join(filter(None, (outside, gap or apart))), alike))
+    return sets
+
+
+def _by_conditions(runs: list[Result]) -> Iterator[tuple[str, list[Result]]]:
+    """The main set is the one with the most finished runs."""
+    held = {run: _conditions(run) for run in runs}
+    sets = _by(runs, lambda run: json.dumps(held[run], sort_keys=True)).values()
+    ordered = sorted(sets, key=lambda alike: -sum(run.status == "finished" for run in alike))
+    for alike in ordered:
+        yield fairness.describe(held[alike[0]], held[ordered[0][0]]), alike
+
+
+def _conditions(run: Result) -> dict[str, Any]:
+    design = run.design
+    held = fairness.conditions(run, design.axes)
+    # A finer tokenizer has a lower loss for each token, without being any better.
+    if fairness.within("data.tokenizer", design.axes) and "bits_per_byte" not in design.metric:
+        held["the tokenizer"] = run.record["data"]["tokenizer"]
+    return held
+
+
+def _ranking(
+    runs: list[Result], aims: dict[Result, Aim], baseline: str | None, apart: str
+) -> Ranking | None:
+    design, arms = runs[0].design, []  # a study's runs come before its guests
     notes: list[str] = []
-    arms = []
+    here = set(runs)
+    tables = {aims[run].ranking for run in runs}
+    others = [run for run, aim in aims.items() if aim.ranking in tables and run not in here]
     for name, members in _by(runs, lambda run: run.arm).items():
-        chosen = _at_best_rate(name, members, design, notes) if design.learning_rates else members
-        arms.append(Arm(name, _one_per_seed(chosen, notes)))
-    baseline = next((arm for arm in arms if arm.name == wanted), None)
-    if baseline is None:  # never by score, which would bias every difference
-        baseline = max(arms, key=lambda a: (not a.architecture["routing"], a.mean("cache_bytes")))
-        if wanted and not apart:
-            notes.append(f"{wanted} has no result here, so {baseline.name} is the baseline.")
-    rivals = [arm for arm in arms if arm is not baseline]
-    family = sum(not arm.is_control for arm in rivals)
-    for arm in rivals:
-        size = 1 if arm.is_control else family
-        arm.difference = statistics.paired(arm.by_seed(metric), baseline.by_seed(metric), size)
-    arms.sort(key=lambda arm: better(metric) * arm.mean(metric))
-    points = [(arm.mean("cache_bytes"), better(metric) * arm.mean(metric)) for arm in arms]
-    for arm, unbeaten in zip(arms, statistics.front(points), strict=True):
-        arm.on_front = unbeaten
-    ranking = Ranking(runs[0].group, metric, arms, baseline, apart)
-    ranking.notes = _on_controls(ranking) + _on_intervals(rivals, family) + notes
-    if any(run.status != "finished" for run in runs):
-        ranking.notes.append(
-            f"Not finished: {_list(r.name for r in runs if r.status != 'finished')}."
-        )
+        missing = [run for run in others if aims[run] == aims[members[0]]]
+        build = _at_best_rate if members[0].design.learning_rates else _one_per_seed
+        if arm := build(name, members, missing, notes):
+            arms.append(arm)
+    if not arms:
+        return None
+    ranked = {aims[arm.runs[0]] for arm in arms}
+    absent = [run for run in runs + others if aims[run] not in ranked]
+    wanted = list(filter(None, (baseline, design.baselines.get(runs[0].group))))
+    ranking = rank(design, arms, absent, wanted, apart)
+    ranking.notes += notes
     return ranking
 
 
-def _one_per_seed(runs: list[Result], notes: list[str]) -> list[Result]:
-    """A repeat of a seed is no new evidence."""
-    kept = []
-    for _, repeats in sorted(_by(runs, lambda run: run.seed).items()):
-        *older, newest = sorted(repeats, key=lambda run: (run.folder / RECORD).stat().st_mtime)
-        notes += [f"{run.name} is left out: {newest.name} repeats its seed." for run in older]
-        kept.append(newest)
-    return kept
+def _one_per_seed(name: str, runs: list[Result], missing: list[Result], notes: list[str]) -> Arm:
+    """A repeat of a seed is no new evidence, but it does replace a failure."""
+    kept = {}
+    for seed, repeats in sorted(_by(runs, lambda run: run.seed).items()):
+        *older, kept[seed] = sorted(repeats, key=_written)
+        notes += [f"{run.name} is left out: {kept[seed].name} repeats its seed." for run in older]
+    failed = [
+        run
+        for run in missing
+        if run.failure and not (run.seed in kept and _written(kept[run.seed]) > _written(run))
+    ]
+    return Arm(name, list(kept.values()), failed)
 
 
-def _at_best_rate(name: str, runs: list[Result], design: Design, notes: list[str]) -> list[Result]:
-    """By validation, among the rates at which the most seeds finished."""
-    rates = _by(runs, lambda run: run.number("optimizer.lr"))
-    score = {
-        lr: better(design.metric) * Arm(name, r).mean(design.metric) for lr, r in rates.items()
-    }
-    best = min(rates, key=lambda lr: (-len(rates[lr]), score[lr]))
+def _written(run: Result) -> float:
+    return (run.folder / RECORD).stat().st_mtime
+
+
+def _at_best_rate(
+    name: str, runs: list[Result], missing: list[Result], notes: list[str]
+) -> Arm | None:
+    """By validation, over the seeds whose search has ended. Diverging rules a rate out."""
+    design = runs[0].design
+    under_way = {run.seed for run in missing if not run.failure}
+    ended = sorted((run for run in runs if run.seed not in under_way), key=lambda run: run.seed)
+    arms = {}
+    for lr, tried in _by(ended, lambda run: run.number("optimizer.lr")).items():
+        # A crash may have hidden the best rate, so it counts against them all.
+        at_stake = (run for run in missing if run.number("optimizer.lr") == lr or not run.diverged)
+        arms[lr] = Arm(name, tried, [run for run in at_stake if run.failure])
+    if not arms:
+        return None
+    tag = on_split("val", design.metric)
+    best = min(arms, key=lambda lr: (len(arms[lr].failed), better(tag) * arms[lr].mean(tag)))
     if best in (min(design.learning_rates), max(design.learning_rates)):
         notes.append(f"{name}: the best learning rate, {best:g}, is at the edge of the grid.")
-    return rates[best]
+    return arms[best]
 
 
-def _on_controls(ranking: Ranking) -> list[str]:
-    baseline, controls = ranking.baseline.name, _list(arm.name for arm in ranking.controls)
-    if ranking.blind:
-        return [
-            f"These runs cannot rank attention designs: {baseline} is not shown to beat "
-            f"{controls}, which sees only its own block. Train longer, or add seeds."
-        ]
-    return [f"{baseline} beats {controls}, so the runs use distant context."] if controls else []
-
-
-def _on_intervals(rivals: list[Arm], family: int) -> list[str]:
-    gaps = {arm.name: arm.difference for arm in rivals if arm.difference}
-    lone = [name for name, gap in gaps.items() if gap.pairs < 2]
-    unresolved = [
-        f"{name} {gap.margin:.2g}"
-        for name, gap in gaps.items()
-        if gap.pairs > 1 and not gap.resolved
-    ]
+def _on_unscored(runs: Sequence[Result], scored: set[Result]) -> list[str]:
     notes = []
-    if len(lone) < len(gaps):
-        corrected = f", corrected for {family} comparisons" if family > 1 else ""
-        notes.append(f"Intervals are {CONFIDENCE:.0%}, over paired seeds{corrected}.")
-    if unresolved:
-        notes.append(f"Not resolved, with the difference that it would take: {_list(unresolved)}.")
-    if lone:
-        whose = "" if len(lone) == len(gaps) else f" for {_list(lone)}"
-        notes.append(f"One shared seed or none gives no interval{whose}: the order may be noise.")
+    for run in runs:
+        if run.failure:
+            notes.append(f"{run.name} {run.failure}")
+        elif run.record and run not in scored:
+            notes.append(f"{run.name} is {run.status}, and has no {run.design.ranked_by}.")
+    if waiting := sum(run.status == "not started" for run in runs):
+        notes.append(f"{waiting} of {len(runs)} runs have not started.")
+    if any(run.design.learning_rates and not run.failure for run in set(runs) - scored):
+        notes.append("A seed counts for an arm once it has ended at every learning rate.")
     return notes
 
 
-def _list(names: Iterable[str]) -> str:
-    return "; ".join(names)
+def _on_conditions(scored: Sequence[Result], rankings: Sequence[Ranking]) -> list[str]:
+    notes = []
+    designs = [ranking.design for ranking in rankings if len(ranking.arms) > 1]
+    if not all(d.learning_rates or fairness.within("optimizer.lr", d.axes) for d in designs):
+        notes.append("Learning rates were not tuned, and can matter more than the design.")
+    if len({run.record["data"]["tokenizer"] for run in scored}) > 1:
+        notes.append("Losses under different tokenizers are not comparable: see val/bits_per_byte.")
+    if len({(run.record["device"], run.record["devices"]) for run in scored}) > 1:
+        notes.append("The runs had different hardware or threads, so speeds are not comparable.")
+    return notes

@@ -9,7 +9,8 @@ import pandas as pd
 
 from zoo import terminal
 from zoo.studies import names, tables
-from zoo.studies.comparison import Comparison, Ranking
+from zoo.studies.comparison import Comparison
+from zoo.studies.ranking import Ranking
 
 TEMPLATES = jinja2.Environment(
     loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True, trim_blocks=True
@@ -55,7 +56,7 @@ def _tables(comparison: Comparison, wide: bool) -> Iterator[Table]:
     """Unless `wide`, they fit a terminal: costs get a table of their own, or are cut short."""
     for ranking in comparison.rankings:
         arms = tables.arms([ranking])
-        quality = _quality(ranking, arms, bool(comparison.design.learning_rates))
+        quality = _quality(ranking, arms)
         main, more = _costs(arms)
         if wide:
             yield Table(ranking.title, pd.DataFrame(quality | main | more), ranking.notes)
@@ -66,17 +67,17 @@ def _tables(comparison: Comparison, wide: bool) -> Iterator[Table]:
             yield Table(ranking.title, pd.DataFrame(quality | main), ranking.notes)
 
 
-def _quality(ranking: Ranking, arms: pd.DataFrame, searched: bool) -> Columns:
+def _quality(ranking: Ranking, arms: pd.DataFrame) -> Columns:
     score = ranking.metric.replace("/", " ")
     columns = {"arm": arms["arm"], f">{score}": _shown(arms["score"], "{:.4f}")}
     if len(arms) > 1:
         gaps = _shown(arms["difference"], "{:+.4f}") + _shown(arms["margin"], " ± {:.4f}", "")
         columns[">difference"] = gaps.mask(arms["verdict"] == "baseline", "baseline")
-    if (arms["seeds"] > 1).any():
+    if (arms["seeds"] > 1).any() or ranking.failed:
         columns["verdict"] = arms["verdict"]
         columns[">seeds"] = _shown(arms["seeds"], "{}")
         columns["on front"] = arms["on_front"].map({True: "yes", False: ""})
-    if searched:
+    if ranking.design.learning_rates:
         columns[">lr"] = _shown(arms["optimizer.lr"], "{:g}")
     return columns
 

@@ -3,7 +3,7 @@
 import io
 import math
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
 import matplotlib
@@ -11,13 +11,13 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from zoo.studies import style
-from zoo.studies.comparison import Comparison, Ranking
+from zoo.studies.comparison import Comparison
 from zoo.studies.layout import DEFAULT_FIGURES, Panel
 from zoo.studies.panels import Canvas
+from zoo.studies.ranking import Ranking
 
 COLUMNS = 3
 MOST_SETS = 6  # of default figures
-# A figure travels without its report.
 _BLIND = "cannot rank designs: the block-local control is not shown to be worse."
 
 
@@ -33,14 +33,15 @@ def draw(comparison: Comparison) -> Iterator[Picture]:
         return
     looks = style.styles(arm for ranking in rankings for arm in ranking.arms)
     main = {ranking.group: ranking for ranking in rankings if not ranking.apart}
+    first_group = next(iter(comparison.design.baselines), "")
     figures: dict[str, list[tuple[Panel, Ranking | None]]] = {}
     for name, given in comparison.design.figures.items():
         panels = [Panel(**panel) for panel in given]
-        figures[name] = [(p, main.get(p.group) if p.group else rankings[0]) for p in panels]
+        figures[name] = [(p, main.get(p.group or first_group)) for p in panels]
     for n, ranking in enumerate([] if figures else rankings[:MOST_SETS]):
         for name, given in DEFAULT_FIGURES.items():
             title = f"Ranked apart: {ranking.apart}" if ranking.apart else ranking.group
-            panels = [Panel(**panel, y=comparison.design.metric, title=title) for panel in given]
+            panels = [Panel(**panel, y=ranking.design.metric, title=title) for panel in given]
             figures[f"{name}-{n + 1}" if n else name] = [(p, ranking) for p in panels]
     with matplotlib.rc_context(style.RC):
         for name, parts in figures.items():
@@ -52,18 +53,27 @@ def draw(comparison: Comparison) -> Iterator[Picture]:
                 if shown is not None:
                     _draw(Canvas(ax, panel, comparison, shown, looks))
                 if not ax.lines:
-                    absent = f"No run has {panel.y}" + f" and {panel.x}" * (panel.kind == "points")
-                    ax.text(0.5, 0.5, absent, ha="center", transform=ax.transAxes)
+                    ax.text(0.5, 0.5, "No results to draw", ha="center", transform=ax.transAxes)
             spans_groups = any(panel.kind == "scaling" for panel, _ in parts)
             drawn = main.values() if spans_groups else [shown for _, shown in parts if shown]
-            if blind := dict.fromkeys(ranking.group for ranking in drawn if ranking.blind):
-                whose = f"The runs of {', '.join(blind)}" if any(blind) else "These runs"
-                figure.supxlabel(f"{whose} {_BLIND}", size="small", color="0.3")
+            if caption := _caption(drawn):
+                figure.supxlabel(textwrap.fill(caption, 85 * columns), size="small", color="0.3")
             png, svg = io.BytesIO(), io.BytesIO()
             figure.savefig(png, format="png", dpi=150)
             figure.set_layout_engine("none")  # it is laid out now, and that is half the time
             figure.savefig(svg, format="svg", metadata={"Date": None})
             yield Picture(name, png.getvalue(), svg.getvalue())
+
+
+def _caption(drawn: Collection[Ranking]) -> str:
+    """A figure travels without its report."""
+    sentences = []
+    if blind := dict.fromkeys(ranking.group for ranking in drawn if ranking.blind):
+        whose = f"The runs of {', '.join(blind)}" if any(blind) else "These runs"
+        sentences.append(f"{whose} {_BLIND}")
+    if failed := dict.fromkeys(name for ranking in drawn for name in ranking.failed):
+        sentences.append(f"Left out, because a seed failed: {'; '.join(failed)}.")
+    return " ".join(sentences)
 
 
 def _draw(canvas: Canvas) -> None:
@@ -74,7 +84,7 @@ def _draw(canvas: Canvas) -> None:
     ax.set(title=title, xlabel=panel.xlabel or xlabel, ylabel=panel.ylabel or ylabel)
     if not ax.lines:
         return
-    log = "xy" if panel.kind == "scaling" or panel.laws else panel.log
+    log = panel.log or ("xy" if panel.kind == "scaling" or panel.laws else "")
     if "x" in log:
         ax.set_xscale("log")
         style.log_ticks(ax.xaxis, *ax.get_xlim())

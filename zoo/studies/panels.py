@@ -8,8 +8,9 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from zoo.studies import scaling, statistics, style
-from zoo.studies.comparison import Arm, Comparison, Ranking, better
+from zoo.studies.comparison import Comparison
 from zoo.studies.layout import Panel
+from zoo.studies.ranking import Arm, Ranking, better
 from zoo.studies.results import Result
 
 MOST_POINTS = 100
@@ -35,7 +36,8 @@ class Canvas:
         return "Tokens", _label(self.panel.y)
 
     def positions(self) -> tuple[str, str]:
-        baseline = {run.seed: _by_position(run) for run in self.ranking.baseline.runs}
+        reference = [] if self.ranking.baseline.failed else self.ranking.baseline.runs
+        baseline = {run.seed: _by_position(run) for run in reference}
         for arm in self._arms():
             losses = {run.seed: _by_position(run) for run in arm.runs}
             if self.panel.relative:
@@ -50,7 +52,7 @@ class Canvas:
     def points(self) -> tuple[str, str]:
         panel, spots = self.panel, []
         # After a search, the validation scores of the chosen rates are flattered.
-        tag = self.ranking.metric if panel.y == self.comparison.design.metric else panel.y
+        tag = self.ranking.metric if panel.y == self.ranking.design.metric else panel.y
         arms = sorted(self._arms(panel.levels), key=lambda a: np.nan_to_num(a.mean(panel.x)))
         marked = (arm for arm in arms if arm.name not in panel.levels)
         places = {arm: x for arm in marked if np.isfinite(x := arm.mean(panel.x))}
@@ -74,16 +76,17 @@ class Canvas:
             line = self.looks[series] if series else {"color": "0.6"}
             self.ax.plot(*zip(*sorted(spots), strict=True), label=series, zorder=1, **line)
         if panel.front and spots:
-            unbeaten = statistics.front([(x, better(tag) * y) for x, y in spots])
+            unbeaten = statistics.front([(better(panel.x) * x, better(tag) * y) for x, y in spots])
             xs, ys = zip(
                 *sorted(s for s, on in zip(spots, unbeaten, strict=True) if on), strict=True
             )
-            self.ax.step(xs, ys, where="post", color="0.75", zorder=1, label="front")
+            corner: Any = "post" if better(panel.x) > 0 else "pre"
+            self.ax.step(xs, ys, where=corner, color="0.75", zorder=1, label="front")
         return _label(panel.x), _label(tag)
 
     def differences(self) -> tuple[str, str]:
         ranking = self.ranking
-        for arm in reversed(self._arms()):
+        for arm in [] if ranking.baseline.failed else reversed(self._arms()):
             look, (mean, margin, _) = self.looks[arm.name], arm.difference or (0.0, 0.0, 0)
             self.ax.plot([mean - margin, mean + margin], [arm.name] * 2, color=look["color"])
             self.ax.plot([mean], [arm.name], ms=7, **look | _MARK)
@@ -123,7 +126,7 @@ class Canvas:
 
     def published(self) -> tuple[str, str]:
         panel, categories = self.panel, False
-        for n, (name, given) in enumerate((panel.values | panel.laws).items()):
+        for n, (name, given) in enumerate([*panel.values.items(), *panel.laws.items()]):
             look = self.looks.get(name) or style.look(-1 - n)
             if isinstance(given, list):
                 ends, (a, b) = np.array([0.1, 10.0]), given
@@ -144,7 +147,7 @@ class Canvas:
 
     def _arms(self, also: Sequence[str] = ()) -> list[Arm]:
         wanted = [*self.panel.arms, *also] if self.panel.arms else None
-        return [arm for arm in self.ranking.arms if wanted is None or arm.name in wanted]
+        return [arm for arm in self.ranking.sound_arms if wanted is None or arm.name in wanted]
 
     def _band(self, name: str, x: np.ndarray, values: np.ndarray, most: int) -> None:
         if not len(x):

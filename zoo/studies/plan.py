@@ -9,6 +9,7 @@ from zoo import interop
 from zoo.attention.sizes import multiple_of_8
 from zoo.errors import ZooError
 from zoo.model.cost import Cost
+from zoo.studies import values
 from zoo.studies.names import as_folder
 from zoo.studies.results import training_flops
 from zoo.studies.study import Group, Study
@@ -74,6 +75,7 @@ def trials(study: Study, flags: Sequence[str] = (), dry: bool = False) -> list[T
         raise ZooError("trainer.default_root_dir must be the same for all of a study's runs.")
     if len({trial.device for trial in planned}) > 1:
         raise ZooError("trainer.accelerator must be the same for all of a study's runs.")
+    values.require_known(study, *values.offered([Experiment(t.recipe) for t in planned], dry))
     return [_seeded(trial, seed) for seed in study.seeds for trial in planned]
 
 

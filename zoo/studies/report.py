@@ -77,9 +77,9 @@ def _write_board(folder: Path, comparison: Comparison, pictures: list[Picture]) 
     ]
     _write_events(folder, [(0, text_pb("ranking", text)), (0, Summary(value=images))])
     for ranking in (ranking for ranking in comparison.rankings if not ranking.apart):
-        for arm in ranking.arms:
+        for arm in ranking.sound_arms:
             points = []
-            for tag in dict.fromkeys(["train/loss", "val/loss", comparison.design.metric]):
+            for tag in dict.fromkeys(["train/loss", "val/loss", ranking.design.metric]):
                 tokens, values = shared_curve(arm.runs, tag)
                 points += [
                     (at, Summary(value=[Summary.Value(tag=f"by_tokens/{tag}", simple_value=mean)]))

@@ -3,8 +3,9 @@
 import json
 import math
 import os
+import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from zoo.training import recipes
 from zoo.training.runs import RECORD, read_metrics, read_record
 
 MANIFEST, ERROR, SERVING = "study.json", "error.txt", "serving.json"
+CONTROL = "block-local"
 CACHE_BYTES = 2  # per number, as served in half precision
 PFLOPS_DAY = 1e15 * 86_400
 
@@ -31,6 +33,16 @@ class Design:
     figures: dict[str, Any] = field(default_factory=dict)
     runs: dict[str, list[str]] = field(default_factory=dict)
 
+    @property
+    def ranked_by(self) -> str:
+        """A search flatters the validation scores that chose its rates."""
+        return on_split("test", self.metric) if self.learning_rates else self.metric
+
+
+def on_split(split: str, tag: str) -> str:
+    """The same score, of the `val` or the `test` text."""
+    return re.sub(r"^(val|test)(?=/|_by_position/)", split, tag)
+
 
 def training_flops(
     cost: Mapping[str, Any], routing: Mapping[str, Any] | None, tokens: int
@@ -44,16 +56,24 @@ def training_flops(
 
 @dataclass(eq=False)
 class Result:
-    """One run. Its record is empty if it has not started."""
+    """One run. Its record is empty if it has not started. Its design is its own study's."""
 
     folder: Path
     name: str
     record: dict[str, Any]
     group: str = ""
     arm: str = ""
+    design: Design = field(default_factory=Design)
+
+    @property
+    def loose(self) -> bool:
+        """Whether no study asks for it."""
+        return not self.design.runs
 
     @property
     def seed(self) -> int:
+        if not self.record:
+            return int(self.folder.parent.name.removeprefix("seed-"))
         return self.record["recipe"]["seed_everything"]
 
     @cached_property
@@ -64,6 +84,29 @@ class Result:
     @property
     def status(self) -> str:
         return "failed" if self.error else self.record.get("status", "not started")
+
+    @property
+    def failure(self) -> str:
+        """How it failed, if it did. A score that is not finite is a failure too."""
+        if self.status == "failed":
+            return f"failed. {self.error}".strip()
+        for tag in ("val/loss", self.design.metric, self.design.ranked_by):
+            if self.record and tag in self.facts and not math.isfinite(self.number(tag)):
+                return f"failed. Its {tag} is not finite."
+        return ""
+
+    @property
+    def diverged(self) -> bool:
+        """Unlike a crash, such as for want of memory, this says something about its settings."""
+        return bool(self.failure) and (not self.error or "not finite" in self.error)
+
+    @property
+    def is_control(self) -> bool:
+        """Block-local throughout, so it shows what a model scores without distant context."""
+        if not self.record:
+            return self.arm == CONTROL
+        policy = self.record["architecture"]["routing"] or {}
+        return policy.get("top_k") == 1 and not (policy["full_layers"] or policy["full_after"])
 
     @property
     def tokens_per_step(self) -> int:
@@ -96,7 +139,10 @@ class Result:
         record, cost = self.record, self.record["cost"]
         shape, serving = record["architecture"], self.folder / SERVING
         tokens = max(self.curve("val/loss"), default=record["step"] * self.tokens_per_step)
+        so_far = (at for step, at in self.logged.items() if step * self.tokens_per_step <= tokens)
         return {
+            # The record's results lack what a user's callback logs.
+            **{tag: value for scalars in so_far for tag, value in scalars.items()},
             **dict(recipes.leaves(record["recipe"])),
             **dict(recipes.leaves({"model": shape})),
             **cost,
@@ -114,21 +160,20 @@ class Result:
         return value if isinstance(value, int | float) else math.nan
 
 
-def find(folders: Iterable[str | Path]) -> tuple[list[Result], Design]:
+def find(folders: Iterable[str | Path]) -> list[Result]:
     """The runs at or below the folders. Of a sweep's, only those that its study now asks for."""
     found: dict[Path, Result] = {}
-    designs: dict[Path, Design] = {}
+    homes: dict[Path, Path] = {}  # of each run that a study asks for, that study's folder
     for given in folders:
         folder = Path(given).expanduser().resolve()
         above = (parent / MANIFEST for parent in folder.parents)
         manifests = [*filter(Path.is_file, above), *sorted(folder.rglob(MANIFEST))]
         studies = {file.parent: design for file in manifests if (design := _design(file))}
-        here = {
-            home / run: Result(home / run, run, {}, group, arm)
-            for home, design in studies.items()
-            for run, (group, arm) in design.runs.items()
-            if (home / run).is_relative_to(folder)
-        }
+        here = {}
+        for home, design in studies.items():
+            for name, (group, arm) in design.runs.items():
+                if (logs := home / name).is_relative_to(folder):
+                    here[logs], homes[logs] = Result(logs, name, {}, group, arm, design), home
         for logs in sorted(file.parent for file in folder.rglob(RECORD)):
             if logs in here:
                 here[logs].record = read_record(logs)
@@ -138,13 +183,18 @@ def find(folders: Iterable[str | Path]) -> tuple[list[Result], Design]:
         if not here:
             raise ZooError(f"There is no run in {given}. Runs are under logs/.")
         found |= here
-        designs |= studies
-    if len(designs) == 1:
-        return list(found.values()), next(iter(designs.values()))
-    for logs, result in found.items() if designs else ():  # no one study speaks for them all
-        result.name = os.path.relpath(logs, os.path.commonpath(list(found)))
-        result.group = result.arm = ""
-    return list(found.values()), Design()
+    if len(set(homes.values())) > 1:
+        common = os.path.commonpath([home.parent for home in homes.values()])
+        for logs, home in homes.items():
+            _name_after_study(found[logs], home.relative_to(common))
+    return list(found.values())
+
+
+def _name_after_study(run: Result, study: Path) -> None:
+    """So that the groups of several studies stay apart."""
+    baselines = {(study / group).as_posix(): arm for group, arm in run.design.baselines.items()}
+    run.design = replace(run.design, baselines=baselines)
+    run.name, run.group = (study / run.name).as_posix(), (study / run.group).as_posix()
 
 
 def _design(file: Path) -> Design | None:

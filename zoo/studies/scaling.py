@@ -4,8 +4,9 @@ import math
 from collections import defaultdict
 from typing import Any
 
-from zoo.studies import statistics
-from zoo.studies.comparison import Arm, Comparison
+from zoo.studies import statistics, values
+from zoo.studies.comparison import Comparison
+from zoo.studies.ranking import Arm
 from zoo.studies.results import PFLOPS_DAY
 from zoo.training.runs import POSITION_RANGES
 
@@ -17,21 +18,21 @@ COUNTING = (
 
 
 def families(comparison: Comparison) -> dict[str, list[Arm]]:
-    """Each arm at all of its sizes."""
+    """Each arm at all of its sizes, unless it failed at one: a law would hide that."""
+    main = [ranking for ranking in comparison.rankings if not ranking.apart]
+    failed = {name for ranking in main for name in ranking.failed}
     sizes = defaultdict(list)
-    for ranking in comparison.rankings:
+    for ranking in main:
         for arm in ranking.arms:
-            if not ranking.apart and all(run.status == "finished" for run in arm.runs):
+            if arm.name not in failed and all(run.status == "finished" for run in arm.runs):
                 sizes[arm.name].append(arm)
     return sizes
 
 
 def loss_tag(arm: Arm, sixteenth: int) -> str:
     """The scalar that holds the loss in that part of the context. 0 is all of it."""
-    ranges = sorted(tag for tag in arm.runs[0].facts if tag.startswith("val_by_position/"))
-    return (
-        "val/loss" if not sixteenth else ranges[sixteenth - 1] if sixteenth <= len(ranges) else ""
-    )
+    tags = ["val/loss", *values.position_tags(arm.runs[0].facts["data.seq_len"])]
+    return tags[sixteenth] if sixteenth < len(tags) else ""
 
 
 def compute(arm: Arm, dense: bool) -> float:

@@ -64,10 +64,10 @@ def compare(*folders: str | Path, baseline: str | None = None, serving: bool = F
     """
     if not folders:
         raise ZooError('compare needs a folder of runs, such as "logs".')
-    runs, design = results.find(folders)
+    runs = results.find(folders)
     if serving:
         from zoo.studies.serving import measure  # only this needs PyTorch
 
         measure(runs)
     home = Path(folders[0] if len(folders) == 1 else "logs").expanduser().absolute()
-    return Standings(comparison.compare(runs, design, baseline), home / "report")
+    return Standings(comparison.compare(runs, baseline), home / "report")

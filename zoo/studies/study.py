@@ -10,11 +10,11 @@ from typing import Any
 
 from zoo.errors import ZooError, suggest
 from zoo.studies.layout import checked_figures
+from zoo.studies.results import CONTROL
 from zoo.training import recipes
 from zoo.training.recipes import Recipe
 
 MAX_RUNS = 1000
-CONTROL = "block-local"
 _GROUP_KEYS = {
     "base": (str, dict, list),
     "arms": (dict, list),
@@ -63,7 +63,7 @@ class Study:
             raise ZooError("axes must be a list of settings, such as [model.n_heads].")
         if self.match not in (None, "parameters", "flops"):
             raise ZooError(f"match must be parameters or flops, not '{self.match}'.")
-        self.figures = checked_figures(self.figures, {a for g in self.groups for a in g.arms})
+        self.figures = checked_figures(self.figures, {g.name: g.arms for g in self.groups})
 
 
 def load(name: str, scale: str | None = None, seeds: int | None = None) -> Study:

@@ -8,8 +8,8 @@ from typing import Any
 from matplotlib.axis import Axis
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
 
-from zoo.studies.comparison import Arm
 from zoo.studies.names import short
+from zoo.studies.ranking import Arm
 
 RC: Any = {
     "text.parse_math": False,  # a name with dollar signs stays text

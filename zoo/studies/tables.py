@@ -7,7 +7,8 @@ from typing import Any
 import pandas as pd
 
 from zoo.studies import scaling
-from zoo.studies.comparison import Comparison, Ranking
+from zoo.studies.comparison import Comparison
+from zoo.studies.ranking import Ranking
 from zoo.studies.statistics import PowerLaw
 from zoo.training.runs import kernel_names
 
