@@ -15,10 +15,11 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from zoo.storage.records import METRICS, RECORD
-from zoo.studies import figures, results, scaling, tables
-from zoo.studies.comparison import Arm, Comparison, Ranking, compare
+from zoo.studies import figures, results, scaling
+from zoo.studies.comparison import Comparison, compare
 from zoo.studies.layout import Panel
 from zoo.studies.names import short
+from zoo.studies.ranking import Arm, Ranking
 
 DOCS = Path(__file__).parents[1] / "docs"
 PAGE = DOCS / "studies.md"
@@ -30,7 +31,8 @@ def archives() -> list[Path]:
 
 def keep(logs: Path) -> None:
     """Only what a report reads, to six digits, and without the paths of the machine."""
-    runs, design = results.find([logs])
+    runs = results.find([logs])
+    design = runs[0].design
     if unfinished := [run.name for run in runs if run.status != "finished"]:
         raise SystemExit(f"Not finished: {', '.join(unfinished)}")
     with TemporaryDirectory() as scratch:
@@ -60,7 +62,7 @@ def _rounded(values: Any) -> Any:
 def opened(archive: Path) -> Iterator[Comparison]:
     with TemporaryDirectory() as scratch:
         shutil.unpack_archive(archive, scratch, filter="data")
-        yield compare(*results.find([scratch]))
+        yield compare(results.find([scratch]))
 
 
 def with_tables(page: str, comparison: Comparison) -> str:
@@ -84,18 +86,18 @@ _TEXT = "Group", "Arm", "Verdict", "Positions"
 def _arms(comparison: Comparison) -> list[dict[str, str]]:
     rows = []
     for ranking in comparison.rankings:
-        for arm, row in zip(ranking.arms, tables.rows(ranking), strict=True):
-            gap = arm.difference
+        for arm in ranking.arms:
+            gap, score = arm.difference, arm.mean(ranking.metric)
             rows.append(
                 {
                     "Group": ranking.group,
                     "Arm": f"`{arm.name}`",
-                    ranking.metric.replace("val/", "Validation "): f"{row['score']:.3f}",
+                    ranking.metric.replace("val/", "Validation "): f"{score:.3f}",
                     "Difference": f"{gap.mean:+.3f} ± {gap.margin:.3f}" if gap else "",
-                    "Verdict": row["verdict"],
-                    "Parameters": short(row["total_parameters"]),
-                    "Cache": f"{row['cache_per_token']:,.0f}",
-                    "Reads": f"{row['attended_share']:.0%}",
+                    "Verdict": ranking.verdict(arm),
+                    "Parameters": short(arm.mean("total_parameters")),
+                    "Cache": f"{arm.mean('cache_per_token'):,.0f}",
+                    "Reads": f"{arm.mean('attended_share'):.0%}",
                     "Published": _published(comparison, ranking, arm),
                 }
             )

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from zoo.lightning.module import LanguageModel
     from zoo.model import Architecture, Cache, Transformer, tensor_parallel
     from zoo.studies.running import sweep
+    from zoo.studies.standings import compare
     from zoo.training.launch import fit
 
 __all__ = [
@@ -29,6 +30,7 @@ __all__ = [
     "Transformer",
     "ZooError",
     "attention",
+    "compare",
     "fit",
     "kernels",
     "load",
@@ -46,6 +48,7 @@ _HOMES = {
     "zoo.lightning.module": ("LanguageModel",),
     "zoo.model": ("Architecture", "Cache", "Transformer", "tensor_parallel"),
     "zoo.studies.running": ("sweep",),
+    "zoo.studies.standings": ("compare",),
     "zoo.training.launch": ("fit",),
 }
 
