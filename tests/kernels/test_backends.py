@@ -139,6 +139,27 @@ def test_scores_far_apart_merge_without_overflow(kernel, device):
 
 
 @every
+@pytest.mark.parametrize("scale", [0.0, -0.5, 1e-50])
+@pytest.mark.parametrize(
+    ("documents", "routing"), [(False, None), (True, None), (False, Routing(8, 2))]
+)
+def test_scales_of_zero_or_less(kernel, device, scale, documents, routing):
+    call = Call(torch.device(device), torch.float32, 2, 1, 16, 0, 16, documents)
+    x = sample(call, 1, 30)._replace(scale=scale)
+    inputs = [t.requires_grad_() for t in x[:3]]
+    got = attention(*inputs, scale=scale, positions=x.positions, routing=routing, kernel=kernel)
+    if routing:
+        x = x._replace(chosen=reference.choose_blocks(x, routing), block_size=routing.block_size)
+    want = reference.attend(x)
+    torch.testing.assert_close(
+        *([out, *torch.autograd.grad(out.square().sum(), inputs)] for out in (got, want)),
+        atol=1e-4,
+        rtol=1e-4,
+    )
+    assert step_disagreement(kernel, sample_step(call, 2, 30)._replace(scale=scale)) is None
+
+
+@every
 def test_top_1_reads_only_the_own_block(kernel, device):
     q, k, v = torch.randn(3, 1, 16, 2, 8, device=device)
     before = attention(q, k, v, scale=1.0, routing=Routing(4, 1), kernel=kernel)

@@ -103,11 +103,6 @@ def test_routing_in_stretches_with_64_bit_pairs(monkeypatch):
     assert disagreement("triton", x, Routing(8, 6)) is None
 
 
-@pytest.mark.parametrize("scale", [0.0, -3.0])
-def test_scales_that_are_not_positive(scale):
-    assert disagreement("triton", sample(TWO_PART, 1, 20)._replace(scale=scale)) is None
-
-
 def test_columns_need_not_be_adjacent():
     x = sample(TWO_PART, 1, 20)
     x = x._replace(**{name: getattr(x, name).mT.contiguous().mT for name in "qkv"})

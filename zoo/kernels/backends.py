@@ -1,6 +1,6 @@
 """The back ends by name. Each is a module, imported on first use, that fits `Backend`."""
 
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 from torch import Tensor
 
@@ -12,10 +12,16 @@ KERNELS = {
     "torch": "PyTorch's fused attention, on CPU and GPU",
     "reference": "the plain specification: quadratic in memory, for tests",
 }
+_LEAST_SCALE = 1e-6
+
+_Tensors = TypeVar("_Tensors", Operands, Step)
 
 
 class Backend(Protocol):
-    """One that tunes itself also has `tunings()`: contexts, under each of which it is checked."""
+    """Call it through `run` and `run_step`, which give it only positive scales.
+
+    One that tunes itself also has `tunings()`: contexts, under each of which it is checked.
+    """
 
     def decline(self, call: Call) -> str | None:
         """Why this back end cannot serve the call, or None if it can."""
@@ -54,4 +60,14 @@ def run(name: str, x: Operands, routing: Routing | None) -> Tensor:
     if routing is not None:
         chosen = backend(name).choose_blocks(x, routing)
         x = x._replace(chosen=chosen, block_size=routing.block_size)
-    return backend(name).attend(x)
+    return backend(name).attend(_with_positive_scale(x))
+
+
+def run_step(name: str, x: Step) -> tuple[Tensor, Tensor]:
+    """Decode on one back end."""
+    return backend(name).decode(_with_positive_scale(x))
+
+
+def _with_positive_scale(x: _Tensors) -> _Tensors:
+    """Fused kernels mask scores, or find the largest, before they scale them."""
+    return x if x.scale >= _LEAST_SCALE else x._replace(q=x.q * x.scale, scale=1.0)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from zoo.errors import ZooError
-from zoo.kernels.backends import backend, run
+from zoo.kernels.backends import run, run_step
 from zoo.kernels.call import Call, Operands, Routing, Step
 from zoo.kernels.selection import Kernel, choose
 
@@ -67,7 +67,7 @@ def decode(x: Step, kernel: Kernel = "auto") -> tuple[Tensor, Tensor]:
     """One query per row over a cache: the output, and the log-sum-exp that merges outputs."""
     device = x.q.device.type
     if not torch.is_autocast_enabled(device):
-        return backend(choose(kernel, [x.call()]).name).decode(x)
+        return run_step(choose(kernel, [x.call()]).name, x)
     dtype = torch.get_autocast_dtype(device)
     cast = (t.to(dtype) if isinstance(t, Tensor) and t.is_floating_point() else t for t in x)
     with torch.autocast(device, enabled=False):

@@ -52,7 +52,7 @@ def _masking_is_faster(x: Operands) -> bool:
         return False
     per_block = 256 if x.q.dtype == torch.bfloat16 and aten.ONEDNN_LEADS else 64
     longest = min(1024, 128 * x.block_size, per_block * (x.chosen.size(3) + 1))
-    return x.k.size(1) <= longest and x.q.dtype != torch.float16 and x.scale > 0
+    return x.k.size(1) <= longest and x.q.dtype != torch.float16
 
 
 def _routing_as_columns(x: Operands) -> Operands:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from zoo.kernels import reference
-from zoo.kernels.backends import backend, run
+from zoo.kernels.backends import backend, run, run_step
 from zoo.kernels.call import Call, Operands, Routing, Step
 
 _RESULTS = "output", "gradient of q", "gradient of k", "gradient of v", "gradient of k_shared"
@@ -99,7 +99,7 @@ def step_disagreement(name: str, x: Step) -> str | None:
     wide = Step._make(
         t.double() if isinstance(t, Tensor) and t.is_floating_point() else t for t in x
     )
-    outcomes = backend(name).decode(x), reference.decode(x), reference.decode(wide)
+    outcomes = run_step(name, x), reference.decode(x), reference.decode(wide)
     for what, *three in zip(("output", "log-sum-exp"), *outcomes, strict=True):
         result, baseline, truth = (t.where(t != -torch.inf, -1.0) for t in three)
         if fault := _stray(what, result, baseline, truth, x.q.dtype):

@@ -1,11 +1,8 @@
 """The `triton` back end: flash attention and MoBA, forward, backward and decoding."""
 
-from typing import TypeVar
-
 import torch
-from torch import Tensor
 
-from zoo.kernels.call import Call, Operands, Step
+from zoo.kernels.call import Call
 from zoo.kernels.operators import attention_operator, routing_operator
 from zoo.kernels.triton_backend import backward, choice, decoding, forward
 from zoo.kernels.triton_backend.launch import capability, padded_width, shared_memory, tunings
@@ -14,10 +11,9 @@ from zoo.kernels.triton_backend.tilings import SMALLEST
 
 __all__ = ["attend", "choose_blocks", "decline", "decode", "tunings"]
 
-_Tensors = TypeVar("_Tensors", Operands, Step)
-
-_attend = attention_operator("triton_attention", forward.forward, backward.backward)
+attend = attention_operator("triton_attention", forward.forward, backward.backward)
 choose_blocks = routing_operator("triton_choose_blocks", choice.choose_blocks)
+decode = decoding.decode
 
 
 def decline(call: Call) -> str | None:
@@ -48,19 +44,6 @@ def least_shared_memory(call: Call) -> int:
     if _trains_routed(call) and call.dtype != torch.float32:  # a query and three terms
         width = max(width, 2 * padded_width(call.k_dim, call.shared_dim))
     return (SMALLEST.rows + SMALLEST.step) * width * call.dtype.itemsize + 12 * 1024
-
-
-def attend(x: Operands) -> Tensor:
-    return _attend(_with_positive_scale(x))
-
-
-def decode(x: Step) -> tuple[Tensor, Tensor]:
-    return decoding.decode(_with_positive_scale(x))
-
-
-def _with_positive_scale(x: _Tensors) -> _Tensors:
-    """The kernels find a row's largest score before they scale it."""
-    return x if x.scale > 0 else x._replace(q=x.q * x.scale, scale=1.0)
 
 
 def _trains_routed(call: Call) -> bool:
