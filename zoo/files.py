@@ -1,5 +1,8 @@
-"""Where the zoo caches, and how it writes a file so that a crash never leaves half of it."""
+"""Where the zoo caches, and how it keeps files whole through crashes and rival processes."""
 
+import errno
+import fcntl
+import logging
 import os
 import uuid
 import zlib
@@ -7,6 +10,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO
+
+log = logging.getLogger(__name__)
+
+_NO_FLOCK = errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP
+_lock_files: set[IO[bytes]] = set()
 
 
 def user_cache() -> Path:
@@ -31,9 +39,44 @@ def atomic(path: Path, contested: bool = False) -> Iterator[IO[bytes]]:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
-    if os.name == "posix":  # the rename must reach the disk too
-        folder = os.open(path.parent, os.O_RDONLY)
+    folder = os.open(path.parent, os.O_RDONLY)  # the rename must reach the disk too
+    try:
+        os.fsync(folder)
+    finally:
+        os.close(folder)
+
+
+@contextmanager
+def locked(path: Path, wait: bool = True) -> Iterator[bool]:
+    """Keep other processes out of the block. The system releases the lock if this one dies.
+
+    Yields False, and keeps nobody out, on a file system without locks. A marker file would
+    outlive a killed process there, and block every later one.
+
+    Raises:
+        BlockingIOError: Another process has the lock, and `wait` is false.
+    """
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("ab") as file:
         try:
-            os.fsync(folder)
+            fcntl.flock(file, fcntl.LOCK_EX if wait else fcntl.LOCK_EX | fcntl.LOCK_NB)
+            alone = True
+        except OSError as error:
+            if error.errno not in _NO_FLOCK:
+                raise
+            log.warning("Going on without a lock: the file system of %s has none.", path.parent)
+            alone = False
+        _lock_files.add(file)
+        try:
+            yield alone
         finally:
-            os.close(folder)
+            _lock_files.discard(file)
+
+
+def _leave_locks_to_the_parent() -> None:
+    """A forked loader process would otherwise hold them after its trainer was killed."""
+    while _lock_files:
+        _lock_files.pop().close()
+
+
+os.register_at_fork(after_in_child=_leave_locks_to_the_parent)

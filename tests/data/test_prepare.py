@@ -1,3 +1,5 @@
+import errno
+import fcntl
 import json
 import os
 import shutil
@@ -128,6 +130,23 @@ def test_of_several_processes_one_prepares(corpus, load, tmp_path):
     lines = [line for process in processes for line in process.communicate()[0].split()]
     expected = load(corpus, cache_dir=str(tmp_path / "other")).fingerprint
     assert sorted(lines) == sorted([expected] * 3 + ["encoding"])
+
+
+def test_without_locks_rivals_do_not_spoil_each_others_work(corpus, load, tmp_path, monkeypatch):
+    expected, seal = load(corpus, cache_dir=str(tmp_path / "other")).fingerprint, store.seal
+
+    def flock(*_):
+        raise OSError(errno.ENOSYS, "Function not implemented")
+
+    def be_overtaken(*args):
+        monkeypatch.setattr(store, "seal", seal)
+        assert load(corpus).fingerprint == expected
+        seal(*args)
+
+    monkeypatch.setattr(fcntl, "flock", flock)
+    monkeypatch.setattr(store, "seal", be_overtaken)
+    assert load(corpus).fingerprint == expected
+    assert not list(tmp_path.glob("cache/*.partial"))
 
 
 def test_a_file_that_changes_meanwhile_is_not_cached(load, save, documents, monkeypatch):

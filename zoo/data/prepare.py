@@ -4,13 +4,12 @@ import hashlib
 import logging
 import os
 import shutil
+import uuid
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, fields
 from itertools import chain
 from pathlib import Path
-
-from filelock import FileLock
 
 from zoo.data import store
 from zoo.data.bpe import bpe_size, train_bpe
@@ -22,7 +21,7 @@ from zoo.data.splits import TRAIN, Splitter
 from zoo.data.store import MANIFEST, Prepared
 from zoo.data.tokenizer import STATE_SUFFIX, Tokenizer, load_tokenizer
 from zoo.errors import ZooError
-from zoo.files import user_cache
+from zoo.files import locked, user_cache
 from zoo.progress import progress_bar
 
 log = logging.getLogger(__name__)
@@ -103,7 +102,7 @@ def _exists(path: str, cache: Path) -> bool:
 def _contents(files: Files, memo: Path) -> dict[File, str]:
     """What each file holds. It is hashed once, and then recognised by its size and times."""
     every_file = list(chain(*files.values()))
-    with FileLock(memo.with_suffix(".lock")):
+    with locked(memo.with_suffix(".lock")):
         known = store.read_json(memo) if memo.exists() else {}
         if new := [file for file in every_file if known.get(str(file), [""])[0] != file.stamp]:
             pool = ThreadPoolExecutor(os.cpu_count())
@@ -147,13 +146,23 @@ def _find_or_build(
     folder = cache / store.digest(key)
     if not folder.exists():
         log.info("Preparing %s in %s", ", ".join(corpus.paths[TRAIN]), folder)
-        with FileLock(folder.with_suffix(".lock")):
+        with locked(folder.with_suffix(".lock")) as alone:
             if not folder.exists():
-                draft = folder.with_suffix(".partial")
+                # Without a lock, processes must not write in each other's drafts.
+                draft = folder.with_suffix(".partial" if alone else f".{uuid.uuid4().hex}.partial")
                 _build(draft, corpus, files, tokenizer)
-                draft.rename(folder)
-                (folder / JOURNAL).unlink()
+                _publish(draft, folder)
     return folder
+
+
+def _publish(draft: Path, folder: Path) -> None:
+    try:
+        draft.rename(folder)
+    except OSError:
+        if not folder.exists():
+            raise
+        shutil.rmtree(draft)  # another process was first
+    (folder / JOURNAL).unlink(missing_ok=True)
 
 
 def _build(draft: Path, corpus: Corpus, files: Files, tokenizer: Tokenizer | None) -> None:
