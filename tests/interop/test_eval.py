@@ -92,3 +92,16 @@ def test_bad_requests(lab, llama, monkeypatch):
     monkeypatch.setitem(sys.modules, "lm_eval", None)
     monkeypatch.delitem(sys.modules, "zoo.interop.harness", raising=False)
     assert "attention-zoo[eval]" in lab.error("eval", llama, "--tasks=piqa")
+
+
+@pytest.mark.parametrize("in_vocabulary", [False, True])
+def test_a_special_token_beyond_the_embedding_changes_nothing(lab, llama, in_vocabulary):
+    flags = "--data.path=text.txt", "--data.seq_len=16", "--data.eval_tokens=64"
+    before = lab.zoo("eval", llama, *flags, "--json")
+    spec = json.loads((llama / "tokenizer.json").read_text())
+    last = spec["added_tokens"][-1]
+    spec["added_tokens"].append(last | {"id": last["id"] + 1, "content": "<pad>"})
+    if in_vocabulary:
+        spec["model"]["vocab"]["<pad>"] = last["id"] + 1
+    (llama / "tokenizer.json").write_text(json.dumps(spec))
+    assert lab.zoo("eval", llama, *flags, "--json") == before

@@ -123,3 +123,25 @@ def test_a_tasks_sampling_settings_apply_or_are_refused(llama):
     assert len(set(drawn)) > 1
     with pytest.raises(zoo.ZooError, match="num_beams"):
         answers({"num_beams": 4})
+
+
+def test_an_answer_that_merges_with_its_context_is_scored_by_the_merged_token(llama):
+    from lm_eval.api.instance import Instance
+
+    from zoo.interop.harness import HarnessModel
+
+    spec = json.loads((llama / "tokenizer.json").read_text())
+    spec["model"]["vocab"]["at"] = spec["model"]["vocab"].pop("z")
+    spec["model"]["merges"] = ["a t"]
+    (llama / "tokenizer.json").write_text(json.dumps(spec))
+    back_end = HarnessModel(zoo.load(llama), seq_len=48)
+
+    def scores(*pairs):
+        return back_end.loglikelihood([Instance("loglikelihood", {}, pair, 0) for pair in pairs])
+
+    merged = scores(("ca", "t"), ("ca", "ts"))
+    assert merged == scores(("c", "at"), ("c", "ats"))
+    assert all(log_p < -0.1 for log_p, _ in merged)
+    for nothing in ("", "Ω"):  # this tokenizer drops letters that it lacks
+        with pytest.raises(zoo.ZooError, match=f"'{nothing}' has no tokens"):
+            scores(("ca", nothing))

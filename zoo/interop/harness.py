@@ -11,11 +11,11 @@ import torch
 import torch.nn.functional as F
 from torch.nn.utils.rnn import pad_sequence
 
-from zoo.data.encode import progress_bar
 from zoo.errors import ZooError, require_positive, suggest
 from zoo.interop.scoring import tokenizer_of
 from zoo.model import Transformer
 from zoo.model.survey import require_masks
+from zoo.progress import progress_bar
 
 try:
     from lm_eval import simple_evaluate
@@ -118,18 +118,30 @@ class HarnessModel(TemplateLM):
                 answers |= zip(map(id, batch), texts, strict=True)
         return [answers[id(request)] for request in requests]
 
+    def _encode_pair(self, context: str, continuation: str) -> tuple[Ids, Ids]:
+        """The whole text's tokens. One that spans the join belongs to the answer.
+
+        The harness cuts at the context's number of tokens, which drops such a token's letters.
+        """
+        whole, alone = self.tok_encode(context + continuation), self.tok_encode(context.rstrip())
+        shared = 0
+        while shared < min(len(whole), len(alone)) and whole[shared] == alone[shared]:
+            shared += 1
+        return whole[:shared], whole[shared:]
+
     @torch.inference_mode()
     def _loglikelihood_tokens(
         self, requests: list[tuple[Any, Ids, Ids]], **_: Any
     ) -> list[tuple[float, bool]]:
         """Each continuation's log-probability, and whether greedy decoding would give it."""
         askers = defaultdict(list)  # answers of one token each share a forward pass
-        for index, (_text, context, answer) in enumerate(requests):
+        for index, (texts, context, answer) in enumerate(requests):
+            if not answer:  # it would score as certain
+                raise ZooError(f"The answer {texts[1]!r} has no tokens, so it cannot be scored.")
             self._require_room(len(answer) - 1, "An answer")
             whole = (context or [self.prefix_token_id]) + answer
-            if answer:
-                askers[tuple(whole[-self.seq_len - 1 : -1])].append((index, answer))
-        scores = [(0.0, True)] * len(requests)
+            askers[tuple(whole[-self.seq_len - 1 : -1])].append((index, answer))
+        scores = {}
         for rows in self._batches(askers, len, "Scoring"):
             # Padding comes last, where no causal model's earlier outputs can see it.
             tokens = pad_sequence([torch.tensor(row) for row in rows], True).to(self._device)
@@ -141,7 +153,7 @@ class HarnessModel(TemplateLM):
                     logits = self.model.logits(last).float()
                     log_p = -F.cross_entropy(logits, wanted, reduction="sum").item()
                     scores[index] = log_p, torch.equal(logits.argmax(dim=1), wanted)
-        return scores
+        return [scores[index] for index in range(len(requests))]
 
     def _windows(self, text: str) -> list[tuple[Ids, Ids]]:
         ids = self.tok_encode(text)

@@ -169,7 +169,9 @@ def _our_name(theirs: str) -> str | None:
 def _tokenizer(folder: Folder, config: Config) -> Tokenizer | None:
     if not folder.has(TOKENIZER):
         return None
-    spec = folder.settings(TOKENIZER)
+    source, spec = folder.text(TOKENIZER), folder.settings(TOKENIZER)
+    if _drop_spare_tokens(spec, config["vocab_size"]):
+        source = json.dumps(spec)
     generation = folder.settings(GENERATION) if folder.has(GENERATION) else {}
     named = [config.get("eos_token_id"), generation.get("eos_token_id")]
     ids = [i for each in named for i in (each if isinstance(each, list) else [each])]
@@ -177,7 +179,17 @@ def _tokenizer(folder: Folder, config: Config) -> Tokenizer | None:
     special = {token["id"] for token in spec.get("added_tokens", ()) if token["special"]}
     ends = [i for i in dict.fromkeys(ids) if i is not None and i in special]
     eos_id, bos_id = ends[0] if ends else None, _first_id(spec.get("post_processor") or {})
-    return JsonTokenizer(folder.name, folder.text(TOKENIZER), eos_id, bos_id, ends[1:])
+    return JsonTokenizer(folder.name, source, eos_id, bos_id, ends[1:])
+
+
+def _drop_spare_tokens(spec: dict[str, Any], rows: int) -> bool:
+    """Remove special tokens beyond the embedding, such as a late `<pad>`: no text needs them."""
+    added = spec.get("added_tokens", ())
+    spare = {token["content"] for token in added if token["special"] and token["id"] >= rows}
+    spec["added_tokens"] = [token for token in added if token["content"] not in spare]
+    if isinstance(vocab := spec.get("model", {}).get("vocab"), dict):
+        spec["model"]["vocab"] = {token: i for token, i in vocab.items() if token not in spare}
+    return bool(spare)
 
 
 def _first_id(processor: Config) -> int | None:
