@@ -34,7 +34,7 @@ def scored(batches):
 
 @pytest.fixture
 def text(save, prose):
-    return save("a.txt", prose(400))
+    return save("a.txt", prose(2400))
 
 
 def test_a_pass_predicts_each_token_once(load, save):
@@ -193,5 +193,6 @@ def test_an_empty_or_short_corpus_is_refused(content, message, load, save):
 def test_an_empty_held_out_set_is_refused(load, save, text):
     with pytest.raises(ZooError, match=r"data\.test: .*t\.txt is empty"):
         load(text, test=save("t.txt", "")).summary()
+    shard = save("a.bin", b"a\0" * 9000)
     with pytest.raises(ZooError, match=r"leaves the val set empty. Raise data\.val_share"):
-        load(text, val_share=1e-9).summary()
+        load(shard, val_share=1e-9, test_share=0).summary()

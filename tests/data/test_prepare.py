@@ -191,12 +191,18 @@ def test_sources_that_are_only_partly_gone_are_an_error(corpus, load):
         load(paths).summary()
 
 
-@pytest.mark.parametrize("name", ["a.txt", "a.jsonl"])
+@pytest.mark.parametrize("name", ["a.txt", "a.jsonl", "a.json", "a.csv"])
 def test_memory_does_not_grow_with_the_corpus(name, load, save, prose, monkeypatch):
     monkeypatch.setattr(encode, "BATCH", 1 << 16)
     monkeypatch.setattr(formats, "BLOCK", 1 << 14)
     texts = [prose(1000)] * 4000
-    data = load(save(name, "".join(texts) if name == "a.txt" else texts))
+    content = {
+        "a.txt": lambda: "".join(texts),
+        "a.jsonl": lambda: texts,
+        "a.json": lambda: json.dumps([{"text": text} for text in texts]),
+        "a.csv": lambda: "text\n" + "".join(f'"{text}"\n' for text in texts),
+    }
+    data = load(save(name, content[name]()))
     tracemalloc.start()
     try:
         assert data.train_tokens > 16e6

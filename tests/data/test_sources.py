@@ -1,3 +1,4 @@
+import os
 import sysconfig
 from pathlib import Path
 
@@ -26,7 +27,8 @@ def test_the_embedded_corpus_is_the_standard_library_without_tests_or_tables(loa
     assert not any(part.startswith("_sysconfigdata") for part in parts)
     splits = load("stdlib").summary()["splits"]
     assert 5e6 < splits["train"]["tokens"] < 2e7
-    assert sum(split["documents"] for split in splits.values()) <= len(paths)
+    assert splits["train"]["documents"] <= len(paths)
+    assert splits["val/val"]["tokens"] / splits["train"]["tokens"] == pytest.approx(4 / 95, rel=0.1)
 
 
 def test_a_folder_gives_its_corpus_files_at_any_depth(save, names):
@@ -68,26 +70,58 @@ def test_relative_and_home_paths(load, save, prose, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("train", "val", "test"),
-    [
-        ("train.txt", "val.txt", "test.txt"),
-        ("data/train-00000-of-1.txt", "data/validation-00000-of-1.txt", "data/test-0.txt"),
-        ("Train/a_test.txt", "dev/a.txt", "test/a.txt"),
-    ],
+    "path", [".", "*", "**", "**/*", "**/*.*", "texts/..", "texts/../**/*.txt", "**/"]
 )
-def test_files_named_as_held_out_are_held_out(train, val, test, load, save, documents, tmp_path):
-    texts = {"train": "to train on", "val/val": "to validate on", "test/test": "to test on"}
-    for name, text in zip((train, val, test), texts.values(), strict=True):
-        save(f"c/{name}", text)
-    data = load(tmp_path / "c")
-    assert {split: documents(data, split)[0] for split in texts} == texts
-    assert len(documents(data)) == 1
+def test_no_form_of_path_reads_hidden_folders_or_the_zoos_output(path, save, tmp_path):
+    texts = {save("texts/a.txt", "x"), save("logs/ship/b.txt", "x")}
+    for name in [
+        ".git/a.txt",
+        "texts/.old/deep/a.txt",
+        "cache/a.txt",
+        "logs/mha/version_0/output.txt",
+        "checkpoints/s/mha/version_12/last.ckpt",
+        "logs/s/study.json",
+        "logs/s/slurm/a.txt",
+        "moved/run.json",
+        "moved/config.yaml",
+        "out/report.json",
+        "out/runs.csv",
+        "prepared/zoo-data.json",
+    ]:
+        save(name, "x")
+    found = find([f"{tmp_path}/{path}"], "data.path", tmp_path / "cache")
+    assert {os.path.normpath(file.path) for file in found} == texts
 
 
-def test_split_words_mean_nothing_without_a_train_file(load, save, prose, documents, tmp_path):
-    save("train/a test of courage.txt", prose(100))
-    save("train/other.txt", prose(100, 1))
-    assert len(documents(load(tmp_path / "train"))) == 2
+def test_a_hidden_folder_is_read_when_the_path_spells_it(save, names):
+    save("a/.data/b.txt", "x")
+    assert names("a/.data") == names("a/.data/*") == names("*/.data/*") == ["a/.data/b.txt"]
+
+
+@pytest.mark.parametrize("path", [".", "**/*"])
+@pytest.mark.parametrize("shards", ["stray.bin", "training_args.bin", "old/train.bin old/val.bin"])
+def test_stray_shards_never_replace_text(path, shards, save, names):
+    for name in ("a.txt", *shards.split()):
+        save(name, "x")
+    with pytest.raises(ZooError, match=r"both token shards, .*\.bin, and text, .*a\.txt"):
+        names(path)
+
+
+@pytest.mark.parametrize("path", [".", "*"])
+def test_the_text_that_split_shards_were_made_from_is_left_out(path, save, names):
+    for name in ("input.txt", "train.bin", "val.bin"):
+        save(name, "x")
+    assert names(path) == ["train.bin", "val.bin"]
+
+
+def test_a_folder_names_the_formats_that_it_leaves_out(save, names, caplog):
+    save("a.epub", "x")
+    with pytest.raises(ZooError, match=r"only files with \.epub"):
+        names(".")
+    save("b.txt", "x")
+    with caplog.at_level("INFO", "zoo"):
+        assert names(".") == ["b.txt"]
+    assert "Leaving out the files with .epub" in caplog.text
 
 
 def test_hub_paths_read_like_local_ones(load):

@@ -1,51 +1,130 @@
+import gzip
+import random
+
+import numpy as np
 import pytest
 
+from tests.data.test_formats import array, parquet, sheet
 from zoo.data import formats
+from zoo.data.splits import LONG
 
 SPLITS = ("train", "val/val", "test/test")
+LARGE = {"val_share": 0.2, "test_share": 0.1}
 
 
-@pytest.mark.parametrize("count", [100, 5000])
-def test_many_documents_are_held_out_whole_and_with_their_copies(count, load, save, documents):
-    texts = [f"{'A long shared preamble. ' * 3}Document {i}." for i in range(count)]
-    data = load(save("a.jsonl", texts * 2), val_share=0.1, test_share=0.05)
-    train, val, test = (documents(data, split) for split in SPLITS)
-    assert sorted(train + val + test) == sorted(texts * 2)
-    assert len(set(train)) + len(set(val)) + len(set(test)) == count
-    assert len(val) == pytest.approx(0.1 * 2 * count, rel=0.15)
-    assert len(test) == pytest.approx(0.05 * 2 * count, rel=0.15)
-
-
-def test_a_tiny_share_still_holds_out_a_whole_document(load, save, documents):
-    texts = [f"Document {i}." for i in range(200)]
-    (held_out,) = documents(load(save("a.jsonl", texts), val_share=1e-6), "val/val")
-    assert held_out in texts
-
-
-@pytest.mark.parametrize("block", [7, 1 << 18])
-def test_few_documents_give_up_their_ends(block, load, save, documents, monkeypatch):
-    monkeypatch.setattr(formats, "BLOCK", block)
-    texts = ["é" * 70 + "v" * 20 + "t" * 10, "b" * 140 + "V" * 40 + "T" * 20]
-    data = load(save("a.jsonl", texts), val_share=0.2, test_share=0.1)
-    assert [documents(data, split) for split in SPLITS] == [
-        ["é" * 70, "b" * 140],
-        ["v" * 20, "V" * 40],
-        ["t" * 10, "T" * 20],
+@pytest.fixture
+def sides(documents):
+    """The set of texts in each split."""
+    return lambda data: [
+        set(documents(data, split)) if split in data.prepared.splits else set() for split in SPLITS
     ]
 
 
-def test_one_large_file_among_many_small_ones_gives_up_its_end(load, save, documents, tmp_path):
-    save("c/notes.jsonl", [f"Note {i}." for i in range(200)])
-    save("c/book.txt", "b" * 9000 + "v" * 1000)
-    data = load(tmp_path / "c", val_share=0.1, test_share=0)
-    assert "b" * 9000 in documents(data)
-    assert "v" * 1000 in documents(data, "val/val")
-    assert all(text.endswith(".") for text in documents(data, "val/val") if text[0] != "v")
+def notes(count, first=0):
+    return [f"{'A long shared preamble. ' * 3}Note {i}." for i in range(first, first + count)]
 
 
-def test_many_copies_of_one_document_are_few(load, save, documents):
-    data = load(save("a.jsonl", ["a" * 90 + "v" * 10] * 500), val_share=0.1, test_share=0)
-    assert set(documents(data, "val/val")) == {"v" * 10}
+def shard(texts, dtype="<u2"):
+    return np.array([i for text in texts for i in (*text.encode(), 255)], dtype).tobytes()
+
+
+def shares(data):
+    tokens = [data.prepared.splits[split].tokens for split in SPLITS]
+    return [count / sum(tokens) for count in tokens[1:]]
+
+
+def test_short_documents_are_held_out_whole_and_with_their_copies(load, save, documents):
+    texts = notes(5000)
+    data = load(save("a.jsonl", texts * 2), val_share=0.1, test_share=0.05)
+    train, val, test = (documents(data, split) for split in SPLITS)
+    assert sorted(train + val + test) == sorted(texts * 2)
+    assert len(set(train)) + len(set(val)) + len(set(test)) == len(texts)
+    assert shares(data) == pytest.approx([0.1, 0.05], rel=0.15)
+
+
+@pytest.mark.parametrize("block", [700, 1 << 18])
+@pytest.mark.parametrize("name", ["a.jsonl", "a.bin"])
+def test_long_documents_give_up_their_ends(name, block, load, save, sides, monkeypatch):
+    monkeypatch.setattr(formats, "BLOCK", block)
+    letter = "é" if name == "a.jsonl" else "a"
+    texts = [letter * 7000 + "v" * 2000 + "t" * 1000, "b" * 14_000 + "V" * 4000 + "T" * 2000]
+    assert sides(load(save(name, texts if name == "a.jsonl" else shard(texts)), **LARGE)) == [
+        {letter * 7000, "b" * 14_000},
+        {"v" * 2000, "V" * 4000},
+        {"t" * 1000, "T" * 2000},
+    ]
+
+
+def test_twelve_books_and_a_hundred_notes_give_the_shares(load, save, prose, tmp_path):
+    for i, text in enumerate([prose(9000, seed) for seed in range(12)] + notes(100)):
+        save(f"c/{i}.txt", text)
+    assert shares(load(tmp_path / "c")) == pytest.approx([0.04, 0.01], rel=0.05)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_other_files_move_no_passage(seed, load, save, prose, sides):
+    pick, paths, alone = random.Random(seed), [], []
+    for i in range(6):
+        texts = [prose(pick.choice([5, 500, 2500]), pick.random()) for _ in range(3)]
+        texts += notes(pick.choice([1, 98, 600]), 1000 * i)
+        name, content = pick.choice([(f"{i}.jsonl", texts), (f"{i}.txt", "".join(texts) * 3)])
+        paths.append(save(name, content))
+        alone.append(sides(load(paths[-1], **LARGE)))
+        together = [set().union(*side) for side in zip(*alone, strict=True)]
+        assert sides(load(list(paths), **LARGE)) == together
+
+
+def test_a_document_lands_on_one_side_in_any_format(load, save, prose, sides, tmp_path):
+    texts = [f"{note}\nEnd." for note in notes(40)] + [prose(3000)]
+    windows = [text.replace("\n", "\r\n") for text in texts]
+    for i, text in enumerate(windows):
+        save(f"texts/{i}.txt", text)
+    expected = sides(load(tmp_path / "texts", **LARGE))
+    assert all(len(side) > 1 for side in expected)
+    tables = {
+        "a.jsonl": windows,
+        "a.json.gz": gzip.compress(array(texts)),
+        "a.csv": sheet(windows),
+        "a.parquet": parquet(text=texts),
+    }
+    for name, content in tables.items():
+        assert sides(load(save(name, content), **LARGE)) == expected
+
+
+def test_a_last_newline_moves_no_document(load, save, sides):
+    plain = sides(load(save("a.jsonl", notes(60)), **LARGE))
+    ended = sides(load(save("b.jsonl", [f"{note}\n" for note in notes(60)]), **LARGE))
+    assert [{text.rstrip() for text in side} for side in ended] == plain
+
+
+@pytest.mark.parametrize("block", [200, 1 << 18])
+def test_a_shard_is_split_by_its_documents(block, load, save, sides, monkeypatch):
+    monkeypatch.setattr(formats, "BLOCK", block)
+    texts = notes(300)
+    shards = [save("a.bin", shard(texts[:99])), save("b.bin", shard(texts[::-1], "<u4"))]
+    assert sides(load(shards, **LARGE)) == sides(load(save("a.jsonl", texts), **LARGE))
+
+
+def test_a_document_of_a_held_out_shard_leaves_training(load, save, documents, tmp_path):
+    save("c/train.bin", shard(["", "only for training", "in both"]))
+    save("c/val.bin", shard(["", "in both"]))
+    assert documents(load(tmp_path / "c", test_share=0)) == ["", "only for training"]
+
+
+def test_named_sets_replace_the_share_only_beside_them(load, save, prose, sides, tmp_path):
+    book, wiki = prose(3000), prose(3000, 1)
+    books = save("books/a.jsonl", [book, *notes(50)])
+    train, val, _ = sides(load(books, val_share=0.2, test_share=0))
+    save("wiki/train.jsonl", [wiki, book, *notes(50)])  # with copies, which must follow
+    save("wiki/val.txt", "named")
+    data = load([books, str(tmp_path / "wiki")], val_share=0.2, test_share=0)
+    assert sides(data) == [train | {wiki}, val | {"named"}, set()]
+
+
+def test_a_set_that_gets_no_text_is_left_out_with_a_warning(load, save, documents, caplog):
+    data = load(save("a.txt", text := "a" * (LONG - 1)))
+    assert (documents(data), data.val_names, data.test_names) == ([text], [], [])
+    assert "There is no val set" in caplog.text
 
 
 def test_named_sets_replace_the_share_and_never_reach_training(load, save, documents, tmp_path):
@@ -62,6 +141,6 @@ def test_named_sets_replace_the_share_and_never_reach_training(load, save, docum
 
 
 def test_the_split_is_the_same_for_every_tokenizer(load, save, prose, documents):
-    path = save("a.txt", prose(2000))
+    path = save("a.txt", prose(2400))
     subwords = load(path, tokenizer="openai-community/gpt2")
     assert documents(subwords, "val/val") == documents(load(path), "val/val")

@@ -1,13 +1,18 @@
 """The settings that decide a corpus's tokens and splits."""
 
 import logging
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any, NamedTuple
 
+from zoo.data import rules_1
 from zoo.data.bpe import bpe_size
-from zoo.data.sources import File, find, named_splits
-from zoo.data.splits import TRAIN
+from zoo.data.file import File
+from zoo.data.formats import Reader
+from zoo.data.names import split_by_name
+from zoo.data.sources import find
+from zoo.data.splits import TRAIN, Splitter
 from zoo.errors import ZooError
 
 log = logging.getLogger(__name__)
@@ -16,6 +21,21 @@ HELD_OUT = ("val", "test")
 
 Paths = str | Sequence[str]
 Files = Mapping[str, list[File]]  # by split
+
+
+class Rules(NamedTuple):
+    """One version of how a corpus is found, read and split."""
+
+    find: Callable[[Sequence[str], str, Path], list[File]]
+    split_by_name: Callable[[Sequence[File]], dict[str, list[File]]]
+    reader: type[Reader]
+    splitter: type[Splitter]
+
+
+RULES = {
+    1: Rules(rules_1.find, rules_1.split_by_name, rules_1.Reader, rules_1.Splitter),
+    2: Rules(find, split_by_name, Reader, Splitter),
+}
 
 
 @dataclass(frozen=True)
@@ -27,6 +47,7 @@ class Corpus:
     text_field: str = "text"
     val_share: float = 0.04
     test_share: float = 0.01
+    split_rules: int = 2
 
     def __post_init__(self) -> None:
         for split, paths in self.paths.items():
@@ -40,23 +61,45 @@ class Corpus:
                 raise ZooError(f"data.{name} must be at least 0 and below 1, not {share}.")
         if self.val_share + self.test_share >= 1:
             raise ZooError("data.val_share and data.test_share leave nothing to train on.")
+        if self.split_rules not in RULES:
+            raise ZooError(f"data.split_rules must be 1 or 2, not {self.split_rules}.")
         bpe_size(self.tokenizer)
+
+    @property
+    def rules(self) -> Rules:
+        return RULES[self.split_rules]
+
+    def settings(self) -> dict[str, Any]:
+        """As they are stored. The first rules are older than the setting that names them."""
+        return {k: v for k, v in asdict(self).items() if (k, v) != ("split_rules", 1)}
 
     def files(self, ignore: Path) -> Files:
         """The files of `train`, and of every held-out set that has its own."""
-        files = {name: find(paths, setting_of(name), ignore) for name, paths in self.paths.items()}
-        for role, named in named_splits(files[TRAIN]).items():
-            if role == TRAIN:
+        files = {
+            split: self.rules.find(paths, setting_of(split), ignore)
+            for split, paths in self.paths.items()
+        }
+        for split, named in self.rules.split_by_name(files[TRAIN]).items():
+            if split == TRAIN:
                 files[TRAIN] = named
-            elif not sets_of(role, self.paths):
+            elif not sets_of(role := split.partition("/")[0], self.paths):
                 log.info("Files named like %s are the %s set.", named[0], role)
-                files[f"{role}/{role}"] = named
+                files[split] = named
         return files
 
     def shares(self, files: Files) -> dict[str, float]:
-        """The held-out sets to take from the training files, because they have no files."""
-        shares = zip(HELD_OUT, (self.val_share, self.test_share), strict=True)
-        return {f"{role}/{role}": n for role, n in shares if n and not sets_of(role, files)}
+        """The held-out sets to take from training files that have none named beside them."""
+        shares = {}
+        for role, share in zip(HELD_OUT, (self.val_share, self.test_share), strict=True):
+            split = f"{role}/{role}"
+            needed = any(split not in file.named_sets for file in files[TRAIN])
+            if share and needed and not sets_of(role, self.paths):
+                shares[split] = share
+        return shares
+
+    def splitter(self, files: Files, vocab_size: int, eos_id: int) -> Splitter:
+        reader = self.rules.reader(self.text_field, vocab_size, eos_id)
+        return self.rules.splitter(reader, files, self.shares(files))
 
 
 def paths_by_split(

@@ -25,9 +25,9 @@ class TextData(LightningDataModule):
     """Text, packed into sequences of equal length. It is tokenised once, when first needed.
 
     Args:
-        path: Files, folders, globs or hf:// paths of text, JSON Lines, Parquet or token shards;
-            a folder of prepared data; `stdlib`, the source of Python's standard library; or
-            `probe:recall` or `probe:passkey`, which are synthetic.
+        path: Files, folders, globs or hf:// paths of text, JSON, CSV, Parquet, Arrow or token
+            shards; a folder of prepared data; `stdlib`, the source of Python's standard library;
+            or `probe:recall` or `probe:passkey`, which are synthetic.
         tokenizer: `bytes`, a tokenizer.json, a hub name, or `bpe:SIZE` to train one.
         seq_len: Tokens per sequence.
         batch_size: Sequences per optimiser step, over all devices.
@@ -35,7 +35,7 @@ class TextData(LightningDataModule):
         mask_documents: Keep attention within each document.
         num_workers: Loader processes per device. They help only on slow storage.
         seed: Decides the order of the training sequences, and nothing else.
-        text_field: The field that holds the text in JSON Lines and Parquet.
+        text_field: The field that holds the text in JSON, CSV, Parquet and Arrow.
         val: Validation text, like `path`, or several sets by name. It replaces `val_share`.
         test: Test text, in the same way. It replaces `test_share`.
         val_share: The share of `path` to hold out for validation.
@@ -43,6 +43,7 @@ class TextData(LightningDataModule):
         eval_tokens: The most tokens to score from each validation or test set.
         eval_within: `document` scores only sequences that lie inside one document.
         cache_dir: Where prepared data is kept. By default ~/.cache/attention-zoo/data.
+        split_rules: The version of the rules that find and split the text. 1 is release 0.2.0's.
     """
 
     def __init__(
@@ -63,6 +64,7 @@ class TextData(LightningDataModule):
         eval_tokens: int = 262_144,
         eval_within: Literal["document"] | None = None,
         cache_dir: str | None = None,
+        split_rules: int = Corpus.split_rules,
     ) -> None:
         super().__init__()
         require_positive(
@@ -76,7 +78,7 @@ class TextData(LightningDataModule):
         if num_workers < 0:
             raise ZooError(f"data.num_workers must be at least 0, not {num_workers}.")
         paths = paths_by_split(path, val=val, test=test)
-        self.corpus = Corpus(paths, tokenizer, text_field, val_share, test_share)
+        self.corpus = Corpus(paths, tokenizer, text_field, val_share, test_share, split_rules)
         first, *others = paths[TRAIN]
         self.probe = Probe.parse(first, seq_len) if first.startswith(PREFIX) else None
         if self.probe and (others or len(paths) > 1 or tokenizer != "bytes" or mask_documents):

@@ -12,8 +12,8 @@ from typing import IO, NamedTuple
 import numpy as np
 
 from zoo.data import store
+from zoo.data.file import File
 from zoo.data.formats import Block
-from zoo.data.sources import File
 from zoo.data.splits import Splitter
 from zoo.data.tokenizer import Tokenizer, UnbrokenText
 from zoo.progress import progress_bar

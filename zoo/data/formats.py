@@ -1,105 +1,113 @@
 """Read the documents of one file, in any format, a block at a time."""
 
-import io
-import json
-import re
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
-from typing import IO, Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from zoo.data.sources import File
-from zoo.errors import ZooError, suggest
+from zoo.data import records
+from zoo.data.file import File
+from zoo.data.shards import Shard
+from zoo.data.streams import not_text, open_bytes, open_text
 
 BLOCK = 1 << 18  # characters or tokens
-MAX_LINE = 1 << 28  # characters in one line of JSON Lines, which is parsed whole
-LLMC_HEADER = 1024
-LLMC_FORMATS = {(20240520, 1): "<u2", (20240801, 7): "<u4"}  # by magic number and version
 
 Block = Any  # a str, or an array of the ids in a token shard
 
 
 class Document(NamedTuple):
-    """A text file, a record or a token shard. Never empty."""
+    """A text file, a record, or a shard's tokens up to an end token. Never empty."""
 
-    key: int  # the length and CRC-32 of the first block, so the same for every copy
+    key: int  # the length and CRC-32 of the first block, so the same for every copy; 0 if blank
     blocks: Iterable[Block]  # can be iterated more than once
+    end: tuple[Block, ...] = ()  # the end token, if it is the last of a shard's blocks
 
 
 @dataclass(frozen=True)
 class Reader:
     text_field: str
     vocab_size: int
+    eos_id: int
+
+    shard_type: ClassVar[type[Shard]] = Shard
 
     def documents(self, file: File) -> Iterator[Document]:
         if file.kind == "text":
-            return _whole(partial(_text_blocks, file))
+            return self._whole(partial(_text_blocks, file))
         if file.kind == "tokens":
-            return _whole(partial(self._token_blocks, file))
-        if file.kind == "jsonl":
-            return self._records(file, "line", _json_lines(file))
-        return self._records(file, "row", self._parquet_rows(file))
+            return self._shard_documents(file)
+        return self._records(file)
 
-    def _records(
-        self, file: File, unit: str, records: Iterable[tuple[int, Any]]
-    ) -> Iterator[Document]:
-        for number, record in records:
-            text = record.get(self.text_field) if isinstance(record, dict) else None
+    def _key(self, block: Block) -> int:
+        """Editors add a last newline to a file, and exports to a table often strip it."""
+        return checksum(block.strip() if len(block) < BLOCK else block)
+
+    def _as_in_a_file(self, text: str) -> str:
+        """Reading a text file drops its byte-order mark and makes its line ends LF."""
+        if "\r" in text:
+            text = text.replace("\r\n", "\n").replace("\r", "\n")
+        return text.removeprefix("\ufeff")
+
+    def _whole(self, read: Callable[[], Iterator[Block]]) -> Iterator[Document]:
+        """A file as one document, which is kept in memory only if it is a single block."""
+        if head := list(islice(read(), 2)):
+            yield Document(self._key(head[0]), head if len(head) == 1 else _Reread(read))
+
+    def _records(self, file: File) -> Iterator[Document]:
+        for unit, number, text in records.values(file, self.text_field):
             if not isinstance(text, str):
-                raise file.error(self._no_text(record), f"{unit} {number}")
+                problem = f"the field '{self.text_field}' (data.text_field) is {text!r:.40}"
+                raise file.error(f"{problem}, not text.", f"{unit} {number}")
+            text = self._as_in_a_file(text)
             blocks = [text[start : start + BLOCK] for start in range(0, len(text), BLOCK)]
             try:
-                keys = [_key(block) for block in blocks]
+                keys = [self._key(block) for block in blocks]
             except UnicodeEncodeError as error:
                 problem = f"{error.object[error.start]!a} is half of a character."
                 raise file.error(problem, f"{unit} {number}") from error
             if blocks:
                 yield Document(keys[0], blocks)
 
-    def _no_text(self, record: Any) -> str:
-        field = self.text_field
-        if not isinstance(record, dict):
-            return f"expected one object per line, with the field '{field}' (data.text_field)."
-        if field not in record:
-            return f"there is no field '{field}' (data.text_field). {suggest(field, record)}"
-        return f"the field '{field}' (data.text_field) is {record[field]!r:.40}, not text."
+    def _shard_documents(self, file: File) -> Iterator[Document]:
+        end, start = (np.array([self.eos_id]),), 0
+        dtype = np.min_scalar_type(self.vocab_size - 1)  # so that no key depends on a file's width
+        with self._open_shard(file) as shard:
+            while start < shard.length:
+                ids, first = shard.read(start, BLOCK).astype(dtype, copy=False), 0
+                for last in np.flatnonzero(ids == self.eos_id).tolist():
+                    yield Document(checksum(ids[first:last]), (ids[first : last + 1],), end)
+                    first = last + 1
+                if not first:  # a document longer than a block, or one without an end token
+                    stop = self._document_end(shard, start + len(ids))
+                    blocks = _Reread(partial(self._token_blocks, file, start, stop))
+                    yield Document(checksum(ids), blocks, end if stop else ())
+                    first = (stop or shard.length) - start
+                start += first
 
-    def _parquet_rows(self, file: File) -> Iterator[tuple[int, Any]]:
-        import pyarrow.parquet
+    def _document_end(self, shard: Shard, start: int) -> int | None:
+        for at in range(start, shard.length, BLOCK):
+            if len(ends := np.flatnonzero(shard.read(at, BLOCK) == self.eos_id)):
+                return at + int(ends[0]) + 1
+        return None
 
-        with _open(file) as stream:
-            # With these settings, memory does not depend on the size of a row group.
-            table = pyarrow.parquet.ParquetFile(stream, buffer_size=1 << 22, pre_buffer=False)
-            if self.text_field not in table.schema_arrow.names:
-                raise file.error(self._no_text(dict.fromkeys(table.schema_arrow.names)))
-            batches = table.iter_batches(256, columns=[self.text_field], use_threads=False)
-            texts = (text for batch in batches for text in batch.column(0).to_pylist())
-            yield from enumerate(({self.text_field: text} for text in texts), 1)
+    def _token_blocks(self, file: File, start: int, stop: int | None) -> Iterator[np.ndarray]:
+        with self._open_shard(file) as shard:
+            stop = stop or shard.length
+            for at in range(start, stop, BLOCK):
+                yield shard.read(at, min(BLOCK, stop - at))
 
-    def _token_blocks(self, file: File) -> Iterator[np.ndarray]:
-        if file.codec:
-            raise file.error("decompress token shards first.")
-        with _open(file) as stream:
-            dtype, done = _shard_header(file, stream), 0
-            while data := stream.read(BLOCK * dtype.itemsize):
-                ids = np.frombuffer(data, dtype)
-                if ids.max() >= self.vocab_size:
-                    at = int(np.argmax(ids >= self.vocab_size))
-                    raise file.error(
-                        f"id {ids[at]} is beyond the vocabulary of {self.vocab_size}. Set "
-                        "data.tokenizer to the shard's own, such as openai-community/gpt2.",
-                        f"token {done + at + 1}",
-                    )
-                done += len(ids)
-                yield ids
+    @contextmanager
+    def _open_shard(self, file: File) -> Iterator[Shard]:
+        with open_bytes(file) as stream:
+            yield self.shard_type(file, stream, self.vocab_size)
 
 
-def _key(block: Block) -> int:
+def checksum(block: Block) -> int:
     return len(block) << 32 | zlib.crc32(block.encode() if isinstance(block, str) else block)
 
 
@@ -111,83 +119,11 @@ class _Reread:
         return self.read()
 
 
-def _whole(read: Callable[[], Iterator[Block]]) -> Iterator[Document]:
-    """A file as one document, which is kept in memory only if it is a single block."""
-    if head := list(islice(read(), 2)):
-        yield Document(_key(head[0]), head if len(head) == 1 else _Reread(read))
-
-
-@contextmanager
-def _open(file: File) -> Iterator[IO[bytes]]:
-    """The decompressed bytes. Whatever fails while they are read is reported against the file."""
-    try:
-        with file.fs.open(file.path, "rb") as stream:
-            if file.codec:
-                import pyarrow
-
-                stream = pyarrow.CompressedInputStream(stream, file.codec)
-            yield stream
-    except ZooError:
-        raise
-    except UnicodeDecodeError as error:
-        place = None if file.kind == "parquet" else f"line {_first_bad_line(file)}"
-        raise file.error("the text is not UTF-8. Save it as UTF-8.", place) from error
-    except (OSError, ValueError) as error:  # pyarrow's errors derive from these
-        raise file.error(f"cannot be read: {error}") from error
-
-
-def _text_blocks(file: File, errors: str = "strict") -> Iterator[str]:
-    with _open(file) as stream:
-        text = io.TextIOWrapper(stream, "utf-8-sig", errors)
+def _text_blocks(file: File) -> Iterator[str]:
+    with open_text(file) as text:
         block = text.read(BLOCK)
-        if errors == "strict" and "\0" in block[:64]:  # UTF-16 can pass for UTF-8
-            raise file.error("the text is not UTF-8. Save it as UTF-8.", "line 1")
+        if block.count("\0", 0, 64) > 1:  # UTF-16 and archives can pass for UTF-8
+            raise not_text(file, "it starts with several NULs, so it is not UTF-8 text", "line 1")
         while block:
             yield block
             block = text.read(BLOCK)
-
-
-def _first_bad_line(file: File) -> int:
-    line = 1
-    for block in _text_blocks(file, errors="surrogateescape"):
-        bad = re.search("[\udc80-\udcff]", block)
-        line += block.count("\n", 0, bad.start() if bad else None)
-        if bad:
-            break
-    return line
-
-
-def _json_lines(file: File) -> Iterator[tuple[int, Any]]:
-    with _open(file) as stream:
-        text = io.TextIOWrapper(stream, "utf-8-sig")
-        for number, line in enumerate(iter(partial(text.readline, MAX_LINE), ""), 1):
-            if len(line) == MAX_LINE:
-                raise file.error(f"longer than {MAX_LINE:,} characters.", f"line {number}")
-            if line.isspace():
-                continue
-            try:
-                record = json.loads(line)
-            except (ValueError, RecursionError) as error:
-                problem = f"not one JSON object on one line ({getattr(error, 'msg', error)})."
-                raise file.error(problem, f"line {number}") from error
-            yield number, record
-
-
-def _shard_header(file: File, stream: IO[bytes]) -> np.dtype:
-    """Check a shard's size, move to its first token, and return the type of its ids."""
-    head = stream.read(12).ljust(12, b"\0")
-    magic, version, count = np.frombuffer(head, "<i4").tolist()
-    if magic not in {known for known, _ in LLMC_FORMATS}:  # nanoGPT's has no header
-        if file.size % 2:
-            raise file.error("the shard is truncated within a token.", f"byte {file.size}")
-        stream.seek(0)
-        return np.dtype("<u2")
-    if (magic, version) not in LLMC_FORMATS:
-        raise file.error(f"llm.c shards of version {version} are not supported.", "header")
-    dtype = np.dtype(LLMC_FORMATS[magic, version])
-    if file.size != (expected := LLMC_HEADER + count * dtype.itemsize):
-        state = "is truncated" if file.size < expected else "is too long"
-        problem = f"the shard {state}: its header promises {count} tokens in {expected} bytes."
-        raise file.error(problem, f"byte {file.size}")
-    stream.seek(LLMC_HEADER)
-    return dtype

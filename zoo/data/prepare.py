@@ -7,7 +7,7 @@ import shutil
 import uuid
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict, fields
+from dataclasses import fields
 from itertools import chain
 from pathlib import Path
 
@@ -15,8 +15,8 @@ from zoo.data import store
 from zoo.data.bpe import bpe_size, train_bpe
 from zoo.data.corpus import Corpus, Files, setting_of
 from zoo.data.encode import JOURNAL, encode_corpus
-from zoo.data.formats import Reader
-from zoo.data.sources import File, MissingSource, absolute, find
+from zoo.data.file import File
+from zoo.data.sources import MissingSource, absolute
 from zoo.data.splits import TRAIN, Splitter
 from zoo.data.store import MANIFEST, Prepared
 from zoo.data.tokenizer import STATE_SUFFIX, Tokenizer, load_tokenizer
@@ -49,15 +49,25 @@ def setting_for(tokenizer: Tokenizer, cache: Path) -> str:
 
 def prepare(corpus: Corpus, cache: Path) -> Prepared:
     """The corpus as tokens. Any number of processes may ask at once: one works, the rest wait."""
-    cache = cache.expanduser().absolute()
+    prepared = _find_or_prepare(corpus, cache.expanduser().absolute())
+    for split in prepared.left_empty:
+        role = split.partition("/")[0]
+        log.warning(
+            f"There is no {role} set: no document fell to it, and none is long enough to cut. "
+            f"Raise data.{role}_share, or give data.{role}."
+        )
+    return prepared
+
+
+def _find_or_prepare(corpus: Corpus, cache: Path) -> Prepared:
     where = {split: [absolute(path) for path in paths] for split, paths in corpus.paths.items()}
     if len(where[TRAIN]) == 1 and Path(where[TRAIN][0], MANIFEST).is_file():
         return _open_as_given(Path(where[TRAIN][0]), corpus)
-    latest = cache / "latest" / store.digest(asdict(corpus) | {"paths": where})
+    latest = cache / "latest" / store.digest(corpus.settings() | {"paths": where})
     try:
         files = corpus.files(ignore=cache)
     except MissingSource:
-        if not latest.exists() or any(_exists(path, cache) for path in where[TRAIN]):
+        if not latest.exists() or any(_exists(path, corpus, cache) for path in where[TRAIN]):
             raise
         if not (folder := cache / store.read_json(latest)).exists():
             raise
@@ -76,7 +86,9 @@ def prepare(corpus: Corpus, cache: Path) -> Prepared:
 def _open_as_given(folder: Path, corpus: Corpus) -> Prepared:
     """Prepared data brings its own settings, so a recipe may only repeat them or leave them."""
     prepared = Prepared(folder)
-    for field in fields(corpus)[1:]:
+    for field in fields(corpus):
+        if field.name in ("paths", "split_rules"):
+            continue
         asked, used = getattr(corpus, field.name), prepared.settings[field.name]
         if field.name == "tokenizer" and asked.endswith(STATE_SUFFIX):  # a stored model's
             if not load_tokenizer(asked).same_as(prepared.tokenizer):
@@ -92,9 +104,9 @@ def _open_as_given(folder: Path, corpus: Corpus) -> Prepared:
     return prepared
 
 
-def _exists(path: str, cache: Path) -> bool:
+def _exists(path: str, corpus: Corpus, cache: Path) -> bool:
     try:
-        return bool(find([path], "data.path", cache))
+        return bool(corpus.rules.find([path], "data.path", cache))
     except MissingSource:
         return False
 
@@ -143,6 +155,8 @@ def _find_or_build(
         corpus.text_field,
         tokenizer.state() | {"name": None} if tokenizer else corpus.tokenizer,
     ]
+    if corpus.split_rules > 1:  # the first rules' folders keep their names
+        key += [corpus.split_rules, [file.named_sets for file in files[TRAIN]]]
     folder = cache / store.digest(key)
     if not folder.exists():
         log.info("Preparing %s in %s", ", ".join(corpus.paths[TRAIN]), folder)
@@ -171,7 +185,7 @@ def _build(draft: Path, corpus: Corpus, files: Files, tokenizer: Tokenizer | Non
     assert size is not None
     if not tokenizer and (shards := [file for file in every_file if file.kind == "tokens"]):
         raise shards[0].error(f"holds tokens, and data.tokenizer {corpus.tokenizer} needs text.")
-    splitter = Splitter(Reader(corpus.text_field, size), files, corpus.shares(files))
+    splitter = corpus.splitter(files, size, tokenizer.eos_id if tokenizer else size - 1)
     tokenizer = tokenizer or store.saved_tokenizer(draft) or train_bpe(_sample(splitter), size)
     try:
         store.save_tokenizer(draft, tokenizer)
@@ -180,7 +194,7 @@ def _build(draft: Path, corpus: Corpus, files: Files, tokenizer: Tokenizer | Non
         if changed := next((file for file in every_file if file.changed()), None):
             shutil.rmtree(draft)
             raise changed.error("changed while it was being prepared. Try again.")
-    store.seal(draft, splitter.names, tokenizer, asdict(corpus))
+    store.seal(draft, splitter.names, tokenizer, corpus.settings())
 
 
 def _sample(splitter: Splitter) -> Iterator[str]:

@@ -2,34 +2,37 @@
 
 import logging
 import os
+import posixpath
 import re
 import sysconfig
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from glob import has_magic
+from itertools import takewhile
 from pathlib import Path, PurePosixPath
-from typing import Any, Literal
 
 import fsspec
 
+from zoo.data.file import KINDS, File, Info
+from zoo.data.names import split_by_name
+from zoo.data.splits import TRAIN
 from zoo.errors import ZooError
 
 log = logging.getLogger(__name__)
 
-Kind = Literal["text", "jsonl", "parquet", "tokens"]
-KINDS: dict[str, Kind] = {
-    ".txt": "text",
-    ".text": "text",
-    ".md": "text",
-    ".rst": "text",
-    ".jsonl": "jsonl",
-    ".ndjson": "jsonl",
-    ".json": "jsonl",
-    ".parquet": "parquet",
-    ".bin": "tokens",
-}
-CODECS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd"}
-SPLIT_WORDS = {"val": {"val", "valid", "validation", "dev"}, "test": {"test"}}
+# What describes a corpus, and what the datasets library keeps beside one.
+NOT_CORPUS = re.compile(
+    r"readme\.\w+|(state|dataset_(infos?|dict))\.json|cache-\w+\.arrow", re.IGNORECASE
+)
+RUN_FOLDER = re.compile(r".*/(logs|checkpoints)/.+/version_\d+")
+OUTPUTS = (  # a folder with all the files of one line is the zoo's own
+    {"run.json", "config.yaml"},
+    {"study.json"},
+    {"report.json", "runs.csv"},
+    {"bench.json", "bench.png"},
+    {"config.json", "model.safetensors"},
+    {"zoo-data.json"},
+)
 STDLIB = "stdlib"
 NOT_STDLIB = re.compile(
     r"(site|dist)-packages|tests?|idle_test|encodings|pydoc_data|_sysconfigdata.*|__pycache__"
@@ -40,43 +43,81 @@ class MissingSource(ZooError):
     """A path that does not exist, or cannot be reached from here."""
 
 
-@dataclass(frozen=True)
-class File:
-    fs: Any = field(compare=False)
-    path: str
-    size: int
-    stamp: str  # changes whenever the content may have
-    remote_digest: str | None  # the hub publishes one, which saves a download
-    setting: str  # the one that named this file, for messages
+class Source:
+    """One path of a setting. Below what it spells out, it sees nothing hidden or of the zoo's."""
 
-    @classmethod
-    def at(cls, fs: Any, info: Mapping[str, Any], setting: str) -> "File":
-        stamp = [info.get(key) for key in ("size", "mtime", "created", "blob_id", "ETag")]
-        return cls(fs, info["name"], info["size"], str(stamp), info.get("blob_id"), setting)
+    def __init__(self, path: str, setting: str, ignore: Path) -> None:
+        self.path, self.setting, self._ignore = path, setting, posixpath.normpath(ignore)
+        try:
+            self.fs, root = fsspec.url_to_fs(absolute(path))
+            # A name such as "notes [draft].txt" is a glob only if no file has it.
+            self.is_glob = has_magic(root) and not self.fs.exists(root)
+            names = self.fs.glob(root) if self.is_glob else [root]
+            self.matches: list[Info] = [self.fs.info(name) for name in names]
+        except FileNotFoundError as error:
+            raise MissingSource(f"{setting}: {path} does not exist.") from error
+        except Exception as error:  # each file system has its own
+            raise MissingSource(f"{setting}: cannot reach {path}: {error}") from error
+        if not self.matches:
+            raise MissingSource(f"{setting}: no file matches {path}.")
+        self._parts = PurePosixPath(root).parts
+        if self.is_glob:
+            self._folder = PurePosixPath(*takewhile(lambda part: not has_magic(part), self._parts))
+        else:
+            self._folder = PurePosixPath(self.matches[0]["name"])
+            if self.matches[0]["type"] == "file":
+                self._folder = self._folder.parent
+        self._ours: dict[str, bool] = {}  # by folder
 
-    def __str__(self) -> str:
-        return self.fs.unstrip_protocol(self.path).removeprefix("file://")
+    def visible_matches(self) -> list[Info]:
+        with self._listing():
+            return [info for info in self.matches if not self.is_glob or self._visible(info)]
 
-    @property
-    def codec(self) -> str | None:
-        return CODECS.get(PurePosixPath(self.path).suffix.lower())
+    def files(self, matches: Sequence[Info]) -> tuple[list[File], list[File]]:
+        """The files among the matches, and those inside the folders among them."""
+        named, inside, depth = [], [], str(self._folder).count("/")
+        for info in matches:
+            if info["type"] == "file":
+                named.append(File.at(self.fs, info, self.setting, depth))
+                continue
+            with self._listing():
+                inside += [File.at(self.fs, f, self.setting, depth) for f in self._walk(info)]
+        return named, inside
 
-    @property
-    def suffix(self) -> str:
-        """The extension that tells the format, under any compression."""
-        path = PurePosixPath(self.path.lower())
-        return (path.with_suffix("") if self.codec else path).suffix
+    @contextmanager
+    def _listing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise ZooError(f"{self.setting}: cannot list {self.path}: {error}") from error
 
-    @property
-    def kind(self) -> Kind:
-        return KINDS.get(self.suffix, "text")
+    def _visible(self, info: Info) -> bool:
+        path = PurePosixPath(info["name"])
+        found = [path, *path.parents][: len(path.parts) - len(self._folder.parts)]
+        if any(hidden(str(each)) and each.name not in self._parts for each in found):
+            return False
+        folders = found[1:] if info["type"] == "file" else found
+        return not any(self._is_ours(str(folder)) for folder in folders)
 
-    def changed(self) -> bool:
-        exists = self.fs.exists(self.path)
-        return not exists or File.at(self.fs, self.fs.info(self.path), self.setting) != self
+    def _walk(self, folder: Info) -> Iterator[Info]:
+        """Every visible file below the folder. Unlike `fs.find`, this follows links to folders."""
+        for info in self.fs.ls(folder["name"], detail=True):
+            if hidden(info["name"]):
+                continue
+            if info.get("islink"):
+                info = self.fs.info(info["name"])
+            if info["type"] != "directory":
+                yield info
+            elif not self._is_ours(info["name"]):
+                yield from self._walk(info)
 
-    def error(self, problem: str, place: str | None = None) -> ZooError:
-        return ZooError(f"{self.setting}: {self}{f', {place}' if place else ''}: {problem}")
+    def _is_ours(self, folder: str) -> bool:
+        if posixpath.normpath(folder) == self._ignore or RUN_FOLDER.fullmatch(folder):
+            return True
+        if folder not in self._ours:
+            names = set(map(posixpath.basename, self.fs.ls(folder, detail=False)))
+            self._ours[folder] = any(output <= names for output in OUTPUTS)
+        return self._ours[folder]
 
 
 def absolute(path: str) -> str:
@@ -84,97 +125,59 @@ def absolute(path: str) -> str:
     return path if path == STDLIB or "://" in path else str(Path(path).expanduser().absolute())
 
 
+def hidden(path: str) -> bool:
+    return posixpath.basename(path).startswith(".")
+
+
 def find(paths: Sequence[str], setting: str, ignore: Path) -> list[File]:
     """The files that the paths stand for, each once, apart from those under `ignore`."""
     files: dict[str, File] = {}
     for path in paths:
-        found = _stdlib(setting) if path == STDLIB else _expand(path, setting, ignore.as_posix())
+        found = stdlib(setting) if path == STDLIB else _corpus(Source(path, setting, ignore))
         files |= {str(file): file for file in found}
     return [files[name] for name in sorted(files)]
 
 
-def named_splits(files: Sequence[File]) -> dict[str, list[File]]:
-    """Beside a `train.bin`, a `val.bin` is held out: sort files by the split in their names."""
-    root = os.path.commonpath([PurePosixPath("/", file.path).parent for file in files])
-    words = [
-        set(re.findall("[a-z]+", str(PurePosixPath("/", file.path).relative_to(root)).lower()))
-        for file in files
-    ]
-    if not any("train" in found for found in words):
-        return {"train": list(files)}
-    splits: dict[str, list[File]] = {}
-    for file, found in zip(files, words, strict=True):
-        held_out = (split for split, names in SPLIT_WORDS.items() if found & names)
-        splits.setdefault("train" if "train" in found else next(held_out, "train"), []).append(file)
-    return splits
+def _corpus(source: Source) -> list[File]:
+    named, inside = source.files(source.visible_matches())
+    inside = [file for file in inside if not NOT_CORPUS.fullmatch(posixpath.basename(file.path))]
+    files = named + [file for file in inside if file.suffix in KINDS]
+    matched = {file.path for file in named}
+    others = {f.suffix or "no extension" for f in inside if f.path not in matched} - KINDS.keys()
+    unread = ", ".join(sorted(others))
+    if not files:
+        raise ZooError(
+            f"{source.setting}: {source.path} has no {', '.join(KINDS)} files"
+            f"{f', only files with {unread}' if unread else ''}. "
+            "To read other files as text, name them with a glob such as '**/*.py'."
+        )
+    if unread:
+        log.info("Leaving out the files with %s in %s.", unread, source.path)
+    return _text_or_shards(files, source)
 
 
-def _expand(path: str, setting: str, ignore: str) -> list[File]:
-    try:
-        fs, root = fsspec.url_to_fs(absolute(path))
-        # A name such as "notes [draft].txt" is a glob only if no file has it.
-        is_glob = has_magic(root) and not fs.exists(root)
-        matches = [fs.info(match) for match in (fs.glob(root) if is_glob else [root])]
-    except FileNotFoundError as error:
-        raise MissingSource(f"{setting}: {path} does not exist.") from error
-    except Exception as error:  # each file system has its own
-        raise MissingSource(f"{setting}: cannot reach {path}: {error}") from error
-    if not matches:
-        raise MissingSource(f"{setting}: no file matches {path}.")
-    named, inside = [], []
-    try:
-        for info in matches:
-            if is_glob and _hidden(info):
-                continue
-            if info["type"] == "file":
-                named.append(File.at(fs, info, setting))
-            else:
-                inside += [File.at(fs, found, setting) for found in _walk(fs, info["name"], ignore)]
-    except OSError as error:
-        raise ZooError(f"{setting}: cannot list {path}: {error}") from error
-    if files := named + _corpus(inside):
+def _text_or_shards(files: list[File], source: Source) -> list[File]:
+    """Never both, since the shards may have been made from the text, held-out part included."""
+    shards = [file for file in files if file.kind == "tokens"]
+    texts = [file for file in files if file.kind != "tokens"]
+    if not shards or not texts:
         return files
-    raise ZooError(
-        f"{setting}: {path} has no {', '.join(KINDS)} files. "
-        "To read other files as text, name them with a glob such as '**/*.py'."
-    )
+    # nanoGPT and llm.c write a training and a validation shard beside their input.
+    splits = split_by_name(shards)
+    homes = {posixpath.dirname(file.path) for file in splits[TRAIN] if file.named_sets}
+    if stray := next((f for f in texts if posixpath.dirname(f.path) not in homes), None):
+        raise ZooError(
+            f"{source.setting}: {source.path} holds both token shards, such as {shards[0]}, and "
+            f"text, such as {stray}. Choose with a glob: '*.bin' or '*{stray.suffix}'."
+        )
+    log.info("Reading the token shards in %s, and not the text beside them.", source.path)
+    return shards
 
 
-def _walk(fs: Any, folder: str, ignore: str) -> Iterator[Mapping[str, Any]]:
-    """Every visible file below the folder. Unlike `fs.find`, this follows links to folders."""
-    for info in fs.ls(folder, detail=True):
-        if _hidden(info) or info["name"] == ignore:
-            continue
-        if info.get("islink"):
-            info = fs.info(info["name"])
-        if info["type"] == "directory":
-            yield from _walk(fs, info["name"], ignore)
-        else:
-            yield info
-
-
-def _hidden(info: Mapping[str, Any]) -> bool:
-    return PurePosixPath(info["name"]).name.startswith(".")
-
-
-def _corpus(files: list[File]) -> list[File]:
-    """The files of a folder that are its corpus."""
-    kept = [
-        file
-        for file in files
-        if file.suffix in KINDS and PurePosixPath(file.path).stem.lower() != "readme"
-    ]
-    # Text beside token shards is what they were made from, held-out part included.
-    kept = [file for file in kept if file.kind == "tokens"] or kept
-    if kept and (left_out := {str(file) for file in files} - {str(file) for file in kept}):
-        log.info("Leaving out %d of the folder's files, such as %s", len(left_out), min(left_out))
-    return kept
-
-
-def _stdlib(setting: str) -> Iterator[File]:
-    fs = fsspec.filesystem("file")
-    for folder, folders, names in os.walk(sysconfig.get_path("stdlib")):
+def stdlib(setting: str) -> Iterator[File]:
+    fs, root = fsspec.filesystem("file"), sysconfig.get_path("stdlib")
+    for folder, folders, names in os.walk(root):
         folders[:] = [name for name in folders if not NOT_STDLIB.fullmatch(name)]
         for name in names:
             if name.endswith(".py") and not NOT_STDLIB.fullmatch(name):
-                yield File.at(fs, fs.info(f"{folder}/{name}"), setting)
+                yield File.at(fs, fs.info(f"{folder}/{name}"), setting, root.count("/"))

@@ -1,35 +1,38 @@
-"""Decide which text trains and which is held out, from content alone."""
+"""Decide which text trains and which is held out, from each document alone.
+
+The held-out sets take the end of the range from 0 to 1. A long document is laid along that range,
+and so gives them its end. A short one would give only scraps, too short to tell attention designs
+apart, so it goes whole to the point that its checksum picks.
+"""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from itertools import accumulate, groupby
+from itertools import chain, groupby
 from operator import itemgetter
 
+from zoo.data.file import File
 from zoo.data.formats import Block, Document, Reader
-from zoo.data.sources import File
 
 TRAIN = "train"
-FEW = 100  # with fewer documents, whole ones would be a poor sample
-DOMINANT = 0.1  # a document with more of the corpus than this is too large to hold out whole
-ENOUGH = 20  # expected documents in the smallest split, beyond which chance is fair enough
-MAX_SURVEY = 1_000_000
+LONG = 8192  # characters, or a shard's tokens
 DRAWS = 1 << 32
 
 Part = tuple[str, Iterable[Block]]  # a split, and a document or the piece of one that goes there
+Shares = Mapping[str, float]  # by split
 
 
 class Splitter:
     """Routes the documents of a corpus to splits.
 
     Args:
-        sources: The files of `train`, and of each held-out set that was given explicitly.
+        sources: The files of `train`, and of each held-out set that has its own.
         shares: The splits to take out of `train`, with their sizes.
     """
 
     def __init__(
-        self, reader: Reader, sources: Mapping[str, Sequence[File]], shares: Mapping[str, float]
+        self, reader: Reader, sources: Mapping[str, Sequence[File]], shares: Shares
     ) -> None:
         self.reader, self.shares = reader, shares
-        self.names = [*sources, *shares]
+        self.names = list(dict.fromkeys([*sources, *shares]))
         # Ordered by content, so that renaming files changes nothing. Reading the start of every
         # file also finds a wrong field or a truncated shard before hours of work.
         self.files = [
@@ -37,61 +40,74 @@ class Splitter:
             for split, files in sources.items()
             for file in sorted(files, key=self._first_key)
         ]
-        self._train_bytes = sum(file.size for file in sources[TRAIN])
-        self._held_out = set(self._keys(held_out=True))
-        self._limits = self._draw_limits() if shares else {}
+        self._held_out = {
+            document.key
+            for split, file in self.files
+            if split != TRAIN
+            for document in reader.documents(file)
+            if document.key
+        }
+        self._given_elsewhere = self._survey_uneven_shares(sources[TRAIN])
 
     def parts(self, split: str, file: File) -> Iterator[Part]:
         """The file's text, by split. Each part must be used up before the next is taken."""
-        dominates = file.kind in ("text", "tokens") and file.size > DOMINANT * self._train_bytes
+        own = self._shares_of(file)
         for document in self.reader.documents(file):
             if split != TRAIN:
                 yield split, document.blocks
-            elif document.key in self._held_out:
-                continue
-            elif self._limits is None or (dominates and self.shares):
-                for name, pieces in groupby(self._cut(document), itemgetter(0)):
-                    yield name, map(itemgetter(1), pieces)
-            else:
-                draw = document.key % DRAWS
-                below = (name for name, limit in self._limits.items() if draw < limit)
-                yield next(below, TRAIN), document.blocks
+            elif document.key not in self._held_out:
+                yield from self._route(document, own, file)
+
+    def _route(self, document: Document, shares: Shares, file: File) -> Iterable[Part]:
+        if more := self._given_elsewhere.get(document.key):
+            shares = {name: n for name, n in self.shares.items() if name in more or name in shares}
+        if shares and (length := length_of(document)) >= LONG:
+            return cut(document, length, shares)
+        return [(_drawn(document, shares), document.blocks)]
 
     def _first_key(self, file: File) -> int:
         return next((document.key for document in self.reader.documents(file)), 0)
 
-    def _keys(self, held_out: bool) -> Iterator[int]:
-        for split, file in self.files:
-            if (split != TRAIN) == held_out:
-                yield from (document.key for document in self.reader.documents(file))
+    def _shares_of(self, file: File) -> Shares:
+        return {name: share for name, share in self.shares.items() if name not in file.named_sets}
 
-    def _draw_limits(self) -> dict[str, float] | None:
-        """A document goes to the first split whose limit is above its checksum; None if few."""
-        enough = min(max(ENOUGH / min(self.shares.values()), FEW), MAX_SURVEY)
-        seen = set()
-        for key in self._keys(held_out=False):
-            if key not in self._held_out:
-                seen.add(key % DRAWS)
-            if len(seen) >= enough:
-                ends = accumulate(self.shares.values())
-                return {name: end * DRAWS for name, end in zip(self.shares, ends, strict=True)}
-        if len(seen) < FEW:
-            return None
-        draws = sorted(seen)
-        counts = accumulate(max(1, round(share * len(draws))) for share in self.shares.values())
-        return {
-            name: draws[min(n, len(draws) - 1)] for name, n in zip(self.shares, counts, strict=True)
-        }
+    def _survey_uneven_shares(self, files: Sequence[File]) -> dict[int, set[str]]:
+        """Where only some files give a share, what their documents give: copies must follow."""
+        uneven = {name for file in files for name in file.named_sets if name in self.shares}
+        given: dict[int, set[str]] = {}
+        for file in files:
+            if names := uneven.difference(file.named_sets):
+                for document in self.reader.documents(file):
+                    if length_of(document) >= LONG or _drawn(document, self.shares) != TRAIN:
+                        given.setdefault(document.key, set()).update(names)
+        return given
 
-    def _cut(self, document: Document) -> Iterator[tuple[str, Block]]:
-        """The document's blocks, with its end divided among the held-out splits."""
-        length = sum(map(len, document.blocks))
-        shares = list(self.shares.values())
-        ends = [int(length * (1 - sum(shares[i:]))) for i in range(len(shares) + 1)]
-        spans = list(zip([TRAIN, *self.shares], [0, *ends], ends, strict=False))
+
+def length_of(document: Document) -> int:
+    return sum(map(len, document.blocks)) - len(document.end)
+
+
+def cut(document: Document, length: int, shares: Shares) -> Iterator[Part]:
+    """The document, with its end divided among the held-out splits."""
+    sizes = list(shares.values())
+    ends = [int(length * (1 - sum(sizes[i:]))) for i in range(len(sizes) + 1)]
+    spans = list(zip([TRAIN, *shares], [0, *ends], ends, strict=False))
+
+    def pieces() -> Iterator[tuple[str, Block]]:
         offset = 0
         for block in document.blocks:
             for name, start, end in spans:
                 if len(piece := block[max(start - offset, 0) : max(end - offset, 0)]):
                     yield name, piece
             offset += len(block)
+
+    for name, group in groupby(pieces(), itemgetter(0)):
+        yield name, chain(map(itemgetter(1), group), document.end)
+
+
+def _drawn(document: Document, shares: Shares) -> str:
+    from_end = 1 - document.key % DRAWS / DRAWS
+    for name in reversed(list(shares)):
+        if (from_end := from_end - shares[name]) <= 0:
+            return name
+    return TRAIN

@@ -48,6 +48,14 @@ class Prepared:
                 name: Split(token_file(folder, i), manifest["dtype"], **counts)
                 for i, (name, counts) in enumerate(manifest["splits"].items())
             }
+            # A few short documents may happen to give nothing to a share.
+            self.left_empty = [
+                name
+                for name, split in self.splits.items()
+                if not split.tokens and name not in self.settings["paths"]
+            ]
+            for name in self.left_empty:
+                del self.splits[name]
             self._tokenizer_state = read_json(folder / TOKENIZER)
             for split in self.splits.values():
                 size = split.tokens * np.dtype(split.dtype).itemsize
