@@ -55,11 +55,11 @@ def test_a_run_is_scored_as_it_was_validated(lab):
 
 
 def test_prepared_data_is_scored_whole_if_its_tokenizer_is_the_models(lab, llama):
-    Path("pride.txt").write_text(TEXT * 9)
+    Path("pride.txt").write_text(TEXT * 99)
     flags = "prepare", "--data.path=pride.txt", "--data.seq_len=8"
     ours = lab.zoo(*flags, "--model.init_from", llama).split()[-1]
     splits = 3  # each is a document, whose end token is scored too
-    assert report(lab, llama, "--data.path", ours)["tokens"] == 9 * len(TEXT) + splits
+    assert report(lab, llama, "--data.path", ours)["tokens"] == 99 * len(TEXT) + splits
     other = lab.zoo(*flags).split()[-1]
     assert "not prepared with this model's" in lab.error("eval", llama, "--data.path", other)
 
