@@ -112,6 +112,11 @@ def test_a_saved_data_set_keeps_its_splits(load, documents, tmp_path):
     assert [documents(data, split) for split in data.prepared.splits] == list(texts.values())
 
 
+def test_a_typed_csv_may_have_spaces_after_its_commas(load, save, documents):
+    path = save("a.csv", 'id, text\n1, Fog at dawn\n  \n2, "Rain, later"\n')
+    assert documents(load(path, **ALL)) == ["Fog at dawn", "Rain, later"]
+
+
 def test_a_nul_is_text(load, save, documents):
     text = "Tide table\0\nHigh water at six."
     assert documents(load(save("a.txt", text), **ALL)) == [text]

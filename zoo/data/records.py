@@ -138,9 +138,12 @@ def _csv(file: File, field: str) -> Iterator[Value]:
             names = max(headers.values(), key=len)
             raise file.error(_no_field(field, names), f"line {blank + 1}")
         columns, column = len(headers[separator]), headers[separator].index(field)
-        rows = csv.reader(lines, delimiter=separator, strict=True)
+        spaced = f"{separator} " in header
+        rows = csv.reader(lines, delimiter=separator, skipinitialspace=spaced, strict=True)
         try:
-            for row in filter(any, rows):
+            for row in rows:
+                if not any(map(str.strip, row)):
+                    continue
                 if len(row) != columns:
                     raise csv.Error(f"{len(row)} fields, where the header has {columns}")
                 yield "line", blank + 1 + rows.line_num, row[column]

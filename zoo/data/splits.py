@@ -17,7 +17,7 @@ LONG = 8192  # characters, or a shard's tokens
 DRAWS = 1 << 32
 
 Part = tuple[str, Iterable[Block]]  # a split, and a document or the piece of one that goes there
-Shares = Mapping[str, float]  # by split
+Shares = dict[str, float]  # by split
 
 
 class Splitter:
@@ -107,7 +107,7 @@ def cut(document: Document, length: int, shares: Shares) -> Iterator[Part]:
 
 def _drawn(document: Document, shares: Shares) -> str:
     from_end = 1 - document.key % DRAWS / DRAWS
-    for name in reversed(list(shares)):
-        if (from_end := from_end - shares[name]) <= 0:
+    for name, share in reversed(shares.items()):
+        if (from_end := from_end - share) <= 0:
             return name
     return TRAIN
