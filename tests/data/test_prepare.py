@@ -1,3 +1,5 @@
+import errno
+import fcntl
 import json
 import os
 import shutil
@@ -130,6 +132,23 @@ def test_of_several_processes_one_prepares(corpus, load, tmp_path):
     assert sorted(lines) == sorted([expected] * 3 + ["encoding"])
 
 
+def test_without_locks_rivals_do_not_spoil_each_others_work(corpus, load, tmp_path, monkeypatch):
+    expected, seal = load(corpus, cache_dir=str(tmp_path / "other")).fingerprint, store.seal
+
+    def flock(*_):
+        raise OSError(errno.ENOSYS, "Function not implemented")
+
+    def be_overtaken(*args):
+        monkeypatch.setattr(store, "seal", seal)
+        assert load(corpus).fingerprint == expected
+        seal(*args)
+
+    monkeypatch.setattr(fcntl, "flock", flock)
+    monkeypatch.setattr(store, "seal", be_overtaken)
+    assert load(corpus).fingerprint == expected
+    assert not list(tmp_path.glob("cache/*.partial"))
+
+
 def test_a_file_that_changes_meanwhile_is_not_cached(load, save, documents, monkeypatch):
     path, encode_corpus = save("a.txt", "old " * 100), prepare.encode_corpus
 
@@ -172,12 +191,18 @@ def test_sources_that_are_only_partly_gone_are_an_error(corpus, load):
         load(paths).summary()
 
 
-@pytest.mark.parametrize("name", ["a.txt", "a.jsonl"])
+@pytest.mark.parametrize("name", ["a.txt", "a.jsonl", "a.json", "a.csv"])
 def test_memory_does_not_grow_with_the_corpus(name, load, save, prose, monkeypatch):
     monkeypatch.setattr(encode, "BATCH", 1 << 16)
     monkeypatch.setattr(formats, "BLOCK", 1 << 14)
     texts = [prose(1000)] * 4000
-    data = load(save(name, "".join(texts) if name == "a.txt" else texts))
+    content = {
+        "a.txt": lambda: "".join(texts),
+        "a.jsonl": lambda: texts,
+        "a.json": lambda: json.dumps([{"text": text} for text in texts]),
+        "a.csv": lambda: "text\n" + "".join(f'"{text}"\n' for text in texts),
+    }
+    data = load(save(name, content[name]()))
     tracemalloc.start()
     try:
         assert data.train_tokens > 16e6

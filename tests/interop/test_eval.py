@@ -55,11 +55,11 @@ def test_a_run_is_scored_as_it_was_validated(lab):
 
 
 def test_prepared_data_is_scored_whole_if_its_tokenizer_is_the_models(lab, llama):
-    Path("pride.txt").write_text(TEXT * 9)
+    Path("pride.txt").write_text(TEXT * 99)
     flags = "prepare", "--data.path=pride.txt", "--data.seq_len=8"
     ours = lab.zoo(*flags, "--model.init_from", llama).split()[-1]
     splits = 3  # each is a document, whose end token is scored too
-    assert report(lab, llama, "--data.path", ours)["tokens"] == 9 * len(TEXT) + splits
+    assert report(lab, llama, "--data.path", ours)["tokens"] == 99 * len(TEXT) + splits
     other = lab.zoo(*flags).split()[-1]
     assert "not prepared with this model's" in lab.error("eval", llama, "--data.path", other)
 
@@ -92,3 +92,16 @@ def test_bad_requests(lab, llama, monkeypatch):
     monkeypatch.setitem(sys.modules, "lm_eval", None)
     monkeypatch.delitem(sys.modules, "zoo.interop.harness", raising=False)
     assert "attention-zoo[eval]" in lab.error("eval", llama, "--tasks=piqa")
+
+
+@pytest.mark.parametrize("in_vocabulary", [False, True])
+def test_a_special_token_beyond_the_embedding_changes_nothing(lab, llama, in_vocabulary):
+    flags = "--data.path=text.txt", "--data.seq_len=16", "--data.eval_tokens=64"
+    before = lab.zoo("eval", llama, *flags, "--json")
+    spec = json.loads((llama / "tokenizer.json").read_text())
+    last = spec["added_tokens"][-1]
+    spec["added_tokens"].append(last | {"id": last["id"] + 1, "content": "<pad>"})
+    if in_vocabulary:
+        spec["model"]["vocab"]["<pad>"] = last["id"] + 1
+    (llama / "tokenizer.json").write_text(json.dumps(spec))
+    assert lab.zoo("eval", llama, *flags, "--json") == before

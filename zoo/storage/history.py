@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from typing import Any
 
 BEFORE_IT_EXISTED: dict[str, Any] = {
+    "data.split_rules": 1,
     "optimizer.cooldown": None,
     "trainer.accumulate_grad_batches": 1,
     "trainer.check_val_every_n_epoch": None,

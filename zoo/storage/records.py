@@ -6,16 +6,14 @@ checkpoints/NAME/version_N/  last.ckpt, and any step-N.ckpt
 
 import json
 import re
-from collections.abc import Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path, PurePath
 from typing import TYPE_CHECKING, Any
 
-from filelock import FileLock, Timeout
-
 from zoo.errors import ZooError
-from zoo.files import atomic
+from zoo.files import atomic, locked
 from zoo.storage.history import filled_record
 
 if TYPE_CHECKING:
@@ -91,12 +89,8 @@ class Run:
 
         return pandas.DataFrame(read_metrics(self.logs) or {"step": []}).groupby("step").last()
 
-    def lock(self) -> AbstractContextManager[object]:
-        """Keep other processes out until released. The system releases it if this one dies."""
-        try:
-            return FileLock(self.logs / ".lock").acquire(blocking=False)
-        except Timeout:
-            raise ZooError(f"Another process is writing the run in {self.logs}.") from None
+    def lock(self) -> AbstractContextManager[None]:
+        return claim(self.logs, f"Another process is writing the run in {self.logs}.")
 
     def record(self) -> dict[str, Any] | None:
         return read_record(self.logs) if (self.logs / RECORD).exists() else None
@@ -104,6 +98,19 @@ class Run:
     def write_record(self, record: Mapping[str, Any]) -> None:
         with atomic(self.logs / RECORD) as file:
             file.write(json.dumps({"format": FORMAT, **record}, indent=2).encode())
+
+
+@contextmanager
+def claim(folder: Path, refusal: str) -> Iterator[None]:
+    """Keep other processes out of a folder. The system lets them in again if this one dies."""
+    with ExitStack() as held:
+        try:
+            held.enter_context(locked(folder / ".lock", wait=False))
+        except BlockingIOError:
+            raise ZooError(refusal) from None
+        except OSError as error:
+            raise ZooError(f"Cannot write in {folder}: {error.strerror}.") from error
+        yield
 
 
 def read_record(logs: Path) -> dict[str, Any]:
