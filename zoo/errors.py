@@ -29,6 +29,10 @@ def first_line(text: object) -> str:
     return str(text).strip().partition("\n")[0]
 
 
+def one_line(text: object) -> str:
+    return " ".join(str(text).split())
+
+
 def brief(error: BaseException) -> str:
     """Someone else's error, for one line of ours."""
     return f"{type(error).__name__}: {first_line(error)}"

@@ -2,6 +2,7 @@ import json
 import os
 import shutil
 import subprocess
+import sys
 
 import pytest
 
@@ -161,3 +162,32 @@ def test_an_installed_copy_runs_the_quickstart_from_an_empty_folder(tmp_path, so
     assert printed.startswith(str(site))
     assert (empty / "checkpoints/gqa/version_0/last.ckpt").is_file()
     assert list((site / "zoo/scaffold/template").iterdir())
+
+
+def test_bench_obeys_a_flag_or_refuses_it(lab):
+    bench = "bench", "-c", "small.yaml", "--seconds=0", "--device=cpu"
+    assert "reference" in lab.zoo(*bench, "--model.kernel", "reference")
+    for flags, message in {
+        "--model.kernel torch --kernels reference": "not both",
+        "--data.batch_size 4": "Use --batches",
+        "--optimizer.name=muon": "no effect",
+        "--shards 2": "only to --work prefill",
+        "--work decode --model.recompute true": "only to --work train",
+    }.items():
+        assert message in lab.error(*bench, *flags.split())
+
+
+def test_a_notebooks_backend_and_a_closed_pipe_end_no_command_in_a_traceback(lab):
+    lab.fit("run")
+    inherited = os.environ | {"MPLBACKEND": "module://absent.inline", "PYTHONUNBUFFERED": ""}
+    python("-m", "zoo", "compare", "logs", env=inherited | {"MPLBACKEND": "absent"})
+    reader, writer = os.pipe()
+    os.close(reader)
+    done = subprocess.run(
+        [sys.executable, "-m", "zoo", "--help"],
+        stdout=writer,
+        stderr=subprocess.PIPE,
+        env=inherited,
+    )
+    os.close(writer)
+    assert (done.returncode, done.stderr) == (141, b"")

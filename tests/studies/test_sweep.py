@@ -1,21 +1,23 @@
+import importlib
 import json
 import os
 import signal
 import subprocess
 import sys
 import time
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import pytest
 import torch
 
 import zoo
+from tests.helpers import python
 from zoo.data.datamodule import TextData
 from zoo.errors import ZooError
 from zoo.storage.checkpoints import Checkpoint
 from zoo.studies import executors, plan, study, sweep
-from zoo.training import machine
+from zoo.training import code
 from zoo.training.settings import recipe_parser
 
 PLUGIN = """
@@ -36,9 +38,8 @@ def report(root="."):
 
 def pending(*flags):
     loaded = study.load("s.yaml")
-    with sweep.claimed(
-        loaded, plan.trials(loaded, *recipe_parser().split(flags)), keep_optimizer=True
-    ) as tasks:
+    trials = plan.trials(loaded, *recipe_parser().split(flags))
+    with sweep.claimed(loaded, trials, keep_optimizer=True) as (tasks, _):
         return tasks
 
 
@@ -74,10 +75,11 @@ def test_a_result_is_reused_only_with_its_settings_data_and_source(lab, install,
 
     assert left() == left("--data.num_workers=1") == []
     assert left("--optimizer.lr=0.02") == ["mha", "mine"]
-    assert "2 of 2 runs have not started" in lab.zoo("compare", "logs")
     assert left() == []
     Path(sys.modules["my_plugin"].__file__).write_text(PLUGIN + "    honours_masks = True\n")
-    machine.source_digest.cache_clear()
+    with pytest.raises(ZooError, match="changed since it was imported"):
+        left()
+    importlib.reload(sys.modules["my_plugin"])
     assert left() == ["mine"]
     Path("text.txt").write_text(Path("text.txt").read_text() + "more")
     assert left() == ["mha", "mine"]
@@ -131,3 +133,129 @@ def test_loss_by_position_can_keep_to_single_documents(lab):
     assert {255 in row for row in windows(32, "document")} == {False}
     with pytest.raises(ZooError, match="inside one document"):
         windows(512, "document")
+
+
+SCRIPT = """
+import zoo
+results = zoo.sweep("s.yaml", {"trainer.max_steps": 4}, seeds=2)
+print(sorted(results.arms["arm"]), len(results.runs), results.curves["val/loss"].count())
+"""
+
+
+def test_a_script_can_sweep_without_guarding_its_main(lab):
+    write("arms: [mha, mqa]")
+    Path("script.py").write_text(SCRIPT)
+    assert python("script.py").stdout.endswith("['mha', 'mqa'] 4 4\n")
+    assert Path("logs/s/report/report.html").exists()
+
+
+def test_stale_runs_are_named_and_can_be_kept(lab, monkeypatch):
+    write("arms: [mha]\nseeds: 1")
+    for task in pending():
+        task()
+    write("arms: [mha, mqa]\nseeds: 1")
+    assert zoo.sweep("s.yaml", dry_run=True)["state"].tolist() == ["done", "to do"]
+    assert not pending("--data.path=./text.txt")[1:]
+    monkeypatch.setattr(code, "shared", lambda recipe: "edited")
+    listed = lab.zoo("sweep", "s.yaml", "--dry-run")
+    assert "1 stale, as the shared code is edited, not as released." in listed
+
+    def in_this_process(tasks, *_):
+        for task in tasks:
+            task()
+            yield task
+
+    monkeypatch.setattr(executors, "run_here", in_this_process)
+    kept = zoo.sweep("s.yaml", keep_stale=True)
+    assert "1 of 2 runs are done" in lab.capsys.readouterr().out
+    assert not kept.arms["apart"].any()
+    assert "Kept although out of date: mha/seed-0: the shared code" in " ".join(kept.notes)
+    printed = " ".join(lab.zoo("sweep", "s.yaml").split())
+    assert "new versions start" in printed
+    assert "mha/seed-0: the shared code is edited" in printed
+    assert [run["run"] for run in report()["runs"]] == [
+        "mha/seed-0/version_1",
+        "mqa/seed-0/version_0",
+    ]
+    assert "Kept" not in str(report()["notes"])
+
+
+def test_a_changed_sweep_leaves_the_report_alone_until_its_runs_have_ended(lab):
+    write("arms: [mha, mqa]\nseeds: 1")
+    for task in pending():
+        task()
+    before = zoo.compare("logs").arms
+    pending("--optimizer.lr=0.03")
+    first, second = pending("--optimizer.lr=0.02")
+    first()
+    meanwhile = zoo.compare("logs")
+    assert meanwhile.arms.equals(before)
+    assert "Of its present 2 runs, 1 have ended" in " ".join(meanwhile.notes)
+    second()
+    assert zoo.compare("logs").arms["optimizer.lr"].tolist() == [0.02, 0.02]
+
+
+def test_an_option_in_the_base_reaches_every_arm_that_takes_it(lab):
+    arms = "arms: {gqa: gqa, gta: gta, mha: mha, own: [gta, {model.attention_args.kv_heads: 4}]}"
+    Path("s.yaml").write_text(f"base: [small.yaml, {{model.attention_args.kv_heads: 2}}]\n{arms}")
+    trials = plan.trials(study.load("s.yaml", seeds=1), dry=True)
+    options = {t.arm: t.recipe["model"]["attention_args"].get("kv_heads") for t in trials}
+    assert options == {"gqa": 2, "gta": 2, "mha": None, "own": 4}
+    Path("s.yaml").write_text(f"base: [small.yaml, {{model.attention_args.kv_head: 2}}]\n{arms}")
+    assert "no arm takes the option model.attention_args.kv_head" in lab.error("sweep", "s.yaml")
+
+
+def test_arms_are_never_ranked_on_different_held_out_text(lab):
+    Path("lower.txt").write_text(Path("text.txt").read_text().lower())
+    Path("val.txt").write_text("Held out from both. " * 30)
+    write("grid: {data.path: [text.txt, lower.txt]}\nseeds: 1")
+    for flags, apart in [((), 1), (("--data.val=val.txt", "--data.test_share=0"), 0)]:
+        for task in pending("--trainer.max_steps=4", *flags):
+            task()
+        assert zoo.compare("logs").arms["apart"].str.contains("held-out text").sum() == apart
+
+
+def alive_in_session(leader):
+    stats = []
+    for file in Path("/proc").glob("[0-9]*/stat"):
+        with suppress(OSError):
+            stats.append(file.read_text().rpartition(")")[2].split())
+    return [stat for stat in stats if int(stat[3]) == leader and stat[0] != "Z"]
+
+
+@contextmanager
+def sweeping(*flags):
+    write("arms: [mha]\nseeds: 1")
+    command = [sys.executable, "-m", "zoo", "sweep", "s.yaml", "--trainer.max_steps=1e6", *flags]
+    with Path("printed.txt").open("w") as out:
+        job = subprocess.Popen(command, stdout=out, stderr=out, start_new_session=True)
+    try:
+        yield job
+        job.wait(60)
+        deadline = time.monotonic() + 60
+        while alive_in_session(job.pid):
+            assert time.monotonic() < deadline
+            time.sleep(0.05)
+    finally:
+        with suppress(ProcessLookupError):
+            os.killpg(job.pid, signal.SIGKILL)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_a_killed_sweep_leaves_no_rank_training(lab):
+    with sweeping("--trainer.devices=2") as job:
+        while job.poll() is None and not lab.curve("s/mha/seed-0", "train/loss"):
+            time.sleep(0.05)
+        job.kill()
+    assert lab.record("s/mha/seed-0")["status"] == "stopped"
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_ctrl_c_while_the_workers_import_ends_in_one_line(lab):
+    with sweeping() as job:
+        while job.poll() is None and "runs are done" not in Path("printed.txt").read_text():
+            time.sleep(0.05)
+        time.sleep(0.7)
+        os.killpg(job.pid, signal.SIGINT)
+    assert job.returncode == 130
+    assert Path("printed.txt").read_text().endswith("The same command goes on from here.\n")

@@ -159,3 +159,13 @@ def test_a_kill_during_a_sharded_save_leaves_a_whole_checkpoint(lab):
     one = "--trainer.devices=1", "--trainer.strategy=auto"
     lab.zoo("fit", "--ckpt_path", last, *one, f"--trainer.max_steps={Checkpoint(last).step + 1}")
     assert not list(last.parent.glob("*.shards"))
+
+
+def test_compiled_blocks_train_under_either_strategy(lab):
+    small = "--model.n_layers=1", "--trainer.max_steps=4", "--trainer.val_check_interval=2"
+    compiled = *small, TWO, "--model.compile=true", "--data.micro_batch_size=2"
+    on_two_ranks([fit(s, *compiled, f"--trainer.strategy={s}") for s in ("ddp", "fsdp2")])
+    lab.zoo(*fit("eager", *small))
+    for strategy in ("ddp", "fsdp2"):
+        assert lab.record(strategy)["compiled"]
+        lab.assert_same_run("eager", strategy, tolerance=1e-4)

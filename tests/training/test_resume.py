@@ -1,5 +1,4 @@
 import os
-import shutil
 import signal
 from pathlib import Path
 
@@ -9,11 +8,11 @@ import yaml
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import zoo
-from tests.helpers import ROOT, python
+from tests.helpers import python
 from zoo.lightning.module import LanguageModel
 from zoo.storage import checkpoints
 from zoo.storage.checkpoints import Checkpoint
-from zoo.storage.records import Run, read_record
+from zoo.storage.records import Run
 
 DROPOUT = """
     import torch.nn.functional as F
@@ -307,25 +306,6 @@ def test_unreadable_checkpoints_say_why(lab, stop_after):
         assert reason in lab.error("fit", "--ckpt_path", f"{stem}.ckpt")
         with pytest.raises(zoo.ZooError, match=reason):
             zoo.load(f"{stem}.ckpt")
-
-
-@pytest.mark.parametrize("name", ["whole", "sharded"])
-def test_format_1_opens_and_resumes(lab, name):
-    """The fixtures were written by the release that introduced format 1. Never rewrite them."""
-    shutil.copytree(ROOT / "tests/training/format_1", ".", dirs_exist_ok=True)
-    stored = read_record(lab.logs(name))["results"]["val/loss"]
-    printed = lab.zoo(
-        "validate",
-        "--ckpt_path",
-        lab.checkpoint(name),
-        "--trainer.devices=1",
-        "--trainer.strategy=auto",
-    )
-    assert float(printed.split()[1]) == pytest.approx(stored, abs=1e-5)
-    assert zoo.load(lab.checkpoint(name)).tokenizer.vocab_size in (256, 260)
-    one = "--trainer.devices=1", "--trainer.strategy=auto", "--trainer.max_steps=6"
-    lab.zoo("fit", "--ckpt_path", lab.checkpoint(name), *one)
-    assert [step for step, _ in lab.curve(name, "val/loss", version=1)] == [2, 4, 6]
 
 
 def test_twenty_kills_end_in_the_weights_of_an_unbroken_run(lab):

@@ -174,3 +174,38 @@ def test_print_config_gives_a_recipe(lab):
     assert yaml.safe_load(printed)["model"]["routing"]["top_k"] == 3
     (lab.folder / "printed.yaml").write_text(printed)
     assert recipe("-c", "printed.yaml") == recipe("-c", "quickstart", "-c", "moba")
+
+
+def test_numbers_and_times_are_read_as_their_writer_meant(tmp_path):
+    (path := tmp_path / "a.yaml").write_text(
+        "trainer:\n  max_steps: 1e5\n  max_time: 1:00:00:00\n  val_check_interval: 1e3\n"
+        "model: {rope_base: 1e6, routing: {block_size: 5e1}}"
+    )
+    got = recipe("-c", path, "--data.eval_tokens=2.5e6")
+    trainer = [got["trainer"][key] for key in ("max_steps", "max_time", "val_check_interval")]
+    assert repr(trainer) == "[100000, '1:00:00:00', 1000]"
+    assert (got["data"]["eval_tokens"], got["model"]["routing"]["block_size"]) == (2_500_000, 50)
+    assert (
+        repr(recipe("--trainer.val_check_interval=1.0")["trainer"]["val_check_interval"]) == "1.0"
+    )
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--trainer.callbacks+=EarlyStopping --trainer.callbacks.monitor=val_loss", "val/loss"),
+        ("--trainer.callbacks+=ModelCheckpoint --trainer.callbacks.monitor=acc", "val/loss"),
+        ("--trainer.limit_val_batches=0.01", "limit_val_batches"),
+        ("--trainer.logger=CometLogger", "comet"),
+        ("--trainer.max_time=12:00", "DD:HH:MM:SS"),
+        ("--trainer.devices=0", "devices"),
+        ("--trainer.profiler=fast", "profiler"),
+        ("--trainer.max_steps=2.5", "max_steps"),
+        ("--model.routing.top_k=many", "top_k"),
+        ("--trainer.check_val_every_n_epoch=1 --trainer.val_check_interval=2", "not both"),
+    ],
+)
+def test_a_mistake_about_the_trainer_ends_in_one_line(lab, flags, message):
+    printed = lab.error("fit", "--config", "small.yaml", *flags.split())
+    assert message in printed[printed.index("error: ") :].rstrip("\n").rpartition("\n")[2]
+    assert printed.rstrip("\n").rpartition("\n")[2].startswith("error: ")

@@ -30,10 +30,12 @@ class Case:
     shards: int = 1
     documents: bool = False
     compiled: bool = False
+    recompute: bool = False
 
     def measure(self, budget: float) -> Row:
         """The case's row. One that cannot run says why under `skipped`."""
-        row = {key: getattr(self, key) for key in ("work", "kernel", "length", "batch", "shards")}
+        row = {key: getattr(self, key) for key in ("work", "length", "batch", "shards")}
+        row["kernel"] = self.kernel if isinstance(self.kernel, str) else ", ".join(self.kernel)
         row |= {"variant": self.architecture.attention, "label": self.architecture.label}
         try:
             model = Transformer(self.architecture, kernel=self.kernel)
@@ -54,6 +56,7 @@ class Case:
         flops = measure(self.architecture, self.length).flops_per_token
         held = sum(weight.nbytes for weight in model.parameters())
         if self.work == "train":
+            model.recompute = self.recompute
             if self.compiled:
                 torch.compiler.reset()
                 model.compile_blocks()

@@ -20,8 +20,18 @@ from zoo.lightning.settings import ModelSettings
 from zoo.model import Architecture, timing
 from zoo.progress import tracked
 from zoo.studies.plan import known_vocabulary
-from zoo.training import machine, recipes
+from zoo.training import launch, machine, recipes
 from zoo.training.settings import recipe_parser
+
+# The flag that says the same as a recipe's setting, or says it in its place.
+_OWN_FLAG = {"model.attention": "variants", "model.kernel": "kernels", "data.seq_len": "lengths"}
+_INSTEAD = {
+    "data.batch_size": "--batches",
+    "data.micro_batch_size": "--batches",
+    "trainer.precision": "--dtype",
+    "trainer.accelerator": "--device",
+}
+_ONLY_TRAIN = "model.compile", "model.recompute", "data.mask_documents"
 
 
 def main(command: str, args: list[str]) -> None:
@@ -66,7 +76,7 @@ def _parser() -> Parser:
     parser.add_argument(
         "--variants", nargs="+", metavar="NAME", help="default: the recipe's, or all"
     )
-    parser.add_argument("--kernels", nargs="+", default=["auto"], metavar="NAME")
+    parser.add_argument("--kernels", nargs="+", metavar="NAME", help="default: model.kernel")
     parser.add_argument("--lengths", nargs="+", type=int, metavar="N", help="default: data.seq_len")
     parser.add_argument("--batches", nargs="+", type=int, default=[1], metavar="N")
     parser.add_argument(
@@ -85,25 +95,45 @@ def _parser() -> Parser:
 def _cases(
     given: Namespace, flags: list[str], device: torch.device, dtype: torch.dtype
 ) -> Iterator[Case]:
-    cli = recipe_parser()
-    layers, _ = cli.split(flags)
-    for kernel in given.kernels:
+    parser = recipe_parser()
+    layers, _ = parser.split(flags)
+    _require_in_effect(
+        given, [word[2:].partition("=")[0] for word in flags if word.startswith("--")]
+    )
+    for kernel in given.kernels or ():
         candidates(kernel)
-    named = recipes.layer(layers)["model"].get("attention")
-    for name in given.variants or ([named] if named else filter(_usable, attention.names())):
-        recipe = cli.resolve([*layers, {"model.attention": name}])
-        settings, data = ModelSettings.from_dict(recipe["model"]), recipe["data"]
+    asked = launch.resolve("fit", layers).recipe["model"]
+    named = asked["init_from"] or recipes.layer(layers)["model"].get("attention")
+    for name in given.variants or (
+        [asked["attention"]] if named else filter(_usable, attention.names())
+    ):
+        recipe = launch.resolve("fit", [*layers, {"model.attention": name}]).recipe
+        settings, data = ModelSettings(**recipe["model"]), recipe["data"]
         vocabulary = known_vocabulary(recipe) or load_tokenizer(data["tokenizer"]).vocab_size
         sizes = given.lengths or [data["seq_len"]], given.batches, given.shards
-        for work, kernel, length, batch, shards in product(given.work, given.kernels, *sizes):
+        kernels = given.kernels or [settings.kernel]
+        training = data["mask_documents"], settings.compile is True, settings.recompute
+        for work, kernel, length, batch, shards in product(given.work, kernels, *sizes):
             require_positive(**{"--lengths": length, "--batches": batch, "--shards": shards})
             if work != "train" or shards == given.shards[0]:  # training is not split this way
                 shape = settings.architecture().resolved(length, vocabulary)
                 split = 1 if work == "train" else shards
-                masked, compiled = data["mask_documents"], settings.compile is True
-                yield Case(
-                    work, shape, kernel, length, batch, device, dtype, split, masked, compiled
-                )
+                yield Case(work, shape, kernel, length, batch, device, dtype, split, *training)
+
+
+def _require_in_effect(given: Namespace, keys: list[str]) -> None:
+    """A whole recipe may hold more than a timing needs, but a flag must change it."""
+    timed = "config", "model", "data.tokenizer", *_OWN_FLAG, *_ONLY_TRAIN
+    for key in keys:
+        if key in _OWN_FLAG and getattr(given, _OWN_FLAG[key]):
+            raise ZooError(f"Give --{key} or --{_OWN_FLAG[key]}, not both.")
+        if key in _ONLY_TRAIN and "train" not in given.work:
+            raise ZooError(f"--{key} applies only to --work train.")
+        if key not in timed and not key.startswith("model."):
+            instead = f" Use {_INSTEAD[key]}." if key in _INSTEAD else ""
+            raise ZooError(f"--{key} has no effect on zoo bench.{instead}")
+    if set(given.work) == {"train"} and given.shards != [1]:
+        raise ZooError("--shards applies only to --work prefill and decode.")
 
 
 def _usable(name: str) -> bool:

@@ -36,6 +36,10 @@ def main(command: str, args: list[str]) -> None:
         raise ZooError("There is nothing to score. Give --data.path, --tasks or both.")
     if not given.tasks and (given.limit, given.num_fewshot) != (None, None):
         raise ZooError("--limit and --num_fewshot apply to --tasks. See --data.eval_tokens.")
+    if not given.path and (
+        given.eval_tokens or given.mask_documents or given.cache_dir or given.text_field != "text"
+    ):
+        raise ZooError("With --tasks alone, only --data.seq_len and --data.batch_size apply.")
     if given.tasks:  # so that a missing extra is reported before any work
         from zoo.interop.harness import run_tasks
     data = {key: getattr(given, key) for key in _DATA_FLAGS}

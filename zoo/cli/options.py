@@ -56,6 +56,8 @@ def load_model(args: Namespace, move: bool = True) -> Transformer:
         if key.startswith("model.") and text is not None
     }
     routing = {k.partition(".")[2]: given.pop(k) for k in list(given) if k.startswith("routing.")}
+    if routing and given.get("routing", {}) is None:
+        raise ZooError(f"--model.routing null turns off what --model.routing.{min(routing)} sets.")
     if routing or given.get("routing") is not None:
         stored = interop.read(args.source).architecture.to_dict()["routing"]
         given["routing"] = _checked_routing(stored, given.get("routing") or {}, routing)

@@ -138,6 +138,7 @@ class TextData(LightningDataModule):
         """What a run records about its data."""
         return {
             "fingerprint": self.fingerprint,
+            "held_out": None if isinstance(self.prepared, Probe) else self.prepared.held_out,
             "tokenizer": self.tokenizer.name,
             "vocab_size": self.tokenizer.vocab_size,
             "splits": {

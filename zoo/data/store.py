@@ -43,6 +43,7 @@ class Prepared:
                     f"reads up to {FORMAT}. Upgrade attention-zoo, or prepare the data again."
                 )
             self.fingerprint: str = manifest["fingerprint"]
+            self.held_out: str | None = manifest.get("held_out")
             self.settings: dict[str, Any] = manifest["settings"]
             self.splits = {
                 name: Split(token_file(folder, i), manifest["dtype"], **counts)
@@ -112,6 +113,7 @@ def seal(
     manifest = {
         "format": FORMAT,
         "fingerprint": digest([digests, tokenizer.vocab_size, tokenizer.eos_id]),
+        "held_out": digest({name: sha for name, sha in digests.items() if "/" in name}),
         "dtype": dtype.str,
         "splits": splits,
         "settings": settings,

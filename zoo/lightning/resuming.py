@@ -22,6 +22,7 @@ def conditions(trainer: Trainer, data: TextData, steps: int) -> dict[str, Any]:
     clipping = trainer.gradient_clip_algorithm
     return {
         "directory": str(Path.cwd()),
+        "prepared": data.summary()["prepared"],
         "order": {
             "fingerprint": data.fingerprint,
             "seed": data.seed,

@@ -6,7 +6,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any, Literal
 
+from jsonargparse import get_loader
+
 from zoo import interop
+from zoo.attention import registry
 from zoo.data.tokenizer import Tokenizer
 from zoo.errors import ZooError, require_known
 from zoo.kernels.selection import candidates
@@ -50,19 +53,24 @@ def optimization_of(given: Mapping[str, Any]) -> Optimization:
     return Optimization(**given)
 
 
-def completed(given: dict[str, Any], drop_defaults: bool) -> tuple[dict[str, Any], Saved | None]:
-    """What `init_from` names, and the keywords with its settings for those that are left out."""
+def as_typed(parsed: dict[str, Any]) -> dict[str, Any]:
+    """LightningCLI passes what was not given too, and a variant's options as text."""
+    defaults = ModelSettings().to_dict() | {"routing": "auto"}
+    options = registry.options(registry.variant(parsed.get("attention", defaults["attention"])))
+    for key, value in parsed.get("attention_args", {}).items():
+        if isinstance(value, str) and getattr(options.get(key), "annotation", None) is not str:
+            parsed["attention_args"][key] = get_loader("yaml")(value)
+    return {key: value for key, value in parsed.items() if value != defaults.get(key, ...)}
+
+
+def completed(given: dict[str, Any]) -> tuple[dict[str, Any], Saved | None]:
+    """The keywords with `init_from`'s settings for those that are left out, and what it names."""
     require_known("model", ModelSettings, given)
     if not given.get("init_from"):
         return given, None
     given["init_from"] = os.fspath(given["init_from"])
     source = interop.read(given["init_from"])
-    defaults = ModelSettings().to_dict() | {"routing": "auto"}
-    changes = {
-        key: value
-        for key, value in given.items()
-        if key in ARCHITECTURE and not (drop_defaults and value == defaults[key])
-    }
+    changes = {key: value for key, value in given.items() if key in ARCHITECTURE}
     if len(changes) < len(ARCHITECTURE):
         given |= source.as_it_ended.overridden(changes).to_dict()
     return given, source

@@ -1,7 +1,7 @@
 """The half of the module that makes the transformer from its settings, and stores it."""
 
 import io
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import IO, Any, Self
@@ -10,6 +10,7 @@ import torch
 from lightning.pytorch import Callback, LightningModule
 from lightning.pytorch.strategies import ModelParallelStrategy
 from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule, fully_shard
 
 from zoo.data.datamodule import TextData, seed_or_lightnings
 from zoo.data.tokenizer import Tokenizer, restore_tokenizer
@@ -22,7 +23,7 @@ from zoo.lightning.scores import TrainingLoss
 from zoo.lightning.settings import ModelSettings
 from zoo.model import Architecture, Transformer
 from zoo.model.optimizers import Optimization
-from zoo.model.weights import is_sharded, load_weights
+from zoo.model.weights import load_weights
 from zoo.storage import checkpoints, saved
 from zoo.storage.checkpoints import Checkpoint
 
@@ -36,15 +37,20 @@ class StoredModel(LightningModule):
     model: Transformer
 
     def __init__(
-        self, *, optimizer: dict | None = None, seed: int | None = None, **settings: Any
+        self,
+        *,
+        optimizer: dict[str, float | Sequence[float] | str | None] | None = None,
+        seed: int | None = None,
+        **settings: Any,
     ) -> None:
         super().__init__()
         self.save_hyperparameters()
-        parsed = "_instantiator" in self.hparams  # LightningCLI passes even what was not given
-        settings, self._source = keywords.completed({**settings}, drop_defaults=parsed)
+        if "_instantiator" in self.hparams:
+            settings = keywords.as_typed({**settings})
+        settings, self._source = keywords.completed({**settings})
         self.settings = ModelSettings(**settings)  # from this call, LightningCLI finds its flags
         self.seed = seed_or_lightnings(seed)
-        self._optimizer_given = dict(optimizer or {})
+        self._optimizer_given: dict[str, Any] = dict(optimizer or {})
         self.optimization = keywords.optimization_of(self._optimizer_given)
         self.latest: dict[str, float] = {}
         self.loss_by_position: list[float] = []
@@ -59,7 +65,8 @@ class StoredModel(LightningModule):
 
     def forward(self, tokens: Tensor, positions: Tensor | None = None) -> Tensor:
         """The `[batch, time, vocab]` logits of `[batch, time]` tokens."""
-        self.configure_model()
+        if not hasattr(self, "model"):
+            self.configure_model()
         return self.model(tokens, positions)
 
     @property
@@ -99,7 +106,9 @@ class StoredModel(LightningModule):
     def configure_model(self) -> None:
         if not hasattr(self, "model"):
             self._build(*self._fitted())
-        elif self.device_mesh is not None and not is_sharded(self.model.norm.weight):
+        elif isinstance(self.model, FSDPModule):
+            self.model.reshard()  # inference leaves some weights gathered, where no step sees them
+        elif self.device_mesh is not None:
             for part in (*self.model.blocks, self.model):
                 self._shard(part)
 
@@ -127,8 +136,6 @@ class StoredModel(LightningModule):
 
     def _shard(self, part: nn.Module) -> None:
         if self.device_mesh is not None:
-            from torch.distributed.fsdp import fully_shard
-
             fully_shard(part, mesh=self.device_mesh["data_parallel"])
 
     def _describe(self) -> None:
@@ -158,13 +165,13 @@ class StoredModel(LightningModule):
         header = checkpoints.filled_header(checkpoint["zoo"])
         if self._trainer is not None and self.trainer.state.fn == "fit":
             self._resume(header, checkpoint)
-        elif self._trainer is not None and self.trainer.datamodule:
+        elif getattr(self._trainer, "datamodule", None):
             stored = restore_tokenizer(header["tokenizer"]) if header["tokenizer"] else None
             saved.require_same_tokenizer("the checkpoint", stored, self.data.tokenizer)
         self._adopt(header)
 
     @classmethod
-    def load_from_checkpoint(  # type: ignore[override]
+    def load_from_checkpoint(
         cls, checkpoint_path: str | Path | IO, *args: Any, **kwargs: Any
     ) -> Self:
         """Lightning's, for any zoo checkpoint or a run's folder. Keywords replace its settings."""
@@ -210,7 +217,7 @@ class StoredModel(LightningModule):
             model.tokenizer = restore_tokenizer(header["tokenizer"])
         if getattr(self._trainer, "datamodule", None) is None or self.trainer.state.fn != "fit":
             self._conditions = {
-                k: header[k] for k in ("directory", "order", "recipe") if k in header
+                k: header[k] for k in ("directory", "prepared", "order", "recipe") if k in header
             }
 
     def _resume(self, header: dict[str, Any], checkpoint: Mapping[str, Any]) -> None:

@@ -23,7 +23,7 @@ from zoo.errors import ZooError
 from zoo.files import atomic
 from zoo.model.weights import Rows, is_sharded, whole
 from zoo.storage import format_1
-from zoo.storage.history import filled_record
+from zoo.storage.history import filled_record, with_filled_settings
 
 FORMAT = 2
 LAST = "last.ckpt"
@@ -93,7 +93,7 @@ class Checkpoint:
 
 def filled_header(header: Mapping[str, Any]) -> dict[str, Any]:
     record = header["record"] and filled_record(header["record"])
-    return filled_record({**header, "record": record, "shards": None})
+    return with_filled_settings({**header, "record": record, "shards": None})
 
 
 def without_class_names(hyperparameters: Mapping[str, Any]) -> dict[str, Any]:

@@ -24,6 +24,7 @@ def header(old: dict[str, Any]) -> dict[str, Any]:
     } | {
         "format": 2,
         "directory": record["directory"],
+        "prepared": record["data"]["prepared"],
         "order": {
             "fingerprint": record["data"]["fingerprint"],
             "seed": recipe["seed_everything"],

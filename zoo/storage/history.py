@@ -8,6 +8,8 @@ import copy
 from collections.abc import Mapping
 from typing import Any
 
+AS_RELEASED, UNKNOWN = "as released", "unknown"
+_RELEASED_SOURCE = "d5f19a820be57121"  # what 0.2.0 recorded for its own variants
 BEFORE_IT_EXISTED: dict[str, Any] = {
     "data.split_rules": 1,
     "optimizer.cooldown": None,
@@ -42,6 +44,18 @@ def filled_architecture(architecture: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def filled_record(record: Mapping[str, Any]) -> dict[str, Any]:
+    if "code" not in record:
+        source, weights = record.get("source"), record["recipe"]["model"]["init_from"]
+        record = {
+            **record,
+            "code": AS_RELEASED,
+            "source": AS_RELEASED if source == _RELEASED_SOURCE else f"{UNKNOWN} ({source})",
+            "initial_weights": weights and f"{UNKNOWN} ({weights})",
+        }
+    return with_filled_settings(record)
+
+
+def with_filled_settings(record: Mapping[str, Any]) -> dict[str, Any]:
     """For anything that holds a `recipe` and the `architecture` that it gave."""
     recipe, architecture = record["recipe"], record["architecture"]
     if architecture["routing"] and not recipe["model"]["routing"]:

@@ -1,8 +1,10 @@
 """Stored weights, and what a run that starts from them may change."""
 
+import hashlib
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, replace
 
+import torch
 from torch import Tensor
 
 from zoo.data.tokenizer import Tokenizer, restore_tokenizer
@@ -30,6 +32,14 @@ class Saved:
     def as_it_ended(self) -> Architecture:
         """A hybrid run ends with its routing off."""
         return self.architecture if self.routed else replace(self.architecture, routing=None)
+
+    def digest(self) -> str:
+        """Of the weights' values, whatever their file, format or order."""
+        each = [
+            (name, hashlib.sha256(weight.to(torch.float32).contiguous().numpy().data).hexdigest())
+            for name, weight in self.weights()
+        ]
+        return hashlib.sha256(repr(sorted(each)).encode()).hexdigest()[:16]
 
 
 def from_checkpoint(checkpoint: Checkpoint) -> Saved:

@@ -54,7 +54,8 @@ def compare(runs: Sequence[Result], baseline: str | None = None) -> Comparison:
     tables = _fair_sets(scored, beside_a_study=bool(studies))
     rankings = [r for apart, alike in tables if (r := _ranking(alike, aims, baseline, apart))]
     alone = studies and all(design == studies[0] for design in studies)
-    notes = _on_unscored(runs, set(scored)) + _on_conditions(scored, rankings)
+    notes = [*dict.fromkeys(note for d in studies for note in (d.waiting, *d.notes) if note)]
+    notes += _on_unscored(runs, set(scored)) + _on_conditions(scored, rankings)
     return Comparison(studies[0] if alone else Design(), list(runs), rankings, notes)
 
 
@@ -82,7 +83,7 @@ def _traits(run: Result) -> dict[str, str]:
         "label": run.record["label"],
         "full layers": str(routing.get("full_layers")),
         "kernel": kernel_names(run.record) if run.facts["model.kernel"] != "auto" else "auto",
-        "source": run.record.get("source", "unknown")[:6],
+        "source": run.record["source"],
     }
 
 

@@ -9,16 +9,20 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Generator, Mapping, Sequence
+import types
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from multiprocessing import forkserver
 from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any
 
 import torch
+from lightning.pytorch.utilities import rank_zero_only
 
 from zoo.errors import ZooError
 from zoo.studies.results import ERROR
-from zoo.studies.worker import Task
+from zoo.studies.worker import SWEEP_PIPE, Task, stop_with_the_sweep
 
 OUTPUT, JOB = "output.txt", "slurm-job.txt"
 
@@ -40,6 +44,8 @@ def run_here(tasks: Sequence[Task], jobs: int | None, total: int) -> Generator[T
     # Each run is forked from a clean process that has imported Lightning once for them all.
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload([__name__])
+    with _deaf_to_ctrl_c():
+        forkserver.ensure_running()
     waiting = list(tasks)
     running: dict[Any, tuple[Any, Task, list[str]]] = {}
     with tempfile.TemporaryDirectory() as scratch:
@@ -51,7 +57,8 @@ def run_here(tasks: Sequence[Task], jobs: int | None, total: int) -> Generator[T
                         process = context.Process(
                             target=_work, args=(task, slots, threads, scratch)
                         )
-                        process.start()
+                        with _without_the_users_script():
+                            process.start()
                         running[process.sentinel] = process, task, slots
                         waiting.remove(task)
                 for sentinel in wait(list(running)):
@@ -66,6 +73,29 @@ def run_here(tasks: Sequence[Task], jobs: int | None, total: int) -> Generator[T
                 process.terminate()
             for process, *_ in running.values():
                 process.join()
+
+
+@contextmanager
+def _deaf_to_ctrl_c() -> Iterator[None]:
+    """A process started meanwhile stays so. The sweep stops its workers, even as they import."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    before = signal.signal(signal.SIGINT, signal.SIG_IGN)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, before)
+
+
+@contextmanager
+def _without_the_users_script() -> Iterator[None]:
+    """Each new process would run the main script again, and with it `zoo.sweep`."""
+    script, sys.modules["__main__"] = sys.modules["__main__"], types.ModuleType("__main__")
+    try:
+        yield
+    finally:
+        sys.modules["__main__"] = script
 
 
 def _slots(tasks: Sequence[Task], jobs: int | None) -> list[str]:
@@ -86,21 +116,22 @@ def _work(task: Task, slots: list[str], threads: int, scratch: str) -> None:
         os.dup2(output.fileno(), 1)
         os.dup2(output.fileno(), 2)
     os.environ["OMP_NUM_THREADS"] = str(threads)
+    for name in [name for name in os.environ if name.startswith("SLURM_")]:
+        del os.environ[name]  # the run is no task of the allocation that the sweep may be in
+    rank_zero_only.rank = 0  # type: ignore[attr-defined]
+    sweep = multiprocessing.parent_process()
+    assert sweep is not None
     if task.trial.device == "cuda":
         os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(slots)
     if task.trial.device == "cuda" or len(slots) > 1:  # CUDA and DDP want a fresh interpreter
         file = Path(scratch, f"{os.getpid()}.pickle")
         file.write_bytes(pickle.dumps(task))
+        os.set_inheritable(sweep.sentinel, True)
+        os.environ[SWEEP_PIPE] = str(sweep.sentinel)
         os.execv(sys.executable, [sys.executable, "-m", "zoo.studies.worker", str(file)])
     torch.set_num_threads(threads)
-    threading.Thread(target=_stop_with_the_sweep, daemon=True).start()
+    stop_with_the_sweep(sweep.sentinel)
     task()
-
-
-def _stop_with_the_sweep() -> None:
-    if sweep := multiprocessing.parent_process():
-        sweep.join()
-        os.kill(os.getpid(), signal.SIGTERM)
 
 
 def submit(

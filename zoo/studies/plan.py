@@ -3,17 +3,21 @@
 import json
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
 
+from zoo import attention
+from zoo.attention import registry
 from zoo.attention.sizes import multiple_of_8
 from zoo.errors import ZooError
 from zoo.lightning.settings import require_sound
 from zoo.model.cost import Cost
+from zoo.storage.records import RECORD, read_record
 from zoo.studies import values
 from zoo.studies.names import as_folder
-from zoo.studies.results import training_flops
+from zoo.studies.results import reported_design, training_flops
 from zoo.studies.study import Group, Study
-from zoo.training import launch, machine, recipes
+from zoo.training import identity, launch, machine, recipes
 from zoo.training.experiment import Experiment
 from zoo.training.recipes import Recipe
 from zoo.training.settings import recipe_parser
@@ -30,7 +34,11 @@ class Trial:
     arm: str
     recipe: Recipe
     cost: Cost
-    fingerprint: str | None  # a dry run reads no data
+    facts: Recipe
+
+    @property
+    def root(self) -> Path:
+        return _root(self.recipe)
 
     @property
     def tokens(self) -> int:
@@ -69,7 +77,8 @@ def trials(
     """Seed by seed, so that a sweep that is cut short still has whole pairs."""
     for axis in study.axes:
         recipe_parser().checked({axis: None}, "axes")
-    planned = [t for g in study.groups for t in _group(study, g, overrides, flags, dry)]
+    planner = _Planner(study, overrides, flags, dry)
+    planned = [trial for group in study.groups for trial in planner.group(group)]
     if len({trial.recipe["trainer"]["default_root_dir"] for trial in planned}) > 1:
         raise ZooError("trainer.default_root_dir must be the same for all of a study's runs.")
     if len({trial.device for trial in planned}) > 1:
@@ -78,29 +87,117 @@ def trials(
     return [_seeded(trial, seed) for seed in study.seeds for trial in planned]
 
 
-def _group(
-    study: Study, group: Group, overrides: Sequence[Recipe], flags: Sequence[str], dry: bool
-) -> Iterator[Trial]:
-    seen: dict[str, str] = {}
-    baseline = None
-    for arm in sorted(group.arms, key=lambda arm: arm != group.baseline):
-        for rate in [{"optimizer.lr": lr} for lr in study.learning_rates] or [{}]:
-            parts = [study.name, group.name, arm, *(f"lr={lr}" for lr in rate.values())]
-            name = "/".join(map(as_folder, filter(None, parts)))
-            try:
-                recipe = _resolved([*group.arms[arm], rate, *overrides], flags) | {"name": name}
-                trial = _costed(study, group.name, arm, recipe, dry)
-                baseline = baseline or trial
-                if patch := _matching(study.match, trial, baseline):
-                    trial = _costed(
-                        study, group.name, arm, recipes.layer([trial.recipe, patch]), dry
+def folder_of(study: Study, recipe: Recipe) -> Path:
+    return _root(recipe) / "logs" / as_folder(study.name)
+
+
+def _root(recipe: Recipe) -> Path:
+    return Path(recipe["trainer"]["default_root_dir"] or ".").expanduser()
+
+
+class _Planner:
+    def __init__(
+        self, study: Study, overrides: Sequence[Recipe], flags: Sequence[str], dry: bool
+    ) -> None:
+        self.study, self.overrides, self.flags, self.dry = study, overrides, flags, dry
+        self.digests: dict[str | None, str | None] = {}  # of starting weights, taken once each
+        first = study.groups[0]
+        folder = folder_of(
+            study,
+            recipes.interpolate(
+                recipes.layer(
+                    [recipe_parser().defaults, *first.base, *first.arms[first.baseline], *overrides]
+                )
+            ),
+        )
+        self.has_runs, self.lowest = folder.exists(), _rules_layer(folder)
+
+    def group(self, group: Group) -> Iterator[Trial]:
+        seen: dict[str, str] = {}
+        baseline, stacks = None, _with_base_options(group)
+        for arm in sorted(group.arms, key=lambda arm: arm != group.baseline):
+            for rate in [{"optimizer.lr": lr} for lr in self.study.learning_rates] or [{}]:
+                parts = [self.study.name, group.name, arm, *(f"lr={lr}" for lr in rate.values())]
+                name = "/".join(map(as_folder, filter(None, parts)))
+                try:
+                    layers = [self.lowest, *stacks[arm], rate, *self.overrides]
+                    recipe = _resolved(layers, self.flags) | {"name": name}
+                    trial = self._costed(group.name, arm, recipe)
+                    baseline = baseline or trial
+                    if patch := _matching(self.study.match, trial, baseline):
+                        trial = self._costed(group.name, arm, recipes.layer([trial.recipe, patch]))
+                except ZooError as error:
+                    raise ZooError(f"{name}: {error}") from error
+                settings = json.dumps(identity.settings(trial.recipe), sort_keys=True)
+                if (twin := seen.setdefault(settings, name)) != name:
+                    raise ZooError(
+                        f"{twin} and {name} are the same run. Does a flag override both?"
                     )
-            except ZooError as error:
-                raise ZooError(f"{name}: {error}") from error
-            settings = json.dumps(recipes.decisive(trial.recipe), sort_keys=True)
-            if (twin := seen.setdefault(settings, name)) != name:
-                raise ZooError(f"{twin} and {name} are the same run. Does a flag override both?")
-            yield trial
+                yield trial
+
+    def _costed(self, group: str, arm: str, recipe: Recipe) -> Trial:
+        experiment, searched = Experiment(recipe), self.study.learning_rates
+        experiment.require_sparse()
+        if searched and recipe["trainer"]["enable_checkpointing"] is False:
+            raise ZooError("learning_rates scores the saved weights, so checkpointing must be on.")
+        if self.dry:
+            vocabulary = known_vocabulary(recipe) or ASSUMED_VOCABULARY
+            experiment.architecture = experiment.sized(vocabulary)
+        else:
+            data = experiment.data
+            require_sound(experiment.architecture, data.mask_documents)
+            if not data.val_names or not data.val_dataloader():
+                raise ZooError("a study ranks on validation text. Set data.val or data.val_share.")
+            if searched and not (data.test_names and data.test_dataloader()):
+                raise ZooError(
+                    "learning_rates reports on test text. Set data.test or data.test_share."
+                )
+        return Trial(group, arm, experiment.recipe, experiment.cost, self._facts(experiment))
+
+    def _facts(self, experiment: Experiment) -> Recipe:
+        """A dry run reads the text and the weights only to tell whether earlier runs are stale."""
+        source = experiment.settings.init_from
+        try:
+            if self.has_runs or not self.dry:
+                if source not in self.digests:
+                    self.digests[source] = experiment.initial_weights
+                experiment.initial_weights = self.digests[source]
+                return experiment.facts
+        except ZooError:
+            if not self.dry:
+                raise
+        experiment.fingerprint = experiment.initial_weights = identity.UNREAD
+        return experiment.facts
+
+
+def _rules_layer(folder: Path) -> Recipe:
+    """A study keeps the rules by which its text was first split."""
+    design = reported_design(folder)
+    for name in design.runs if design else ():
+        if (folder / name / RECORD).exists():
+            return {"data.split_rules": read_record(folder / name)["recipe"]["data"]["split_rules"]}
+    return {}
+
+
+def _with_base_options(group: Group) -> dict[str, list[Recipe]]:
+    """Each arm's layers, with those of the base's `attention_args` that its variant takes."""
+    base = recipes.layer(group.base)
+    options = base.setdefault("model", {}).pop("attention_args", None) or {}
+    stacks, taken = {}, set[str]()
+    for arm, layers in group.arms.items():
+        model = recipes.layer([base, *layers])["model"]
+        if model.get("attention") in attention.names():
+            known = registry.options(attention.variant(model["attention"]))
+            takes_any = any(option.kind is option.VAR_KEYWORD for option in known.values())
+            reaching = {k: v for k, v in options.items() if takes_any or k in known}
+        else:  # it follows from model.init_from, or is the default
+            reaching = options
+        taken |= reaching.keys()
+        own = {"model.attention_args": reaching | model.get("attention_args", {})}
+        stacks[arm] = [base, *layers, own]
+    if unused := options.keys() - taken:
+        raise ZooError(f"base: no arm takes the option model.attention_args.{min(unused)}.")
+    return stacks
 
 
 def _resolved(layers: list[Recipe], flags: Sequence[str]) -> Recipe:
@@ -118,25 +215,6 @@ def _resolved(layers: list[Recipe], flags: Sequence[str]) -> Recipe:
         raise ZooError(f"{ranks} devices cannot share data.batch_size equally.")
     trainer |= {"devices": int(devices), "enable_progress_bar": False}
     return recipe
-
-
-def _costed(study: Study, group: str, arm: str, recipe: Recipe, dry: bool) -> Trial:
-    experiment = Experiment(recipe)
-    experiment.require_sparse()
-    recipe = experiment.recipe
-    if study.learning_rates and recipe["trainer"]["enable_checkpointing"] is False:
-        raise ZooError("learning_rates scores the saved weights, so checkpointing must be on.")
-    if dry:
-        vocabulary = known_vocabulary(recipe) or ASSUMED_VOCABULARY
-        experiment.architecture = experiment.sized(vocabulary)
-        return Trial(group, arm, recipe, experiment.cost, None)
-    data = experiment.data
-    require_sound(experiment.architecture, data.mask_documents)
-    if not data.val_names or not data.val_dataloader():
-        raise ZooError("a study ranks on validation text. Set data.val or data.val_share.")
-    if study.learning_rates and not (data.test_names and data.test_dataloader()):
-        raise ZooError("learning_rates reports on test text. Set data.test or data.test_share.")
-    return Trial(group, arm, recipe, experiment.cost, data.fingerprint)
 
 
 def known_vocabulary(recipe: Recipe) -> int | None:
@@ -164,4 +242,4 @@ def _matching(match: str | None, trial: Trial, baseline: Trial) -> Recipe:
 
 def _seeded(trial: Trial, seed: int) -> Trial:
     recipe = trial.recipe | {"seed_everything": seed, "name": f"{trial.recipe['name']}/seed-{seed}"}
-    return Trial(trial.group, trial.arm, recipe, trial.cost, trial.fingerprint)
+    return replace(trial, recipe=recipe, facts=trial.facts | {"recipe": recipe})

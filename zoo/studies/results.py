@@ -22,7 +22,14 @@ PFLOPS_DAY = 1e15 * 86_400
 
 @dataclass(frozen=True)
 class Design:
-    """What a sweep tells the report. `runs` gives each current run's group and arm, by folder."""
+    """What a sweep tells the report.
+
+    Attributes:
+        runs: Each current run's group and arm, by folder.
+        kept: For each run that was kept although out of date, the code that it stands in for.
+        earlier: The design that this one replaces, which is reported until these runs have ended.
+        waiting: In that earlier design, what to say of this one.
+    """
 
     name: str = "Comparison"
     question: str = ""
@@ -32,6 +39,10 @@ class Design:
     metric: str = "val/loss"
     figures: dict[str, Any] = field(default_factory=dict)
     runs: dict[str, list[str]] = field(default_factory=dict)
+    kept: dict[str, dict[str, str]] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+    earlier: dict[str, Any] | None = None
+    waiting: str = ""
 
     @property
     def ranked_by(self) -> str:
@@ -168,7 +179,7 @@ def find(folders: Iterable[str | Path]) -> list[Result]:
         folder = Path(given).expanduser().resolve()
         above = (parent / MANIFEST for parent in folder.parents)
         manifests = [*filter(Path.is_file, above), *sorted(folder.rglob(MANIFEST))]
-        studies = {file.parent: design for file in manifests if (design := _design(file))}
+        studies = {f.parent: design for f in manifests if (design := reported_design(f.parent))}
         here = {}
         for home, design in studies.items():
             for name, (group, arm) in design.runs.items():
@@ -176,7 +187,8 @@ def find(folders: Iterable[str | Path]) -> list[Result]:
                     here[logs], homes[logs] = Result(logs, name, {}, group, arm, design), home
         for logs in sorted(file.parent for file in folder.rglob(RECORD)):
             if logs in here:
-                here[logs].record = read_record(logs)
+                run = here[logs]
+                run.record = read_record(logs) | run.design.kept.get(run.name, {})
             elif logs == folder or studies.keys().isdisjoint(logs.parents):
                 record = read_record(logs)
                 here[logs] = Result(logs, f"{record['name']}/{logs.name}", record)
@@ -197,9 +209,22 @@ def _name_after_study(run: Result, study: Path) -> None:
     run.name, run.group = (study / run.name).as_posix(), (study / run.group).as_posix()
 
 
-def _design(file: Path) -> Design | None:
-    """None for another program's file of the same name."""
+def reported_design(home: Path) -> Design | None:
+    """None without a study's manifest, as for another program's file of the same name."""
     try:
-        return Design(**json.loads(file.read_bytes()))
-    except (ValueError, TypeError):
+        design = Design(**json.loads((home / MANIFEST).read_bytes()))
+    except (FileNotFoundError, ValueError, TypeError):
         return None
+    if design.earlier is not None:
+        ended = sum(status_in(home / name) in ("finished", "failed") for name in design.runs)
+        if ended < len(design.runs):
+            waiting = (
+                f"This is {design.name} as it was before it changed. Of its present "
+                f"{len(design.runs)} runs, {ended} have ended."
+            )
+            return replace(Design(**design.earlier), waiting=waiting)
+    return replace(design, earlier=None)
+
+
+def status_in(logs: Path) -> str:
+    return Result(logs, "", read_record(logs) if (logs / RECORD).exists() else {}).status

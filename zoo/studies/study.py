@@ -8,7 +8,7 @@ from functools import partial, reduce
 from pathlib import Path
 from typing import Any
 
-from zoo.errors import ZooError, suggest
+from zoo.errors import ZooError, require_positive, suggest
 from zoo.studies.layout import checked_figures
 from zoo.studies.results import CONTROL
 from zoo.training import recipes
@@ -35,11 +35,12 @@ _SCALE_KEYS = _GROUP_KEYS | {
 
 @dataclass
 class Group:
-    """Arms that are ranked against one another. Each is a stack of recipe layers."""
+    """Arms that are ranked against one another. Each is a stack of recipe layers over the base."""
 
     name: str
     arms: dict[str, list[Recipe]]
     baseline: str
+    base: list[Recipe]
 
 
 @dataclass
@@ -76,6 +77,7 @@ def load(name: str, scale: str | None = None, seeds: int | None = None) -> Study
 
 
 def _load(path: Path, scale: str | None, seed_count: int | None) -> Study:
+    require_positive(seeds=seed_count)
     spec = _patched({}, recipes.read(path), _SCALE_KEYS | {"scales": (dict,)})
     scales = {str(name): patch for name, patch in spec.pop("scales", {}).items()}
     if scale := scale or next(iter(scales), None):
@@ -140,7 +142,7 @@ def _group(name: str, spec: Recipe, folder: Path) -> Group:
     arms: dict[str, list[Recipe]] = {}
     first_of: dict[str, str] = {}
     for arm, given in (spec.get("arms") or {"": []}).items():
-        layers = base + [_layer(each, folder) for each in given]
+        layers = [_layer(each, folder) for each in given]
         for values in itertools.product(*grid.values()):
             point = dict(zip(grid, values, strict=True))
             parts = [arm, *(f"{str(key).rpartition('.')[2]}={v}" for key, v in point.items())]
@@ -156,7 +158,7 @@ def _group(name: str, spec: Recipe, folder: Path) -> Group:
             raise ZooError(f"control adds an arm named {CONTROL}, and there is one already.")
         local = {"model.routing": {"block_size": spec["control"], "top_k": 1}}
         arms[CONTROL] = [*arms[baseline], {"model.routing": None}, local]
-    return Group(name, arms, baseline)
+    return Group(name, arms, baseline, base)
 
 
 def _layer(given: Any, folder: Path) -> Recipe:

@@ -4,10 +4,15 @@
 run's other ranks by repeating that command.
 """
 
+import os
 import pickle
+import signal
 import sys
+import threading
+import time
 import traceback
 from dataclasses import dataclass
+from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any
 
@@ -19,11 +24,13 @@ from zoo.storage.checkpoints import Checkpoint
 from zoo.storage.records import Run
 from zoo.studies.plan import Trial
 from zoo.studies.results import ERROR
-from zoo.training import launch
+from zoo.training import identity, launch
 from zoo.training.experiment import Experiment
 
+SWEEP_PIPE = "ZOO_SWEEP_PIPE"
 
-@dataclass(frozen=True)
+
+@dataclass(frozen=True, eq=False)
 class Task:
     """Calling it does what is left: training, scoring the test split, trimming the checkpoint."""
 
@@ -37,9 +44,10 @@ class Task:
         return self._trained() and not (failed or self._needs_test() or self._needs_trimming())
 
     def __call__(self) -> None:
-        (self.run.logs / ERROR).unlink(missing_ok=True)
         try:
             self._finish()
+            if self._trained():  # no sooner, or an arm would be judged by its other seeds meanwhile
+                (self.run.logs / ERROR).unlink(missing_ok=True)
         except Exception as error:
             if not isinstance(error, ZooError):
                 traceback.print_exc()
@@ -55,8 +63,10 @@ class Task:
 
     def _finish(self) -> None:
         experiment, last = Experiment(self.trial.recipe), self.run.last
-        if experiment.data.fingerprint != self.trial.fingerprint:
-            raise ZooError("data: the text has changed since the sweep began.")
+        if last.exists():  # its starting weights are behind it
+            experiment.initial_weights = self.trial.facts["initial_weights"]
+        if changed := identity.between(*map(identity.of, (self.trial.facts, experiment.facts))):
+            raise ZooError(f"Since the sweep began, {identity.describe(changed)}.")
         needs_test = self._needs_test()  # all ranks must agree, so ask before one of them writes
         if not self._trained():
             launch.train(experiment, Checkpoint(last) if last.exists() else None, self.run)
@@ -85,5 +95,21 @@ class Task:
         return Checkpoint(self.run.last).resumable
 
 
+def stop_with_the_sweep(pipe: int | None) -> None:
+    """The pipe closes when the sweep ends, however it does. Without one, follow the first rank."""
+    parent = os.getppid()
+
+    def watch() -> None:
+        if pipe is not None:
+            wait([pipe])
+        while pipe is None and os.getppid() == parent:
+            time.sleep(0.2)
+        os.kill(os.getpid(), signal.SIGTERM)
+
+    threading.Thread(target=watch, daemon=True).start()
+
+
 if __name__ == "__main__":
+    inherited = os.environ.pop(SWEEP_PIPE, None)
+    stop_with_the_sweep(int(inherited) if inherited else None)
     pickle.loads(Path(sys.argv[1]).read_bytes())()

@@ -4,9 +4,11 @@ import copy
 import math
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import torch
 
+from zoo import interop
 from zoo.data.datamodule import TextData
 from zoo.errors import ZooError, require_positive
 from zoo.lightning.settings import ModelSettings, fitted, require_sparse
@@ -15,7 +17,7 @@ from zoo.model.architecture import default_routing
 from zoo.model.cost import Cost, measure
 from zoo.model.optimizers import Optimization
 from zoo.storage.records import Run
-from zoo.training import cluster
+from zoo.training import cluster, code
 from zoo.training.recipes import Recipe
 from zoo.training.settings import Saving
 
@@ -62,6 +64,26 @@ class Experiment:
     @cached_property
     def cost(self) -> Cost:
         return measure(self.architecture, self.seq_len)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return self.data.fingerprint
+
+    @cached_property
+    def initial_weights(self) -> str | None:
+        source = self.settings.init_from
+        return interop.read(source).digest() if source else None
+
+    @cached_property
+    def facts(self) -> dict[str, Any]:
+        """The part of its run's record from which the run's identity follows."""
+        return {
+            "recipe": self.recipe | {"ckpt_path": None},
+            "data": {"fingerprint": self.fingerprint},
+            "initial_weights": self.initial_weights,
+            "code": code.shared(self.recipe),
+            "source": code.of_variant(self.settings.attention),
+        }
 
     def require_sparse(self) -> None:
         shape, resumed = self.sized(256), self.recipe["ckpt_path"] not in (None, "last")

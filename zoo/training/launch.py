@@ -17,7 +17,7 @@ from zoo.lightning.module import LanguageModel
 from zoo.model.memory import retain_freed_memory
 from zoo.storage.checkpoints import Checkpoint
 from zoo.storage.records import Run
-from zoo.training import machine, recipes, resuming
+from zoo.training import machine, recipes, resuming, scoring
 from zoo.training.diagnostics import Diagnostics
 from zoo.training.experiment import Experiment
 from zoo.training.recipes import Recipe
@@ -61,6 +61,8 @@ def resolve(command: str, layers: Sequence[Recipe], flags: Sequence[str] = ()) -
         layers = [parser.checked(stored, checkpoint.path), *layers]
     elif given["model"].get("init_from"):
         layers = [_pretrained_layer(parser.resolve(layers)), *layers]
+    if given.get("ckpt_path") == "last":
+        layers = [resuming.rules_layer(Experiment(parser.resolve(layers, flags))), *layers]
     recipe = parser.resolve(layers, flags)
     resolved, defaults = dict(recipes.leaves(recipe)), dict(recipes.leaves(parser.defaults))
     for key in left_out:
@@ -84,6 +86,8 @@ def fit_request(request: Request) -> Run | None:
 def train(experiment: Experiment, checkpoint: Checkpoint | None, run: Run | None) -> Run | None:
     """From the checkpoint if there is one, and in that run's folders if one is given."""
     speed = Speed()
+    if checkpoint:
+        experiment.initial_weights = resuming.initial_weights(checkpoint)
     with in_our_words():
         if experiment.recipe["trainer"]["fast_dev_run"]:
             trainer, module = _assemble(experiment, checkpoint, speed, SavesCheckpoints())
@@ -107,9 +111,13 @@ def train(experiment: Experiment, checkpoint: Checkpoint | None, run: Run | None
 def score_request(command: str, request: Request) -> dict[str, float]:
     experiment, checkpoint = Experiment(request.recipe), request.checkpoint
     if request.recipe["ckpt_path"] == "last":
-        checkpoint, _ = resuming.starting_point(experiment, None)
+        run = resuming.own_run(experiment, scoring=True)
+        checkpoint = Checkpoint(run.last) if run and run.last.exists() else None
     if checkpoint is None and not experiment.settings.init_from:
         raise ZooError(f"zoo {command} needs a checkpoint to score. Give it as --ckpt_path.")
+    if checkpoint is not None:
+        scoring.require_in_effect(command, experiment, checkpoint)
+        experiment = scoring.on_own_split(command, experiment, checkpoint)
     return score(command, experiment, checkpoint)
 
 

@@ -2,12 +2,10 @@
 
 import atexit
 import gc
-import hashlib
 import platform
 import sys
 from functools import cache
 from importlib import metadata
-from pathlib import Path
 
 import torch
 
@@ -43,24 +41,6 @@ def default_precision(device: str) -> str:
 def versions(*packages: str) -> dict[str, str]:
     found = (d for name in (*_LIBRARIES, *packages) for d in metadata.distributions(name=name))
     return {"python": platform.python_version()} | {d.name: d.version for d in found}
-
-
-@cache
-def source_digest(variant: type) -> str:
-    """Of the packages that define a variant and its bases, which change without a new version."""
-    files: set[Path] = set()
-    for module in {base.__module__ for base in variant.__mro__}:
-        top = module.partition(".")[0]
-        if top == "torch" or top in sys.stdlib_module_names:
-            continue
-        home = sys.modules["zoo.attention" if top == "zoo" else top]
-        files.update(
-            f for folder in getattr(home, "__path__", []) for f in Path(folder).rglob("*.py")
-        )
-        if file := getattr(home, "__file__", None):
-            files.add(Path(file))
-    digests = sorted(hashlib.sha256(file.read_bytes()).digest() for file in files if file.is_file())
-    return hashlib.sha256(b"".join(digests)).hexdigest()[:16]
 
 
 def device_name(device: torch.device) -> str:

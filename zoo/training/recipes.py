@@ -30,11 +30,6 @@ _REPLACES = {
     "trainer.check_val_every_n_epoch": ("trainer.val_check_interval", None),
     "trainer.val_check_interval": ("trainer.check_val_every_n_epoch", None),
 }
-_SHAPES_RESULTS = re.compile(
-    r"seed_everything|optimizer\..*|trainer\.(max_steps|precision|gradient_clip_val)"
-    r"|trainer\.(limit_val_batches|limit_test_batches|overfit_batches|gradient_clip_algorithm)"
-    r"|model\.(?!compile$|recompute$).*|data\.(?!micro_batch_size$|num_workers$|cache_dir$).*"
-)
 
 
 def bundled(*kinds: str) -> dict[str, Path]:
@@ -129,18 +124,6 @@ def leaves(recipe: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, A
             yield from leaves(value, f"{name}.")
         elif name in _OPTIONAL or name not in MERGED_BY_KEY or value is not None:
             yield name, value
-
-
-def decisive(recipe: Mapping[str, Any]) -> dict[str, Any]:
-    """The settings that can change a run's results."""
-    return {key: value for key, value in leaves(recipe) if _SHAPES_RESULTS.fullmatch(key)}
-
-
-def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:
-    """The old and new value of each decisive setting that differs."""
-    before, after = decisive(old), decisive(new)
-    keys = sorted(before.keys() | after.keys())
-    return {k: (before.get(k), after.get(k)) for k in keys if before.get(k) != after.get(k)}
 
 
 def layer(layers: Iterable[Mapping[str, Any]]) -> Recipe:

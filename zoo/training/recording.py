@@ -17,7 +17,7 @@ from zoo.lightning.module import LanguageModel
 from zoo.lightning.ranks import on_first_rank
 from zoo.storage.checkpoints import Checkpoint
 from zoo.storage.records import METRICS, Run
-from zoo.training import machine, recipes, resuming
+from zoo.training import identity, machine, recipes, resuming
 from zoo.training.board import Board
 from zoo.training.experiment import Experiment
 from zoo.training.speed import Speed
@@ -105,12 +105,11 @@ class Recorder(Callback):
         return run, self.id
 
     def _new_record(self, trainer: Trainer, module: LanguageModel) -> dict[str, Any]:
-        recipe, shape = self.experiment.recipe | {"ckpt_path": None}, module.model.architecture
+        facts, shape = self.experiment.facts, module.model.architecture
         before = self.earlier.get("record") or {}
-        changes = resuming.changes(self.earlier, recipe) if self.earlier else {}
-        source = machine.source_digest(registry.variant(shape.attention))
-        if before.get("source", source) != source:
-            changes["source"] = before["source"], source
+        changes = identity.differences(before, facts) if before else {}
+        if self.earlier and not before:  # whose callbacks nothing recorded
+            changes["the trainer"] = "another", "zoo fit's"
         step, device = self.first_step, trainer.strategy.root_device
         return {
             "id": self.id,
@@ -120,7 +119,7 @@ class Recorder(Callback):
             "status": "running",
             "step": step,
             "directory": str(Path.cwd()),
-            "recipe": recipe,
+            **facts,
             "changes": before.get("changes", [])
             + [{"step": step, "setting": k, "from": a, "to": b} for k, (a, b) in changes.items()],
             "architecture": shape.to_dict(),
@@ -133,7 +132,6 @@ class Recorder(Callback):
             "device_type": device.type,
             "devices": trainer.world_size,
             "versions": machine.versions(registry.package(shape.attention)),
-            "source": source,
             "results": before.get("results", {}),
         }
 

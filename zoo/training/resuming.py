@@ -11,11 +11,13 @@ from zoo.errors import ZooError
 from zoo.lightning import schedule
 from zoo.lightning.resuming import require_unchanged
 from zoo.storage.checkpoints import Checkpoint
+from zoo.storage.history import UNKNOWN
 from zoo.storage.records import Run
-from zoo.training import machine, recipes
+from zoo.training import identity, machine, recipes
 from zoo.training.experiment import Experiment
-from zoo.training.recipes import Recipe, differences
+from zoo.training.recipes import Recipe
 
+_CODE = identity.CODE, identity.VARIANT
 _PATHS = "data.path", "data.val", "data.test", "data.tokenizer", "data.cache_dir"
 
 
@@ -29,7 +31,7 @@ def stored_layer(checkpoint: Checkpoint, scoring: bool) -> tuple[Recipe, list[st
         if key.startswith("trainer.") and not _inert(key, value):
             left_out.append(key)
         else:
-            layer[key] = recipes.literal(_anchored(value, started_in) if key in _PATHS else value)
+            layer[key] = recipes.literal(anchored(value, started_in) if key in _PATHS else value)
     header, named = checkpoint.header, layer.get("data.tokenizer", "")
     if named.endswith(STATE_SUFFIX) and not Path(named).exists():  # it was in a cache
         setting = setting_for(restore_tokenizer(header["tokenizer"]), cache_folder())
@@ -61,12 +63,12 @@ def _inert(key: str, value: Any) -> bool:
     return not isinstance(value, dict)
 
 
-def _anchored(value: Any, folder: Path) -> Any:
+def anchored(value: Any, folder: Path) -> Any:
     """Paths that were relative to where the run started, made to work from here."""
     if isinstance(value, dict):
-        return {key: _anchored(each, folder) for key, each in value.items()}
+        return {key: anchored(each, folder) for key, each in value.items()}
     if isinstance(value, list):
-        return [_anchored(each, folder) for each in value]
+        return [anchored(each, folder) for each in value]
     if isinstance(value, str) and value not in ("stdlib", "bytes") and not _found(value, Path()):
         return str(folder / value) if _found(value, folder) else value
     return value
@@ -97,7 +99,7 @@ def starting_point(
     """The checkpoint to go on from, and the run to go on in unless a new version starts."""
     root, name = experiment.root, experiment.name
     if experiment.recipe["ckpt_path"] == "last":
-        run = own_run(experiment.recipe, root, name)
+        run = own_run(experiment)
         return Checkpoint(run.last) if run and run.last.exists() else None, run
     if checkpoint is None:
         return None, None
@@ -106,9 +108,11 @@ def starting_point(
         raise ZooError(
             f"trainer.max_steps is below {checkpoint.step}, the step of {checkpoint.path}."
         )
-    require_unchanged(
-        "model.init_from", stored["model"]["init_from"], experiment.settings.init_from
-    )
+    if (source := experiment.settings.init_from) != stored["model"]["init_from"]:
+        same = source and experiment.initial_weights == initial_weights(checkpoint)
+        require_unchanged(
+            "model.init_from", source if same else stored["model"]["init_from"], source
+        )
     run = run_around(checkpoint)
     start = schedule.step_to_extend_from(checkpoint.header, checkpoint.step, steps)
     if start and experiment.optimization.cooldown and run and run.numbered(start).exists():
@@ -127,24 +131,54 @@ def _is_newest(checkpoint: Checkpoint, run: Run) -> bool:
     return checkpoint.step >= newest and (run.record() or {})["status"] != "finished"
 
 
-def own_run(recipe: Recipe, root: Path, name: str) -> Run | None:
-    """For `--ckpt_path last`: the newest run of this name that was given this very recipe."""
-    other_length = None
-    for run in Run.existing(root, name):
-        if record := run.record():
-            changed = differences(record["recipe"], recipe)
-            # Without last.ckpt it would start over, which must erase nothing of worth.
-            spent = record["status"] == "finished" or any(run.checkpoints.glob("*.ckpt"))
-            if not changed and (run.last.exists() or not spent):
-                return run
-            if list(changed) == ["trainer.max_steps"] and run.last.exists():
-                other_length = other_length or run
-    if other_length:
+def own_run(experiment: Experiment, scoring: bool = False) -> Run | None:
+    """For `--ckpt_path last`: the newest run of this name that has this experiment's identity."""
+    doubtful = None
+    for run in Run.existing(experiment.root, experiment.name):
+        if (record := run.record()) is None:
+            continue
+        changed = identity.differences(record, experiment.facts)
+        as_typed = not _retyped(record, experiment)
+        for key, (old, _) in list(changed.items()):
+            if (as_typed and str(old).startswith(UNKNOWN)) or (scoring and key in _CODE):
+                del changed[key]
+        finished = record["status"] == "finished"
+        # Without last.ckpt it would start over, which must erase nothing of worth.
+        if not changed and (
+            run.last.exists() or not (finished or any(run.checkpoints.glob("*.ckpt")))
+        ):
+            return run
+        unintended = as_typed and not finished
+        if run.last.exists() and (unintended or list(changed) == ["trainer.max_steps"]):
+            doubtful = doubtful or (run, changed)
+    if doubtful:
+        run, changed = doubtful
         raise ZooError(
-            f"{other_length.logs} differs from this recipe only in trainer.max_steps. To continue "
-            f"it, pass --ckpt_path {other_length.last}. To start another run, give another name."
+            f"{run.logs} is this run, except that {identity.describe(changed)}. To continue it, "
+            f"pass --ckpt_path {run.last}. To start another run, give another name."
         )
     return None
+
+
+def rules_layer(experiment: Experiment) -> Recipe:
+    """For `--ckpt_path last`: a run keeps the rules by which its text was split."""
+    for run in Run.existing(experiment.root, experiment.name):
+        if (record := run.record()) and _retyped(record, experiment) <= {"data.split_rules"}:
+            return {"data.split_rules": record["recipe"]["data"]["split_rules"]}
+    return {}
+
+
+def _retyped(record: Recipe, experiment: Experiment) -> set[str]:
+    """The settings that differ in the recipes themselves."""
+    return set(identity.between(*map(identity.settings, (record["recipe"], experiment.recipe))))
+
+
+def initial_weights(checkpoint: Checkpoint) -> str | None:
+    """Those that its run began with, which may be gone by now."""
+    if record := checkpoint.header["record"]:
+        return record["initial_weights"]
+    source = checkpoint.header["recipe"]["model"]["init_from"]
+    return source and f"{UNKNOWN} ({source})"
 
 
 def earlier_choice(checkpoint: Checkpoint | None, recipe: Recipe, fact: str, *settings: str) -> Any:
@@ -155,11 +189,3 @@ def earlier_choice(checkpoint: Checkpoint | None, recipe: Recipe, fact: str, *se
     device = machine.device_type(recipe["trainer"]["accelerator"])
     same = record["device_type"] == device and all(old[key] == new[key] for key in settings)
     return record[fact] if same else None
-
-
-def changes(header: Recipe, recipe: Recipe) -> dict[str, tuple[Any, Any]]:
-    """The old and new values of settings that shape results, for a run that goes on."""
-    changed = differences(header["recipe"], recipe)
-    if header["record"] is None:  # another Trainer, with callbacks that nothing recorded
-        changed["trainer"] = "not zoo fit's", "zoo fit's"
-    return changed

@@ -20,7 +20,7 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.cli import LightningArgumentParser
 
 from zoo.data.datamodule import TextData
-from zoo.errors import ZooError, brief, require_positive
+from zoo.errors import ZooError, one_line, require_positive
 from zoo.lightning.settings import ModelSettings
 from zoo.model.architecture import SUBSECTIONS, RoutingPolicy, default_routing
 from zoo.model.optimizers import Optimization
@@ -64,7 +64,7 @@ class Saving:
 
 class _Parser(LightningArgumentParser):
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
-        raise ZooError(" ".join(message.replace("Parser key ", "").split())) from ex
+        raise ZooError(one_line(message.replace("Parser key ", ""))) from ex
 
 
 class RecipeParser:
@@ -187,7 +187,7 @@ class RecipeParser:
         try:
             built = self.parser.instantiate(config, instantiate_groups=False)
         except Exception as error:  # the classes are anyone's
-            raise ZooError(f"trainer: {brief(error)}") from error
+            raise ZooError(f"trainer: {one_line(error)}") from error
         return dict(vars(built["trainer"]))
 
     def _as_recipe(self, config: Namespace) -> Recipe:

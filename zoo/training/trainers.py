@@ -18,7 +18,7 @@ from lightning.pytorch.plugins import ClusterEnvironment, MixedPrecision, Precis
 from lightning.pytorch.strategies import ModelParallelStrategy
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
-from zoo.errors import ZooError
+from zoo.errors import ZooError, one_line
 from zoo.lightning.fsdp import FSDP2
 from zoo.training import cluster, machine
 from zoo.training.experiment import Experiment
@@ -97,7 +97,7 @@ def in_our_words() -> Iterator[None]:
         raised_in = Path(traceback.extract_tb(error.__traceback__)[-1].filename)
         if not raised_in.is_relative_to(Path(lightning.__file__).parent):
             raise
-        raise ZooError(f"trainer: {' '.join(str(error).split())}") from error
+        raise ZooError(f"trainer: {one_line(error)}") from error
     except SystemExit as stop:
         if isinstance(stop.__context__, KeyboardInterrupt):  # Lightning turns that into an exit
             raise stop.__context__ from None
