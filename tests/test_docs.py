@@ -41,8 +41,20 @@ def test_the_decoding_pages_code_runs(lab):
     assert [len(ids) for ids in run_code("docs/decoding.md")["new_ids"]] == [32, 32]
 
 
+@pytest.mark.filterwarnings("ignore")
+def test_the_lightning_pages_code_runs(lab, monkeypatch):
+    (lab.folder / "books").mkdir()
+    (lab.folder / "text.txt").rename("books/text.txt")
+    monkeypatch.setenv("PL_TRAINER_ACCELERATOR", "cpu")
+    names = {"zoo": zoo}
+    for code in blocks(ROOT / "docs/lightning.md", "python"):
+        exec(re.sub(r"(max_steps\W+)\d+", r"\g<1>2", code), names)
+    assert names["run"].curves.index.tolist() == [1, 2]
+    assert names["module"].latest["test/loss"] < 5.6
+
+
 def test_the_readmes_plugin_conforms(install):
-    install("from_the_readme", blocks(ROOT / "README.md", "python")[0], normed="NormedMQA")
+    install("from_the_readme", blocks(ROOT / "README.md", "python")[-1], normed="NormedMQA")
     zoo.testing.require("decoding", "normed")
 
 

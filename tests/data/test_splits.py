@@ -63,13 +63,13 @@ def test_twelve_books_and_a_hundred_notes_give_the_shares(load, save, prose, tmp
 
 @pytest.mark.parametrize("seed", range(3))
 def test_other_files_move_no_passage(seed, load, save, prose, sides):
-    pick, paths, alone = random.Random(seed), [], []
+    pick, paths, alone = random.Random(seed), [note := save("note.txt", "One note.")], []
     for i in range(6):
         texts = [prose(pick.choice([5, 500, 2500]), pick.random()) for _ in range(3)]
         texts += notes(pick.choice([1, 98, 600]), 1000 * i)
         name, content = pick.choice([(f"{i}.jsonl", texts), (f"{i}.txt", "".join(texts) * 3)])
         paths.append(save(name, content))
-        alone.append(sides(load(paths[-1], **LARGE)))
+        alone.append(sides(load([note, paths[-1]], **LARGE)))
         together = [set().union(*side) for side in zip(*alone, strict=True)]
         assert sides(load(list(paths), **LARGE)) == together
 
@@ -121,9 +121,14 @@ def test_named_sets_replace_the_share_only_beside_them(load, save, prose, sides,
     assert sides(data) == [train | {wiki}, val | {"named"}, set()]
 
 
+def test_a_corpus_of_one_short_document_gives_its_end(load, save, sides):
+    data = load(save("a.txt", "a" * 70 + "v" * 20 + "t" * 10), **LARGE)
+    assert sides(data) == [{"a" * 70}, {"v" * 20}, {"t" * 10}]
+
+
 def test_a_set_that_gets_no_text_is_left_out_with_a_warning(load, save, documents, caplog):
-    data = load(save("a.txt", text := "a" * (LONG - 1)))
-    assert (documents(data), data.val_names, data.test_names) == ([text], [], [])
+    data = load(save("a.jsonl", texts := ["a" * (LONG - 1), "b"]))
+    assert (documents(data), data.val_names, data.test_names) == (texts, [], [])
     assert "There is no val set" in caplog.text
 
 

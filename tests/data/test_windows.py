@@ -26,7 +26,7 @@ def test_a_huge_corpus_needs_no_table():
 
 
 def test_workers_are_not_sent_the_tokens(load, save):
-    windows = load(save("a.txt", "x" * 100_000)).train_dataloader().dataset
+    windows = load(save("a.txt", "x" * 100_000)).train_dataloader().windows
     first = windows[np.array([3])]
     assert len(sent := pickle.dumps(windows)) < 2000
     assert pickle.loads(sent)[np.array([3])]["tokens"].equal(first["tokens"])

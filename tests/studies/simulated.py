@@ -6,10 +6,11 @@ from pathlib import Path
 
 import numpy as np
 
+from zoo.storage.records import read_record
 from zoo.training import recipes
 
-_REAL = Path(__file__).parents[1] / "training/format_1/logs/whole/version_0/run.json"
-_TEMPLATE = json.loads(_REAL.read_text())
+_REAL = Path(__file__).parents[1] / "training/format_1/logs/whole/version_0"
+_TEMPLATE = read_record(_REAL)
 
 
 def write_run(folder, arm, seed, loss, settings=None, cost=None, points=4, version=0, **fields):

@@ -4,13 +4,17 @@ import pytest
 
 from zoo.studies import plan, study
 from zoo.training import recipes
+from zoo.training.settings import recipe_parser
 
 STUDIES = "kv_designs", "moba_granularity", "moba_hybrid", "moba_scaling", "eg_mla"
 
 
 def planned(text, *flags):
     Path("study.yaml").write_text(f"base: small.yaml\nseeds: 1\n{text}")
-    return {t.arm: t for t in plan.trials(study.load("study.yaml"), flags, dry=True)}
+    return {
+        t.arm: t
+        for t in plan.trials(study.load("study.yaml"), *recipe_parser().split(flags), dry=True)
+    }
 
 
 @pytest.mark.parametrize("name", STUDIES)

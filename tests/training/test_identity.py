@@ -145,7 +145,8 @@ def test_extending_a_finished_run_leaves_it_as_it_was(lab):
         ("fit", "--ckpt_path", lab.checkpoint("run"), "--trainer.max_steps=20"),
     )
     assert "not finite" in lab.error(*longer, "--optimizer.lr=1e30")
-    assert "version_2, from step 10" in lab.zoo(*longer)
+    assert "version_2, from step 10" in (printed := lab.zoo(*longer))
+    assert "The learning rate jumps from 0.001 to 0.0058" in printed
     assert files() == before
     assert lab.curve("run", "val/loss", version=2)[:3] == lab.curve("run", "val/loss")
 

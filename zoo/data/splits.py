@@ -47,6 +47,7 @@ class Splitter:
             for document in reader.documents(file)
             if document.key
         }
+        self._alone = self._is_one_document(sources[TRAIN])
         self._given_elsewhere = self._survey_uneven_shares(sources[TRAIN])
 
     def parts(self, split: str, file: File) -> Iterator[Part]:
@@ -61,12 +62,18 @@ class Splitter:
     def _route(self, document: Document, shares: Shares, file: File) -> Iterable[Part]:
         if more := self._given_elsewhere.get(document.key):
             shares = {name: n for name, n in self.shares.items() if name in more or name in shares}
-        if shares and (length := length_of(document)) >= LONG:
+        if shares and ((length := length_of(document)) >= LONG or self._alone):
             return cut(document, length, shares)
         return [(_drawn(document, shares), document.blocks)]
 
     def _first_key(self, file: File) -> int:
         return next((document.key for document in self.reader.documents(file)), 0)
+
+    def _is_one_document(self, files: Sequence[File]) -> bool:
+        """Then it gives its end however short it is, as nothing else could be held out."""
+        keys = (d.key for file in files for d in self.reader.documents(file) if d.key)
+        first = next(keys, None)
+        return all(key == first for key in keys)
 
     def _shares_of(self, file: File) -> Shares:
         return {name: share for name, share in self.shares.items() if name not in file.named_sets}

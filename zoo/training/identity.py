@@ -10,7 +10,7 @@ from typing import Any
 
 from zoo.training import recipes
 
-DATA, WEIGHTS = "the data's fingerprint", "the starting weights"
+DATA, WEIGHTS = "data fingerprint", "the starting weights"
 CODE, VARIANT = "the shared code", "the variant's code"
 UNREAD = "unread"  # in place of a digest that a dry run could not take
 TEXT = tuple(

@@ -104,6 +104,8 @@ def train(experiment: Experiment, checkpoint: Checkpoint | None, run: Run | None
             where = run.logs if run else checkpoint.path
             say(trainer, f"{where} has already finished. Raise trainer.max_steps to go on.")
             return run
+        if checkpoint and (jump := resuming.jump_in_rate(checkpoint, experiment)):
+            say(trainer, jump)
         trainer.fit(module, experiment.data, ckpt_path=_path(checkpoint))
     return recorder.found_run()
 

@@ -123,6 +123,19 @@ def starting_point(
     return checkpoint, run if _is_newest(checkpoint, run) and not extends else None
 
 
+def jump_in_rate(checkpoint: Checkpoint, experiment: Experiment) -> str | None:
+    """What a longer run does to a rate that has been decaying."""
+    old, planned = schedule.stored_schedule(checkpoint.header)
+    before = old.lr_at(checkpoint.step - 1, planned)
+    after = experiment.optimization.lr_at(checkpoint.step, experiment.steps)
+    if experiment.steps <= planned or experiment.optimization.cooldown or after <= before:
+        return None
+    return (
+        f"The learning rate jumps from {before:.2g} to {after:.2g}. A run that is started with "
+        "--config wsd can be extended without that."
+    )
+
+
 def _is_newest(checkpoint: Checkpoint, run: Run) -> bool:
     if run.last.exists():
         return checkpoint.step >= Checkpoint(run.last).step

@@ -62,9 +62,15 @@ class Saving:
         require_positive(**{f"checkpoint.{key}": value for key, value in vars(self).items()})
 
 
+def _to_the_point(message: str) -> str:
+    """The parser lists every type that it tried, and why each failed."""
+    noise = r"^\s*(Does not validate|Subtypes:|Errors:|Given value type:|Given value: Namespace).*"
+    return one_line(re.sub(noise, "", message.replace("Parser key ", ""), flags=re.MULTILINE))
+
+
 class _Parser(LightningArgumentParser):
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
-        raise ZooError(one_line(message.replace("Parser key ", ""))) from ex
+        raise ZooError(_to_the_point(message)) from ex
 
 
 class RecipeParser:
@@ -187,7 +193,7 @@ class RecipeParser:
         try:
             built = self.parser.instantiate(config, instantiate_groups=False)
         except Exception as error:  # the classes are anyone's
-            raise ZooError(f"trainer: {one_line(error)}") from error
+            raise ZooError(f"trainer: {_to_the_point(str(error))}") from error
         return dict(vars(built["trainer"]))
 
     def _as_recipe(self, config: Namespace) -> Recipe:
