@@ -5,12 +5,13 @@ python -m benchmarks.commands [NAME...]    # the rows that start with these word
 No kernel or default was tuned on these shapes.
 """
 
+import io
 import os
 import subprocess
 import sys
 import time
 from collections.abc import Callable
-from contextlib import chdir
+from contextlib import chdir, redirect_stdout
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -54,6 +55,11 @@ COMMANDS: dict[str, Callable[[int], list[str]]] = {
         f"bench --config gqa --lengths {300 * n}".split()
     ),
     "sweep --dry-run, 11 or 110 arms": lambda n: f"sweep study-{n}.yaml --dry-run".split(),
+    "sweep, 2 or 20 runs of one step": lambda n: [
+        *f"sweep pair-{n}.yaml --seeds {n} --trainer.max_steps 1 --data.eval_tokens 600".split(),
+        *FIT.split()[3:],
+        *("--model", SHAPES[1]),
+    ],
     "compare, 20 or 200 runs of 500 logged steps": lambda n: ["compare", f"runs-{n}"],
 }
 
@@ -74,7 +80,20 @@ def attention(n: int) -> Work:
     return lambda: zoo.kernels.attention(q, k, v, scale=0.15, routing=routing)
 
 
+def fit(n: int) -> Work:
+    def work() -> None:
+        with redirect_stdout(io.StringIO()):
+            zoo.fit(f"logs/{n}/version_0/config.yaml", {"name": f"again-{n}"})
+
+    return work
+
+
 FUNCTIONS: dict[str, Callable[[int], Work]] = {
+    "zoo.fit, one step of 1M or 10M parameters": fit,
+    "zoo.compare and its curves, 20 or 200 runs": lambda n: lambda: zoo.compare(f"runs-{n}").curves,
+    "LanguageModel.load_from_checkpoint, 1M or 10M parameters": lambda n: (
+        lambda: zoo.LanguageModel.load_from_checkpoint(f"checkpoints/{n}/version_0")
+    ),
     "zoo.load, 1M or 10M parameters": lambda n: lambda: zoo.load(f"checkpoints/{n}/version_0"),
     "model(tokens), 700 or 7,000": forward,
     "model.generate, 100 tokens for 3 or 30 prompts": generate,
@@ -92,6 +111,7 @@ def write_inputs() -> None:
         layers = list(range(2, 2 + n))
         arms = "[mha, mqa, gqa, mla, mfa, tpa, gla2, gla4, gta, mlra2, mlra4]"
         Path(f"study-{n}.yaml").write_text(f"arms: {arms}\ngrid: {{model.n_layers: {layers}}}")
+        Path(f"pair-{n}.yaml").write_text("arms: [gqa, mla]")
         for arm in range(2 * n):
             for seed in range(10):
                 loss = 2 + arm / 50 + (arm * seed % 7) / 500

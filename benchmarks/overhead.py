@@ -1,17 +1,22 @@
-"""What `zoo fit` adds to a bare loop over the same model.
+"""What `zoo fit`, and the module in a stock Trainer, add to a bare loop over the same model.
 
 python -m benchmarks.overhead
 """
 
 import statistics
 import time
+from typing import Any
 
 import torch
+from lightning.pytorch import Trainer
 
+import zoo
 from benchmarks.optimizers import fit
 from zoo.lightning.module import DTYPES
 from zoo.model import Architecture, Transformer
 from zoo.model.timing import training_step
+from zoo.training.speed import Speed
+from zoo.training.trainers import in_our_words
 
 SIZES = {
     "quickstart": {},
@@ -24,10 +29,7 @@ SIZES = {
 }
 
 
-def ratio(settings: dict[str, object], steps: int) -> float:
-    """The time of a step in `zoo fit` over that in a bare loop."""
-    short = {"trainer.max_steps": steps, "trainer.val_check_interval": 1.0, "data.eval_tokens": 1}
-    record = fit({"config": "quickstart"} | settings | short)
+def bare_speed(record: dict[str, Any], steps: int) -> float:
     data, dtype = record["recipe"]["data"], DTYPES[record["precision"].partition("-")[0]]
     model = Transformer(Architecture.from_dict(record["architecture"])).to(record["device_type"])
     step = training_step(model, data["batch_size"], data["seq_len"], dtype)
@@ -36,11 +38,31 @@ def ratio(settings: dict[str, object], steps: int) -> float:
     for _ in range(steps):
         step()
     torch.get_device_module(record["device_type"]).synchronize()
-    bare = steps * data["batch_size"] * data["seq_len"] / (time.perf_counter() - began)
-    return bare / record["results"]["perf/tokens_per_s"]
+    return steps * data["batch_size"] * data["seq_len"] / (time.perf_counter() - began)
+
+
+def stock_speed(record: dict[str, Any], steps: int) -> float:
+    recipe, speed = record["recipe"], Speed()
+    quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar"), False)
+    options = {"precision": record["precision"], "gradient_clip_val": 1.0, "devices": 1}
+    with in_our_words():
+        trainer = Trainer(
+            max_steps=steps, callbacks=[speed], enable_model_summary=False, **quiet, **options
+        )
+        trainer.fit(zoo.LanguageModel(**recipe["model"]), zoo.TextData(**recipe["data"]))
+    return speed.tokens_per_s
+
+
+def ratios(settings: dict[str, object], steps: int) -> tuple[float, float]:
+    """The time of a step in `zoo fit` and in a stock Trainer, over that in a bare loop."""
+    short = {"trainer.max_steps": steps, "trainer.val_check_interval": 1.0, "data.eval_tokens": 1}
+    record = fit({"config": "quickstart"} | settings | short)
+    bare = bare_speed(record, steps)
+    return bare / record["results"]["perf/tokens_per_s"], bare / stock_speed(record, steps)
 
 
 if __name__ == "__main__":
     for (name, settings), steps in zip(SIZES.items(), (60, 15), strict=True):
-        ratios = [ratio(settings, steps) for _ in range(5)]
-        print(f"{name}: zoo fit takes {statistics.median(ratios):.3f}× a bare loop's time")
+        rounds = [ratios(settings, steps) for _ in range(5)]
+        ours, stock = map(statistics.median, zip(*rounds, strict=True))
+        print(f"{name}: zoo fit takes {ours:.3f}× a bare loop's time, a stock Trainer {stock:.3f}×")

@@ -125,7 +125,7 @@ def test_ranks_score_each_held_out_token_once_in_as_many_batches(length, ranks, 
     together = [batch for step in zip(*batches, strict=True) for batch in step]
     assert [i for row in scored(together) for i in row] == [*val[1:], 255]
     assert sum(batch["target_bytes"].sum() for batch in together) == length - 1
-    assert all(len(batch["tokens"]) <= min(3, 8 // ranks) for batch in together)
+    assert all(len(batch["tokens"]) <= 8 // ranks for batch in together)
 
 
 def test_validation_is_a_capped_fixed_sample_from_all_over_the_set(load, save, text):

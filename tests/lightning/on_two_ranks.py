@@ -57,4 +57,7 @@ main(["fit", *sharded, "--name=narrow", "--trainer.precision=bf16-true"])
 for command in ("validate", "test"):
     main([command, "--ckpt_path=checkpoints/sharded/version_0"])
 if first.is_global_zero:
+    scores["alone"] = [
+        trainer(devices=1).validate(module(), data(), "ddp/step=4.ckpt")[0]["val/loss"]
+    ]
     torch.save(scores, "scores.pt")

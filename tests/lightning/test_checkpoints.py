@@ -1,3 +1,4 @@
+import pickle
 import sys
 from pathlib import Path
 
@@ -207,6 +208,67 @@ def test_a_finished_run_with_a_cooldown_is_extended_from_before_its_decay(lab, w
     assert_same_weights(zoo.load(lab.checkpoint("run", 1)), zoo.load(lab.checkpoint("long")))
     for tag in ("train/lr", "train/loss", "val/loss"):
         assert lab.curve("run", tag, version=1) == lab.curve("long", tag)
+    lab.zoo("fit", "--config", lab.logs("run", 1) / "config.yaml", "--name=repeated")
+    assert_same_weights(zoo.load(lab.checkpoint("repeated")), zoo.load(lab.checkpoint("long")))
+    assert not lab.record("run", 1)["changes"]
     lab.checkpoint("run", stem="step-8").unlink()
     refusal = lab.error("fit", "--ckpt_path", lab.checkpoint("run"), "--trainer.max_steps=20")
-    assert "began to decay after step 8" in refusal
+    assert "differs after step 8" in refusal
+
+
+def test_a_hybrid_is_extended_from_before_its_switch_and_by_any_number_of_steps(lab):
+    hybrid = (
+        "--config=wsd",
+        "--optimizer.warmup=2",
+        "--config=moba",
+        "--model.routing.full_after=0.4",
+    )
+    lab.fit("run", *hybrid)
+    lab.fit("long", *hybrid, "--trainer.max_steps=20")
+    for version, steps in enumerate((11, 20)):
+        longer = "--ckpt_path", lab.checkpoint("run", version), f"--trainer.max_steps={steps}"
+        assert "from step 4" in lab.zoo("fit", *longer)
+    assert_same_weights(zoo.load(lab.checkpoint("run", 2)), zoo.load(lab.checkpoint("long")))
+
+
+def test_a_checkpoint_from_the_middle_of_an_update_is_never_resumed():
+    class Failing(Points):
+        def log_metrics(self, metrics, step):
+            raise ConnectionError
+
+    rescue = L.pytorch.callbacks.OnExceptionCheckpoint(".")
+    with pytest.raises(ConnectionError):
+        fitted(max_steps=6, log_every_n_steps=3, logger=Failing(), callbacks=[rescue])
+    with pytest.raises(zoo.ZooError, match="only weights"):
+        fitted(max_steps=6, ckpt_path=rescue.ckpt_path)
+
+
+def test_a_checkpoint_is_scored_as_it_was_trained():
+    good = saved(module(routing={"block_size": 4, "top_k": 2, "full_after": 0.5}))
+    model = module({"lr": 1e30}, routing={"block_size": 4, "top_k": 2})
+    with pytest.raises(zoo.ZooError, match="not finite"):
+        fitted(model, max_steps=9)
+    assert trainer().validate(model, data(), "run.ckpt") == trainer().validate(good, data())
+
+
+def test_checkpoints_tell_what_the_finders_found():
+    finder, text = L.pytorch.callbacks.BatchSizeFinder(max_trials=2), data(batch_size=2, seed=5)
+    fit = trainer(max_steps=2, callbacks=[finder])
+    fit.fit(module(), text)
+    fit.save_checkpoint("run.ckpt")
+    assert torch.load("run.ckpt")["zoo"]["order"]["batch_size"] == text.batch_size > 2
+    assert zoo.TextData.load_from_checkpoint("run.ckpt").seed == 5
+    finder = L.pytorch.callbacks.LearningRateFinder(
+        1e-4, num_training_steps=15, early_stop_threshold=None
+    )
+    model = fitted(max_steps=4, callbacks=[finder])
+    assert_same_weights(
+        model, fitted(module({"lr": model.hparams["optimizer"]["lr"]}), max_steps=4)
+    )
+
+
+def test_a_module_with_init_from_can_be_sent_to_other_processes():
+    model = saved()
+    sent = pickle.loads(pickle.dumps(zoo.LanguageModel(init_from="run.ckpt")))
+    sent.configure_model()
+    assert_same_weights(model, sent)

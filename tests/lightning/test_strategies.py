@@ -42,13 +42,14 @@ two = fitted(module(routing={"block_size": 4}), max_steps=4, devices=2, strategy
 assert_same_weights(two, fitted(module(routing={"block_size": 4}), max_steps=4), 1e-4)
 assert two.model.tokenizer.name == "bytes" and two.model.routed
 """
-FORKED_FIT = """
+TWO_FITS = """
 import zoo
-run = zoo.fit("small.yaml", {"trainer": {"devices": 2, "strategy": "ddp_notebook"}})
-assert (run.record()["devices"], run.record()["status"]) == (2, "finished")
+two, one = (zoo.fit("small.yaml", {"trainer.devices": n}) for n in (2, 1))
+assert (two.record()["devices"], two.record()["status"], one.version) == (2, "finished", 1)
+assert abs(two.results["val/loss"] - one.results["val/loss"]) < 1e-4
 """
 
 
-@pytest.mark.parametrize("code", [NOTEBOOK, FORKED_FIT], ids=["trainer", "zoo.fit"])
-def test_ranks_forked_from_a_notebook_bring_their_results_back(code):
+@pytest.mark.parametrize("code", [NOTEBOOK, TWO_FITS], ids=["trainer", "zoo.fit"])
+def test_ranks_started_from_python_bring_their_results_back(code):
     python("-c", code, env=os.environ | {"PYTHONPATH": str(ROOT)}, timeout=200)

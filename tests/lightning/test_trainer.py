@@ -142,6 +142,53 @@ def test_the_tuner_finds_a_rate_and_leaves_the_run_as_it_would_have_been():
     assert_same_weights(model, fitted(module({"lr": model.lr}), max_steps=6))
 
 
+def test_a_subclass_may_add_weights_and_override_empty_hooks():
+    class Mine(zoo.LanguageModel):
+        def __init__(self):
+            super().__init__(**SHAPE, optimizer=OPTIMIZER)
+            self.extra = torch.nn.Parameter(torch.ones(3))
+
+        def on_train_start(self):
+            pass
+
+        def on_train_batch_start(self, *_):
+            pass
+
+        def training_step(self, batch):
+            return super().training_step(batch) + self.extra.square().sum()
+
+    class OwnStep(zoo.LanguageModel):
+        def training_step(self, batch):
+            return torch.nn.functional.cross_entropy(self(batch["tokens"]).mT, batch["targets"])
+
+    plain, mine = fitted(max_steps=6, gradient_clip_val=-1), fitted(Mine(), max_steps=6)
+    assert_same_weights(plain, mine)
+    assert mine.extra.max() < 0.99
+    assert_same_weights(plain, fitted(OwnStep(**SHAPE, optimizer=OPTIMIZER), max_steps=6), 1e-4)
+
+
+def test_a_limit_scores_the_same_text_at_any_micro_batch_size():
+    model, limited = fitted(max_steps=2), trainer(limit_val_batches=1)
+    whole, parts = (limited.validate(model, data(micro_batch_size=n))[0] for n in (None, 5))
+    assert parts == pytest.approx(whole)
+    with pytest.raises(zoo.ZooError, match="own loaders"):
+        limited.validate(model, data(seq_len=8).val_dataloader())
+
+
+def test_early_stopping_finishes_a_run_and_a_time_limit_pauses_it(lab):
+    stop = "{class_path: EarlyStopping, init_args: {monitor: val/loss, min_delta: 9, patience: 1}}"
+    requeued = "--trainer.callbacks", f"[{stop}]", "--ckpt_path=last"
+    lab.fit("early", *requeued)
+    assert "already finished" in lab.fit("early", *requeued)
+    assert (lab.record("early")["status"], lab.record("early")["step"]) == ("finished", 8)
+    timed = "--trainer.max_time={milliseconds: 200}", "--trainer.max_steps=1e6", "--ckpt_path=last"
+    lab.fit("timed", *timed)
+    first = lab.record("timed")
+    lab.fit("timed", *timed)
+    assert first["status"] == "stopped"
+    assert lab.record("timed")["step"] > first["step"]
+
+
 def test_clipping_by_value():
     grads = []
     note = callbacks.LambdaCallback(
@@ -200,6 +247,10 @@ def test_zoo_fit_takes_the_trainers_own_ways_to_count(lab):
         (lambda: trainer().test(module(), data(test=None, test_share=0)), "no text to test on"),
         (lambda: fitted(module(vocab_size=100), max_steps=1), "the tokenizer has 256"),
         (lambda: fitted(module(routing={"top_k": 9}), max_steps=1), "keeps every block"),
+        (lambda: fitted(callbacks=[callbacks.BackboneFinetuning()]), "rates of their own"),
+        (lambda: zoo.LanguageModel(optimizer="muon"), "takes a dict"),
+        (lambda: module({"lr": "1e-3"}), "wrong type"),
+        (lambda: module(routing=True), "wrong type"),
         (lambda: module(d_modle=3), "Did you mean 'd_model'"),
         (lambda: module(routing={"topk": 3}), "Did you mean 'top_k'"),
         (lambda: module({"learning_rate": 3}), "optimizer.learning_rate is not a setting"),

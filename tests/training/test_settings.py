@@ -198,6 +198,8 @@ def test_numbers_and_times_are_read_as_their_writer_meant(tmp_path):
         ("--trainer.limit_val_batches=0.01", "limit_val_batches"),
         ("--trainer.logger=CometLogger", "comet"),
         ("--trainer.max_time=12:00", "DD:HH:MM:SS"),
+        ("--trainer.callbacks+=LearningRateFinder", "your own Trainer"),
+        ("--trainer.val_check_interval=0", "above 0"),
         ("--trainer.devices=0", "devices"),
         ("--trainer.profiler=fast", "profiler"),
         ("--trainer.max_steps=2.5", "max_steps"),

@@ -183,13 +183,27 @@ class TextData(LightningDataModule):
             step = done // accumulated if trainer.overfit_batches else trainer.global_step
             return order.batches(step, range(done, int(trainer.num_training_batches)))
 
-        return self._loader(self._windows(TRAIN, Windows), epoch, steps * accumulated)
+        return self._loader(TRAIN, self._windows(TRAIN, Windows), epoch, steps * accumulated)
 
     def val_dataloader(self) -> list[Loader]:
         return [self._held_out_loader(f"val/{name}") for name in self.val_names]
 
     def test_dataloader(self) -> list[Loader]:
         return [self._held_out_loader(f"test/{name}") for name in self.test_names]
+
+    def require_own(self, loaders: Any, *splits: str) -> None:
+        """A Trainer can be given other loaders while it still holds this datamodule."""
+        given = loaders if isinstance(loaders, list) else [loaders]
+        if [getattr(each, "origin", None) for each in given] != [(id(self), s) for s in splits]:
+            raise ZooError("LanguageModel reads a zoo.TextData's own loaders, and no others.")
+
+    def state_dict(self) -> dict[str, Any]:
+        """Not a hyperparameter, since loggers refuse one that differs from the module's."""
+        return {"seed": self.seed}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if self.trainer is None:  # as in `load_from_checkpoint`
+            self.seed = state_dict["seed"]
 
     def on_exception(self, exception: BaseException) -> None:
         """Lightning can leave the workers running, and Python's exit would wait on them forever."""
@@ -202,13 +216,13 @@ class TextData(LightningDataModule):
 
     def _held_out_loader(self, name: str) -> Loader:
         rank, ranks = self._rank_of_ranks()
-        rows = self.rows_at_once(ranks)
+        rows = self.batch_size // ranks  # or micro-batches would change what a limit scores
         windows, among = self._windows(name, HeldOutWindows), None
         if self.eval_within and isinstance(windows, HeldOutWindows):
             among = windows.inside_documents()
         sizes = self.prepared.splits[name].tokens, self.seq_len, self.eval_tokens
         batches = held_out_batches(*sizes, rows, rank, ranks, among)
-        return self._loader(windows, lambda: batches, len(batches))
+        return self._loader(name, windows, lambda: batches, len(batches))
 
     def _windows(self, name: str, of_text: type[Windows]) -> Dataset[Batch]:
         if isinstance(self.prepared, Probe):
@@ -218,10 +232,14 @@ class TextData(LightningDataModule):
         )
 
     def _loader(
-        self, windows: Dataset[Batch], order: Callable[[], Iterable[np.ndarray]], length: int
+        self,
+        split: str,
+        windows: Dataset[Batch],
+        order: Callable[[], Iterable[np.ndarray]],
+        length: int,
     ) -> Loader:
         device = self.trainer.strategy.root_device if self.trainer else None
-        return Loader(windows, order, length, self.num_workers, device)
+        return Loader((id(self), split), windows, order, length, self.num_workers, device)
 
     def _rank_of_ranks(self) -> tuple[int, int]:
         rank, ranks = (

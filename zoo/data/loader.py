@@ -20,12 +20,14 @@ class Loader:
 
     def __init__(
         self,
+        origin: tuple[int, str],
         windows: Dataset[Batch],
         order: Callable[[], Iterable[np.ndarray]],
         length: int,
         workers: int,
         trainer_device: torch.device | None,
     ) -> None:
+        self.origin = origin  # the datamodule's id, and the split
         self.windows, self.order, self.length = windows, order, length
         self.workers, self.trainer_device = workers, trainer_device
         self._under_way: WeakSet[Generator[Batch, None, None]] = WeakSet()

@@ -89,14 +89,14 @@ def held_out_batches(
     ranks: int = 1,
     among: np.ndarray | None = None,
 ) -> list[np.ndarray]:
-    """This rank's batches of evenly spaced windows. All ranks get as many, of one shape."""
+    """This rank's batches of evenly spaced windows. All ranks get as many, of the same shapes."""
     total = -(-(tokens - 1) // seq_len)
     among = np.arange(total) if among is None else among
     kept = min(len(among), max(1, max_tokens // seq_len))
-    rows = min(rows, -(-kept // ranks))
     windows = among[(2 * np.arange(kept) + 1) * len(among) // (2 * kept)]
-    filler = np.full(-kept % (rows * ranks), total)  # past the end, so wholly ignored
-    return list(np.concatenate([windows, filler]).reshape(-1, ranks, rows)[:, rank])
+    filler = np.full(-kept % ranks, total)  # past the end, so wholly ignored
+    batches = np.split(np.concatenate([windows, filler]), range(rows * ranks, kept, rows * ranks))
+    return [batch.reshape(ranks, -1)[rank] for batch in batches]
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """The one LightningModule. It runs the same in anyone's Trainer as under `zoo fit`."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any
 
@@ -10,6 +10,7 @@ from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from torch import Tensor
 
 from zoo.data.datamodule import TextData
+from zoo.errors import ZooError
 from zoo.lightning import choices, refusals, resuming, schedule
 from zoo.lightning import settings as keywords
 from zoo.lightning.checkpoint_io import AtomicIO
@@ -17,6 +18,7 @@ from zoo.lightning.ranks import on_first_rank
 from zoo.lightning.scores import HeldOutScores, TrainingLoss
 from zoo.lightning.stored_model import StoredModel
 from zoo.model.cost import measure
+from zoo.model.metrics import TokenLoss
 from zoo.model.optimizers import clip
 from zoo.storage import saved
 
@@ -63,6 +65,8 @@ class LanguageModel(StoredModel):
         if fitting:
             keywords.require_sparse(shape, data.seq_len)
             self._train_loss, self._kept_warmup = TrainingLoss(self.device), None
+            self._step_under_way = self._step_applied = None
+            self.latest, self.loss_by_position = {}, []
         else:
             data.require_held_out("test" if stage == "test" else "val")
         keywords.require_sound(shape, data.mask_documents)
@@ -105,7 +109,7 @@ class LanguageModel(StoredModel):
     # Training
 
     def configure_optimizers(self) -> OptimizerLRScheduler:
-        optimizer = self.optimization.build(self.model, self.compute_dtype)
+        optimizer = self.optimization.build(self, self.compute_dtype)
         scheduler = schedule.Schedule(optimizer, self._schedule)
         return {
             "optimizer": optimizer,
@@ -115,16 +119,19 @@ class LanguageModel(StoredModel):
     def _schedule(self, optimizer: torch.optim.Optimizer) -> None:
         self._followed.prepare(optimizer, self.global_step, self.steps)
 
-    def on_train_start(self) -> None:
-        self._step_under_way: int | None = None
-
-    def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
+    def _begin_step(self) -> None:
+        """Not in a hook that is empty in Lightning, since subclasses override those freely."""
+        trainer, step = self.trainer, self.global_step
+        if not self._conditions:
+            raise ZooError("A subclass's setup must call super().setup(stage).")
         if self._step_under_way is None:
-            refusals.require_on_course(self.trainer, batch_idx)
-        if self._step_under_way == (step := self.global_step):
-            return
+            self.data.require_own(trainer.train_dataloader, "train")
+            refusals.require_on_course(trainer)
+        for config in trainer.lr_scheduler_configs if step == 0 else ():
+            if isinstance(config.scheduler, schedule.Schedule):  # LearningRateFinder leaves its own
+                config.scheduler.step()
         self._step_under_way = step
-        self.trainer.optimizers[0].zero_grad()
+        trainer.optimizers[0].zero_grad()
         if policy := self.model.architecture.routing:
             last_routed = self.steps * (policy.full_after or 1)
             self.model.routed = step < round(last_routed)
@@ -135,26 +142,39 @@ class LanguageModel(StoredModel):
             torch.cuda.manual_seed(seed)
 
     def training_step(self, batch: Mapping[str, Tensor]) -> Tensor:
-        trainer, data, rows = self.trainer, self.data, len(batch["tokens"])
-        size, accumulated = data.rows_at_once(trainer.world_size), trainer.accumulate_grad_batches
-        rows_of_step = data.batch_size * accumulated // trainer.world_size
-        count = (batch["targets"] >= 0).sum() * rows_of_step // rows  # every row has as many
-        for first in range(0, rows, size):
-            part = {key: value[first : first + size] for key, value in batch.items()}
-            total, each = self.model(part["tokens"], part.get("positions"), part["targets"])
-            self._train_loss.add(each, part["targets"])
-            if first + size < rows:  # Lightning runs the last one, and only then syncs the ranks
-                with torch.autocast(self.device.type, enabled=False):
-                    trainer.strategy.backward(total / count, None)
-        return total / count * accumulated  # which Lightning divides by
+        if self._step_under_way != self.global_step:
+            self._begin_step()
+        trainer, accumulated = self.trainer, self.trainer.accumulate_grad_batches
+        rows_of_step = self.data.batch_size * accumulated // trainer.world_size
+        targets = batch["targets"]
+        count = (targets >= 0).sum() * rows_of_step // len(targets)  # every row has as many
+        *earlier, last = self._micro_batches(batch)
+        for part in earlier:  # Lightning runs the last one backward, and only then syncs the ranks
+            loss = self._total_loss(part) / count
+            with torch.autocast(self.device.type, enabled=False):
+                trainer.strategy.backward(loss, None)
+        return self._total_loss(last) / count * accumulated  # which Lightning divides by
 
-    def optimizer_zero_grad(self, *_: Any) -> None:
-        """Lightning calls this after `training_step`, which would erase the micro-batches."""
+    def _micro_batches(self, batch: Mapping[str, Tensor]) -> Iterator[dict[str, Tensor]]:
+        size = self.data.rows_at_once(self.trainer.world_size)
+        for first in range(0, len(batch["tokens"]), size):
+            yield {key: value[first : first + size] for key, value in batch.items()}
+
+    def _total_loss(self, part: Mapping[str, Tensor]) -> Tensor:
+        total, each = self.model(part["tokens"], part.get("positions"), part["targets"])
+        self._train_loss.add(each, part["targets"])
+        return total
+
+    def optimizer_zero_grad(self, *args: Any, **kwargs: Any) -> None:
+        """Lightning calls this after `training_step`, where it would erase the micro-batches."""
+        if self._step_under_way != self.global_step:  # a subclass has its own training step
+            super().optimizer_zero_grad(*args, **kwargs)
 
     def configure_gradient_clipping(
         self, optimizer: Any, gradient_clip_val: Any = None, gradient_clip_algorithm: Any = None
     ) -> None:
         params = [p for group in optimizer.param_groups for p in group["params"]]
+        self._step_applied = self.global_step
         self._grad_norm = clip(params, gradient_clip_val, gradient_clip_algorithm or "norm")
         if self.trainer.scaler is None:  # else it skips the step
             self._train_loss.note_unless_finite(self._grad_norm, self.global_step + 1)
@@ -201,17 +221,21 @@ class LanguageModel(StoredModel):
     # Validation and test
 
     def on_validation_epoch_start(self) -> None:
-        self._train_loss.require_finite()
-        data, testing = self.data, self.trainer.testing
-        prefix, sets = ("test", data.test_names) if testing else ("val", data.val_names)
-        self._scores = HeldOutScores(prefix, sets, data.seq_len, bool(data.probe), self.device)
+        trainer, data = self.trainer, self.data
+        if trainer.state.fn == "fit":
+            self._train_loss.require_finite()
+        role, sets = ("test", data.test_names) if trainer.testing else ("val", data.val_names)
+        data.require_own(getattr(trainer, f"{role}_dataloaders"), *(f"{role}/{s}" for s in sets))
+        kind = data.seq_len, bool(data.probe), trainer.world_size
+        self._scores = HeldOutScores(role, sets, lambda: TokenLoss(*kind).to(self.device))
 
     def validation_step(self, batch: Mapping[str, Tensor], _: int, dataloader_idx: int = 0) -> None:
-        # Weights that FSDP2 gathers in inference mode, as under NCCL, could never train again.
-        with torch.inference_mode(False), torch.no_grad():
-            _, losses = self.model(batch["tokens"], batch.get("positions"), batch["targets"])
-            guesses = self.model(batch["tokens"]).argmax(dim=-1) if self._scores.accuracy else None
-        self._scores.add(dataloader_idx, batch, losses, guesses)
+        for part in self._micro_batches(batch):
+            # Weights that FSDP2 gathers in inference mode, as under NCCL, could never train again.
+            with torch.inference_mode(False), torch.no_grad():
+                losses = self.model(part["tokens"], part.get("positions"), part["targets"])[1]
+                guesses = self.model(part["tokens"]).argmax(dim=-1) if self.data.probe else None
+            self._scores.add(dataloader_idx, part, losses, guesses)
 
     def on_validation_epoch_end(self) -> None:
         if self.trainer.sanity_checking:

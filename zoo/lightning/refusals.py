@@ -4,13 +4,13 @@ import math
 
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import (
+    BaseFinetuning,
     GradientAccumulationScheduler,
     StochasticWeightAveraging,
     WeightAveraging,
 )
 from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy, ModelParallelStrategy
 
-from zoo.data.loader import Loader
 from zoo.errors import ZooError
 from zoo.model.weights import is_sharded
 
@@ -29,6 +29,11 @@ def require_supported(trainer: Trainer, module: LightningModule) -> None:
             raise ZooError("Lightning cannot average sharded weights. Use the ddp strategy.")
     elif any(map(is_sharded, module.parameters())):
         raise ZooError("This module is sharded. Load its checkpoint to use another strategy.")
+    if any(isinstance(callback, BaseFinetuning) for callback in callbacks):
+        raise ZooError(
+            "BaseFinetuning gives weights rates of their own, which the schedule would override. "
+            "To freeze and unfreeze weights, set their requires_grad."
+        )
     if any(isinstance(callback, GradientAccumulationScheduler) for callback in callbacks):
         raise ZooError(
             "GradientAccumulationScheduler changes the tokens in a step, on which the order of "
@@ -57,15 +62,14 @@ def planned_steps(trainer: Trainer) -> int:
     return int(steps)
 
 
-def require_on_course(trainer: Trainer, batch_idx: int) -> None:
+def require_on_course(trainer: Trainer) -> None:
     """At the first batch of a fit."""
-    if not isinstance(trainer.train_dataloader, Loader):
-        raise ZooError("LanguageModel trains on a zoo.TextData's own loader, and on no other.")
     if trainer.max_epochs in (None, -1):
         return
     accumulated, planned = trainer.accumulate_grad_batches, planned_steps(trainer)
     per_epoch = math.ceil(trainer.num_training_batches / accumulated)
-    left = (trainer.max_epochs - trainer.current_epoch) * per_epoch - batch_idx // accumulated
+    left = (trainer.max_epochs - trainer.current_epoch) * per_epoch
+    left -= trainer.fit_loop.batch_idx // accumulated
     end = trainer.global_step + left
     if planned != (end if trainer.max_steps == -1 else min(end, trainer.max_steps)):
         raise ZooError(

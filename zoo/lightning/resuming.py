@@ -10,7 +10,11 @@ from zoo.data.datamodule import TextData
 from zoo.errors import ZooError
 
 _NEW_RUN = "To start a new run from its weights, set model.init_from."
-_SETTINGS = {"seed": "seed_everything", "seq_len": "data.seq_len", "batch_size": "data.batch_size"}
+_SETTINGS = {
+    "seed": "seed_everything, or the data's seed,",
+    "seq_len": "data.seq_len",
+    "batch_size": "data.batch_size",
+}
 
 
 def conditions(trainer: Trainer, data: TextData, steps: int) -> dict[str, Any]:

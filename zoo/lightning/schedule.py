@@ -1,6 +1,6 @@
 """The learning rate's schedule, as a scheduler that Lightning steps and that stores nothing."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -39,11 +39,21 @@ def stored_schedule(header: dict[str, Any]) -> tuple[Optimization, int]:
     return followed, header["recipe"]["trainer"]["max_steps"]
 
 
+def shared_steps(
+    schedule: Optimization, routing: Mapping[str, Any] | None, steps: int
+) -> int | None:
+    """With a cooldown, the first steps of a run that any longer one would take too."""
+    if schedule.cooldown is None:
+        return None
+    routed = round(steps * ((routing or {}).get("full_after") or 1))
+    return min(schedule.steps_before_decay(steps), routed)
+
+
 def step_to_extend_from(header: dict[str, Any], step: int, steps: int) -> int | None:
-    """If a run with a cooldown is made longer once it has begun to decay: where that began."""
+    """If a run with a cooldown is made longer once it is past its shared steps: the last one."""
     schedule, planned = stored_schedule(header)
-    start = schedule.steps_before_decay(planned)
-    return start if schedule.cooldown and steps > planned and step > start else None
+    start = shared_steps(schedule, header["architecture"]["routing"], planned)
+    return start if start is not None and steps > planned and step > start else None
 
 
 def warmup_on_resuming(
@@ -54,7 +64,7 @@ def warmup_on_resuming(
         return None
     if (start := step_to_extend_from(header, step, steps)) is not None:
         raise ZooError(
-            f"This checkpoint is from step {step}, and its rate began to decay after step {start}. "
+            f"This checkpoint is from step {step}, and a longer run differs after step {start}. "
             "Extend the run from a checkpoint of that step or earlier."
         )
     unchanged = new.warmup == header["recipe"]["optimizer"]["warmup"]

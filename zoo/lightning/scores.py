@@ -1,6 +1,6 @@
 """The numbers that the module logs. They are no submodules, so no precision setting casts them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -27,7 +27,7 @@ class TrainingLoss:
         self.totals += self._of_step
         self._of_step.zero_()
         mean = self.totals[0] / self.totals[1]
-        self.note_unless_finite(mean, step)
+        self.note_unless_finite(self.totals[0], step)
         return mean
 
     def note_unless_finite(self, value: Tensor, step: int) -> None:
@@ -46,13 +46,9 @@ class TrainingLoss:
 class HeldOutScores:
     """One validation or test: each set's metrics, and those of all the sets together."""
 
-    def __init__(
-        self, prefix: str, sets: Sequence[str], seq_len: int, accuracy: bool, device: torch.device
-    ) -> None:
-        self.prefix, self.accuracy = prefix, accuracy
-        self.overall = TokenLoss(seq_len, accuracy).to(device)
-        several = sets if len(sets) > 1 else []
-        self.by_set = [(name, TokenLoss(seq_len, accuracy).to(device)) for name in several]
+    def __init__(self, prefix: str, sets: Sequence[str], metric: Callable[[], TokenLoss]) -> None:
+        self.prefix, self.overall = prefix, metric()
+        self.by_set = [(name, metric()) for name in sets if len(sets) > 1]
 
     def add(
         self, set_index: int, batch: Mapping[str, Tensor], losses: Tensor, guesses: Tensor | None

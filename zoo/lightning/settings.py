@@ -2,7 +2,8 @@
 
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, fields
 from typing import Any, Literal
 
@@ -17,7 +18,6 @@ from zoo.model import Architecture, RoutingPolicy
 from zoo.model.causality import leak, miniature, randomised
 from zoo.model.optimizers import Optimization
 from zoo.model.survey import require_masks
-from zoo.storage.saved import Saved
 
 ARCHITECTURE = [field.name for field in fields(Architecture)]
 
@@ -48,9 +48,21 @@ class ModelSettings(Architecture):
         return Architecture(**{name: getattr(self, name) for name in ARCHITECTURE})
 
 
+@contextmanager
+def typed(section: str, given: object) -> Iterator[None]:
+    """No parser has checked what comes from Python."""
+    try:
+        yield
+    except (TypeError, AttributeError) as error:
+        raise ZooError(f"{section}: a value in {given} has the wrong type: {error}.") from error
+
+
 def optimization_of(given: Mapping[str, Any]) -> Optimization:
+    if not isinstance(given, Mapping):
+        raise ZooError(f"optimizer takes a dict, such as {{'name': 'muon'}}, not {given!r}.")
     require_known("optimizer", Optimization, given)
-    return Optimization(**given)
+    with typed("optimizer", given):
+        return Optimization(**given)
 
 
 def as_typed(parsed: dict[str, Any]) -> dict[str, Any]:
@@ -63,17 +75,16 @@ def as_typed(parsed: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in parsed.items() if value != defaults.get(key, ...)}
 
 
-def completed(given: dict[str, Any]) -> tuple[dict[str, Any], Saved | None]:
-    """The keywords with `init_from`'s settings for those that are left out, and what it names."""
+def completed(given: dict[str, Any]) -> dict[str, Any]:
+    """The keywords with `init_from`'s settings for those that are left out."""
     require_known("model", ModelSettings, given)
     if not given.get("init_from"):
-        return given, None
+        return given
     given["init_from"] = os.fspath(given["init_from"])
-    source = interop.read(given["init_from"])
     changes = {key: value for key, value in given.items() if key in ARCHITECTURE}
     if len(changes) < len(ARCHITECTURE):
-        given |= source.as_it_ended.overridden(changes).to_dict()
-    return given, source
+        given |= interop.read(given["init_from"]).as_it_ended.overridden(changes).to_dict()
+    return given
 
 
 def fitted(shape: Architecture, seq_len: int, tokenizer: Tokenizer) -> Architecture:

@@ -1,7 +1,7 @@
 """The half of the module that makes the transformer from its settings, and stores it."""
 
 import io
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import IO, Any, Self
@@ -12,8 +12,9 @@ from lightning.pytorch.strategies import ModelParallelStrategy
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule, fully_shard
 
+from zoo import interop
 from zoo.data.datamodule import TextData, seed_or_lightnings
-from zoo.data.tokenizer import Tokenizer, restore_tokenizer
+from zoo.data.tokenizer import restore_tokenizer
 from zoo.errors import ZooError
 from zoo.kernels import Choice
 from zoo.lightning import refusals, resuming, schedule
@@ -47,17 +48,20 @@ class StoredModel(LightningModule):
         self.save_hyperparameters()
         if "_instantiator" in self.hparams:
             settings = keywords.as_typed({**settings})
-        settings, self._source = keywords.completed({**settings})
-        self.settings = ModelSettings(**settings)  # from this call, LightningCLI finds its flags
+        with keywords.typed("model", {**settings}):
+            settings = keywords.completed({**settings})
+            self.settings = ModelSettings(**settings)  # LightningCLI finds its flags by this call
         self.seed = seed_or_lightnings(seed)
+        self.optimization = keywords.optimization_of(optimizer or {})
         self._optimizer_given: dict[str, Any] = dict(optimizer or {})
-        self.optimization = keywords.optimization_of(self._optimizer_given)
         self.latest: dict[str, float] = {}
         self.loss_by_position: list[float] = []
         self.kernels: dict[str, Choice] = {}
         self.kept_kernels: dict[str, Choice] = {}
         self._conditions: dict[str, Any] = {}
         self._kept_warmup: int | None = None
+        self._step_under_way: int | None = None
+        self._step_applied: int | None = None
         self._train_loss = TrainingLoss(torch.device("cpu"))
         # Strategies that spawn their ranks bring back only the state dict.
         self.register_state_dict_post_hook(_attach_header)
@@ -93,6 +97,12 @@ class StoredModel(LightningModule):
     def lr(self, lr: float) -> None:
         self._optimizer_given["lr"] = lr
         self.optimization = replace(self.optimization, lr=lr)
+        self.hparams["optimizer"] = self.optimization.to_dict()
+
+    @property
+    def _fitting(self) -> bool:
+        has_data = getattr(self._trainer, "datamodule", None) is not None
+        return has_data and self.trainer.state.fn == "fit"
 
     # Building
 
@@ -105,33 +115,37 @@ class StoredModel(LightningModule):
 
     def configure_model(self) -> None:
         if not hasattr(self, "model"):
-            self._build(*self._fitted())
+            self._build_for_data()
         elif isinstance(self.model, FSDPModule):
             self.model.reshard()  # inference leaves some weights gathered, where no step sees them
         elif self.device_mesh is not None:
             for part in (*self.model.blocks, self.model):
                 self._shard(part)
 
-    def _fitted(self) -> tuple[Architecture, Tokenizer | None]:
-        shape, source = self.settings.architecture(), self._source
+    def _build_for_data(self) -> None:
+        shape, init_from = self.settings.architecture(), self.settings.init_from
+        source = interop.read(init_from) if init_from else None
         tokenizer = source.tokenizer() if source else None
         needs_data = not shape.vocab_size or (shape.routing and not shape.routing.block_size)
-        if not needs_data and getattr(self._trainer, "datamodule", None) is None:
-            return shape.resolved(), tokenizer
-        if tokenizer:
-            self.data.default_to(tokenizer)
-        return keywords.fitted(shape, self.data.seq_len, self.data.tokenizer), tokenizer
-
-    def _build(self, shape: Architecture, tokenizer: Tokenizer | None) -> None:
-        if source := self._source:
+        if needs_data or getattr(self._trainer, "datamodule", None):
+            if tokenizer:
+                self.data.default_to(tokenizer)
+            shape = keywords.fitted(shape, self.data.seq_len, self.data.tokenizer)
+        shape = shape.resolved()
+        if source:
             saved.require_same_shape("model.init_from", source.architecture, shape, saved.TUNABLE)
+        self._build(shape, source.weights() if source else None)
+        self.model.tokenizer = tokenizer
+
+    def _build(
+        self, shape: Architecture, weights: Iterable[tuple[str, Tensor]] | None = None
+    ) -> None:
         with torch.device("cpu"):  # so that a seed gives the same weights on any device
             model = Transformer(shape, self.seed, self.settings.kernel, place=self._shard)
         self._shard(model)
-        if source:
-            load_weights(model, source.weights())
-        model.recompute, model.tokenizer = self.settings.recompute, tokenizer
-        self.model, self._source = model, None
+        if weights is not None:
+            load_weights(model, weights)
+        model.recompute, self.model = self.settings.recompute, model
         self._describe()
 
     def _shard(self, part: nn.Module) -> None:
@@ -153,6 +167,9 @@ class StoredModel(LightningModule):
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         self._train_loss.require_finite()
+        if self._step_applied == checkpoint["global_step"]:  # an exception cut the update short
+            for key in ("optimizer_states", "lr_schedulers"):
+                checkpoint.pop(key, None)
         checkpoint["zoo"] = self._header() | checkpoint.get("zoo", {})
         arguments = checkpoints.without_class_names(checkpoint["hyper_parameters"])
         checkpoint["hyper_parameters"] = {
@@ -163,7 +180,9 @@ class StoredModel(LightningModule):
         if "zoo" not in checkpoint:
             raise ZooError("This is not a checkpoint of zoo.LanguageModel.")
         header = checkpoints.filled_header(checkpoint["zoo"])
-        if self._trainer is not None and self.trainer.state.fn == "fit":
+        self._train_loss = TrainingLoss(self.device, *header["train_loss"])
+        self._step_applied = None
+        if self._fitting:
             self._resume(header, checkpoint)
         elif getattr(self._trainer, "datamodule", None):
             stored = restore_tokenizer(header["tokenizer"]) if header["tokenizer"] else None
@@ -188,6 +207,8 @@ class StoredModel(LightningModule):
         return super().load_from_checkpoint(upgraded, *args, **kwargs)
 
     def _header(self) -> dict[str, Any]:
+        if self._fitting and self._conditions:  # BatchSizeFinder may have changed them
+            self._conditions = resuming.conditions(self.trainer, self.data, self.steps)
         model, conditions = self.model, self._conditions
         recipe = conditions.get("recipe", {}) | {
             "seed_everything": self.seed,
@@ -211,11 +232,12 @@ class StoredModel(LightningModule):
         """Become the model that the header describes, but for the weights and any new routing."""
         stored, model = Architecture.from_dict(header["architecture"]), self.model
         saved.require_same_shape("the checkpoint", stored, model.architecture, ["routing"])
-        if stored.routing == model.architecture.routing:
+        layers = range(stored.n_layers)
+        if all(stored.routing_in(n) == model.architecture.routing_in(n) for n in layers):
             model.routed = header["routed"]
         if model.tokenizer is None and header["tokenizer"]:
             model.tokenizer = restore_tokenizer(header["tokenizer"])
-        if getattr(self._trainer, "datamodule", None) is None or self.trainer.state.fn != "fit":
+        if not self._fitting:
             self._conditions = {
                 k: header[k] for k in ("directory", "prepared", "order", "recipe") if k in header
             }
@@ -235,7 +257,6 @@ class StoredModel(LightningModule):
         self.optimization = keywords.optimization_of(stored | self._optimizer_given)
         at = checkpoint["global_step"], self.steps
         self._kept_warmup = schedule.warmup_on_resuming(self.optimization, header, *at)
-        self._train_loss = TrainingLoss(self.device, *header["train_loss"])
         self._describe()
 
 
@@ -254,6 +275,6 @@ def _build_from_header(
         else:
             length = header["order"]["seq_len"] if "order" in header else 2048
             sizes = length, header["architecture"]["vocab_size"]
-            module._build(module.settings.architecture().resolved(*sizes), None)
+            module._build(module.settings.architecture().resolved(*sizes))
     if header and header["architecture"] == module.model.architecture.to_dict():
         module._adopt(header)

@@ -16,8 +16,9 @@ class TokenLoss(Metric):
     text_bytes: Tensor
     hits: Tensor
 
-    def __init__(self, seq_len: int, accuracy: bool = False) -> None:
-        super().__init__(compute_with_cache=False)
+    def __init__(self, seq_len: int, accuracy: bool = False, ranks: int = 1) -> None:
+        # One device may score alone while a process group from an earlier fit still exists.
+        super().__init__(compute_with_cache=False, sync_on_compute=ranks > 1)
         self.accuracy = accuracy
         shapes = {"nats": [seq_len], "tokens": [seq_len], "text_bytes": [], "hits": []}
         for name, shape in shapes.items():

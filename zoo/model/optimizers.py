@@ -73,14 +73,14 @@ class Optimization:
         left = (1 + math.cos(math.pi * done)) / 2 if self.decay == "cosine" else 1 - done
         return self.lr * (self.final_lr + (1 - self.final_lr) * left)
 
-    def build(self, model: Transformer, dtype: torch.dtype = torch.float32) -> torch.optim.AdamW:
-        """The optimiser. Muon's iteration runs in `dtype`."""
+    def build(self, model: nn.Module, dtype: torch.dtype = torch.float32) -> torch.optim.AdamW:
+        """For a transformer, or a module that has one as `model`. Muon iterates in `dtype`."""
         tables = {m.weight for m in model.modules() if isinstance(m, nn.Embedding)}
-        tables.add(model.head_weight)
+        tables |= {m.head_weight for m in model.modules() if isinstance(m, Transformer)}
         roles = defaultdict(list)
         for name, p in model.named_parameters():
             role = "vector" if p.dim() < 2 else "table" if p in tables else "matrix"
-            roles[role].append((name, p))
+            roles[role].append((name.removeprefix("model."), p))
         groups = [{"params": roles[role], "role": role} for role in ("matrix", "table", "vector")]
         optimizer = (
             Muon(groups, dtype) if self.name == "muon" else torch.optim.AdamW(groups, fused=True)
@@ -105,6 +105,7 @@ def clip(params: list[Tensor], most: float | None, by: str = "norm") -> Tensor:
     if grads[0].dtype.itemsize < 4:  # or the norm would have three digits
         grads = [torch.linalg.vector_norm(grad, dtype=torch.float32) for grad in grads]
     norm: Any = nn.utils.get_total_norm(grads, foreach=True)
+    most = max(most or 0, 0)
     if most and by == "value":
         for grad in (p.grad for p in params if p.grad is not None):
             grad.clamp_(-most, most)
@@ -123,6 +124,8 @@ def _moments_by_name(optimizer: torch.optim.Optimizer, saved: dict[str, Any]) ->
     def named(groups: list[dict[str, Any]]) -> dict[str, Any]:
         return {n: p for g in groups for n, p in zip(g["param_names"], g["params"], strict=True)}
 
+    if any("param_names" not in group for group in saved["param_groups"]):
+        raise ZooError("The checkpoint is from another optimiser. Use it as model.init_from.")
     own = optimizer.state_dict()["param_groups"]
     places, weights, state = named(own), named(optimizer.param_groups), {}
     for name, old in named(saved["param_groups"]).items():

@@ -28,6 +28,12 @@ def devices(trainer: Mapping[str, Any]) -> int:
     return max(1, torch.cuda.device_count()) if device_type(trainer["accelerator"]) == "cuda" else 1
 
 
+def starts_ranks(trainer: Mapping[str, Any]) -> bool:
+    """Whether this process would have to start others."""
+    launched = "LOCAL_RANK" in os.environ or srun_tasks() > 1
+    return devices(trainer) > 1 and not launched
+
+
 def srun_tasks() -> int:
     """The copies of this command that srun started. A batch script's own commands are one each.
 

@@ -48,6 +48,8 @@ class Experiment:
         self._restate_accumulation()
         self._restate_epochs()
         require_positive(**{f"trainer.{k}": trainer[k] for k in ("max_steps", "log_every_n_steps")})
+        if isinstance(interval := trainer["val_check_interval"], int | float):
+            require_positive(**{"trainer.val_check_interval": interval})
         self.steps: int = trainer["max_steps"]
 
     @cached_property

@@ -17,7 +17,7 @@ from zoo.lightning.module import LanguageModel
 from zoo.model.memory import retain_freed_memory
 from zoo.storage.checkpoints import Checkpoint
 from zoo.storage.records import Run
-from zoo.training import machine, recipes, resuming, scoring
+from zoo.training import apart, cluster, machine, recipes, resuming, scoring
 from zoo.training.diagnostics import Diagnostics
 from zoo.training.experiment import Experiment
 from zoo.training.recipes import Recipe
@@ -40,7 +40,7 @@ def fit(*layers: str | PathLike[str] | Mapping[str, Any]) -> Run | None:
         layers: Recipes by name or path, and settings, whose keys may be dotted. Later ones win.
     """
     try:
-        return fit_request(resolve("fit", recipe_parser().layers(layers)))
+        return fit_request(resolve("fit", recipe_parser().layers(layers)), from_python=True)
     except Interrupted as stop:
         if stop.code == 128 + signal.SIGINT:
             raise KeyboardInterrupt from None
@@ -77,10 +77,13 @@ def resolve(command: str, layers: Sequence[Recipe], flags: Sequence[str] = ()) -
     return Request(recipe, checkpoint)
 
 
-def fit_request(request: Request) -> Run | None:
+def fit_request(request: Request, from_python: bool = False) -> Run | None:
     experiment = Experiment(request.recipe)
     experiment.require_sparse()
-    return train(experiment, *resuming.starting_point(experiment, request.checkpoint))
+    checkpoint, run = resuming.starting_point(experiment, request.checkpoint)
+    if from_python and cluster.starts_ranks(experiment.recipe["trainer"]):
+        return apart.train(experiment, checkpoint, run)
+    return train(experiment, checkpoint, run)
 
 
 def train(experiment: Experiment, checkpoint: Checkpoint | None, run: Run | None) -> Run | None:
@@ -96,10 +99,11 @@ def train(experiment: Experiment, checkpoint: Checkpoint | None, run: Run | None
         recorder = Recorder(experiment, speed, run, checkpoint)
         ours = speed, recorder, Diagnostics(), Saver(recorder)
         trainer, module = _assemble(experiment, checkpoint, *ours)
-        if checkpoint and checkpoint.step == experiment.steps:
+        record = run.record() if run else None
+        finished = record and record["status"] == "finished"
+        if checkpoint and (finished or checkpoint.step == experiment.steps):
             # It may have been killed between its last save and its last record.
-            record = run and run.record()
-            if run and record and record["status"] != "finished" and trainer.is_global_zero:
+            if run and record and not finished and trainer.is_global_zero:
                 run.write_record(record | {"status": "finished"})
             where = run.logs if run else checkpoint.path
             say(trainer, f"{where} has already finished. Raise trainer.max_steps to go on.")
@@ -107,7 +111,7 @@ def train(experiment: Experiment, checkpoint: Checkpoint | None, run: Run | None
         if checkpoint and (jump := resuming.jump_in_rate(checkpoint, experiment)):
             say(trainer, jump)
         trainer.fit(module, experiment.data, ckpt_path=_path(checkpoint))
-    return recorder.found_run()
+    return getattr(recorder, "run", run)  # a strategy that spawns its ranks sets it only there
 
 
 def score_request(command: str, request: Request) -> dict[str, float]:

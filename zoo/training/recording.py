@@ -9,6 +9,7 @@ from typing import Any
 
 import yaml
 from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.callbacks import Timer
 
 from zoo.attention import registry
 from zoo.errors import ZooError
@@ -17,7 +18,7 @@ from zoo.lightning.module import LanguageModel
 from zoo.lightning.ranks import on_first_rank
 from zoo.storage.checkpoints import Checkpoint
 from zoo.storage.records import METRICS, Run
-from zoo.training import identity, machine, recipes, resuming
+from zoo.training import machine, recipes, resuming
 from zoo.training.board import Board
 from zoo.training.experiment import Experiment
 from zoo.training.speed import Speed
@@ -39,24 +40,16 @@ class Recorder(Callback):
     def __init__(
         self, experiment: Experiment, speed: Speed, run: Run | None, checkpoint: Checkpoint | None
     ) -> None:
-        self.experiment, self.speed, self.continued = experiment, speed, run
+        self.experiment, self.speed, self.given = experiment, speed, run
         self.first_step = checkpoint.step if checkpoint else 0
         self.earlier: dict[str, Any] = checkpoint.header if checkpoint else {}
-        self.origin = checkpoint and resuming.run_around(checkpoint)
-        before = self.earlier.get("record")
-        self.id: str = before["id"] if run and before else uuid.uuid4().hex
+        self.resumed_from = str(checkpoint.path.absolute()) if checkpoint else None
+        self.origin = resuming.run_around(checkpoint) if checkpoint else None
         self.record: dict[str, Any] = {}
         self._held = ExitStack()
 
-    def found_run(self) -> Run | None:
-        """After the fit, which some strategies run in other processes."""
-        runs = Run.existing(self.experiment.root, self.experiment.name)
-        return self.continued or next(
-            (r for r in runs if (r.record() or {}).get("id") == self.id), None
-        )
-
     def on_fit_start(self, trainer: Trainer, module: Any, /) -> None:
-        self.run, self.id = on_first_rank(trainer.strategy, lambda: self._open(trainer, module))
+        self.run = on_first_rank(trainer.strategy, lambda: self._open(trainer, module))
 
     def on_validation_end(self, trainer: Trainer, module: Any, /) -> None:
         self._update(trainer, module)
@@ -70,7 +63,7 @@ class Recorder(Callback):
             checkpoint["zoo"] = {"recipe": self.record["recipe"], "record": self.record}
 
     def on_fit_end(self, trainer: Trainer, module: Any, /) -> None:
-        finished = trainer.global_step == trainer.max_steps
+        finished = has_finished(trainer)
         with self._held:
             if self.record and finished and module.loss_by_position:
                 self.board.log_by_position("val/loss_by_position", module.loss_by_position)
@@ -82,19 +75,20 @@ class Recorder(Callback):
         with suppress(OSError), self._held:  # a second error must not hide the first
             self._update(trainer, module, "stopped" if asked else "failed")
 
-    def _open(self, trainer: Trainer, module: LanguageModel) -> tuple[Run, str]:
+    def _open(self, trainer: Trainer, module: LanguageModel) -> Run:
         experiment = self.experiment
-        run = self.run = self.continued or Run.create(experiment.root, experiment.name)
+        run = self.run = self.given or Run.create(experiment.root, experiment.name)
         self._held.enter_context(run.lock())
         if run.last.exists() and Checkpoint(run.last).step > self.first_step:
             raise ZooError(f"{run.last} was replaced while this job was starting.")
-        if self.origin and not self.continued:  # a branch starts with the curves that led to it
+        branches = run.record() is None
+        if self.origin and branches:  # a branch starts with the curves that led to it
             for path in [*self.origin.logs.glob("events.out.*"), *self.origin.logs.glob(METRICS)]:
                 shutil.copy(path, run.logs)
         self.board = Board(run.logs, self.first_step)
         self._held.callback(self.board.finalize, "success")
         trainer.loggers = [self.board, *trainer.loggers]
-        self.record = self._new_record(trainer, module)
+        self.record = self._new_record(trainer, module, branches)
         with atomic(run.logs / "config.yaml") as file:
             recipe = recipes.literal(self.record["recipe"])
             file.write(yaml.safe_dump(recipe, sort_keys=False, allow_unicode=True).encode())
@@ -102,23 +96,26 @@ class Recorder(Callback):
         trial = f"{run.name}/version_{run.version}"
         self.board.log_table_row(trial, columns(self.record), bool(module.data.val_names))
         say(trainer, describe(self.record, run.logs))
-        return run, self.id
+        return run
 
-    def _new_record(self, trainer: Trainer, module: LanguageModel) -> dict[str, Any]:
+    def _new_record(
+        self, trainer: Trainer, module: LanguageModel, branches: bool
+    ) -> dict[str, Any]:
         facts, shape = self.experiment.facts, module.model.architecture
         before = self.earlier.get("record") or {}
-        changes = identity.differences(before, facts) if before else {}
-        if self.earlier and not before:  # whose callbacks nothing recorded
-            changes["the trainer"] = "another", "zoo fit's"
+        changes = (
+            resuming.changes(self.earlier, self.first_step, self.experiment) if self.earlier else {}
+        )
         step, device = self.first_step, trainer.strategy.root_device
         return {
-            "id": self.id,
+            "id": before["id"] if before and not branches else uuid.uuid4().hex,
             "name": self.run.name,
             "version": self.run.version,
             "label": shape.label,
             "status": "running",
             "step": step,
             "directory": str(Path.cwd()),
+            "resumed_from": self.resumed_from if branches else before.get("resumed_from"),
             **facts,
             "changes": before.get("changes", [])
             + [{"step": step, "setting": k, "from": a, "to": b} for k, (a, b) in changes.items()],
@@ -146,6 +143,14 @@ class Recorder(Callback):
         step = max(trainer.global_step, self.first_step)
         self.record |= {"status": status, "step": step, "results": results}
         self.run.write_record(self.record)
+
+
+def has_finished(trainer: Any) -> bool:
+    """Once the fit has ended. A callback may end a run early, but a time limit only pauses it."""
+    left = (each.time_remaining() for each in trainer.callbacks if isinstance(each, Timer))
+    return trainer.global_step == trainer.max_steps or not any(
+        t is not None and t <= 0 for t in left
+    )
 
 
 def say(trainer: Trainer, message: str) -> None:

@@ -1,6 +1,7 @@
 """The rules of resuming: what a checkpoint may set, and which run goes on from where."""
 
 import re
+from dataclasses import replace
 from glob import glob
 from pathlib import Path
 from typing import Any
@@ -113,14 +114,53 @@ def starting_point(
         require_unchanged(
             "model.init_from", source if same else stored["model"]["init_from"], source
         )
+    if checkpoint.header["order"]["seed"] != stored["seed_everything"]:
+        raise ZooError(
+            f"{checkpoint.path} has one seed for its weights and another for its data, and zoo fit "
+            "has one for both. Resume it in your own Trainer."
+        )
     run = run_around(checkpoint)
-    start = schedule.step_to_extend_from(checkpoint.header, checkpoint.step, steps)
-    if start and experiment.optimization.cooldown and run and run.numbered(start).exists():
-        return Checkpoint(run.numbered(start)), None
+    checkpoint, planned = _before_decay(experiment, checkpoint, run), stored["trainer"]["max_steps"]
     if run is None or (run.root.resolve(), run.name) != (root.resolve(), name):
         return checkpoint, None
-    extends = steps > checkpoint.step == stored["trainer"]["max_steps"]
+    finished = checkpoint.step == planned or (run.record() or {})["status"] == "finished"
+    extends = steps > planned and (finished)
     return checkpoint, run if _is_newest(checkpoint, run) and not extends else None
+
+
+def _before_decay(experiment: Experiment, checkpoint: Checkpoint, run: Run | None) -> Checkpoint:
+    """Where a run with a cooldown goes on from. The experiment takes over its warm-up."""
+    header, steps = checkpoint.header, experiment.steps
+    start = schedule.step_to_extend_from(header, checkpoint.step, steps)
+    if start is not None and experiment.optimization.cooldown and run:
+        # A short extension has no such checkpoint of its own, but began from one.
+        files = run.numbered(start), Path(header["record"].get("resumed_from") or "")
+        kept = (Checkpoint(file) for file in files if file.is_file())
+        checkpoint = next((each for each in kept if each.step == start), checkpoint)
+    new = experiment.optimization
+    warmup = schedule.warmup_on_resuming(new, header, checkpoint.step, steps)
+    if warmup is not None and warmup != new.warmup_steps(steps):
+        experiment.recipe["optimizer"]["warmup"] = float(warmup)
+        experiment.optimization = replace(new, warmup=warmup)
+    return checkpoint
+
+
+def changes(header: Recipe, step: int, experiment: Experiment) -> identity.Differences:
+    """What sets a resumed run apart from one that had its present identity throughout."""
+    if header["record"] is None:  # whose callbacks nothing recorded
+        return {"the trainer": ("another", "zoo fit's")}
+    changed = identity.differences(header["record"], experiment.facts)
+    (old, planned), new = schedule.stored_schedule(header), experiment.optimization
+    routing = header["architecture"]["routing"]
+    both = (
+        schedule.shared_steps(old, routing, planned),
+        schedule.shared_steps(new, routing, experiment.steps),
+    )
+    if all(step <= (n or -1) for n in both) and old.warmup == new.warmup_steps(experiment.steps):
+        return {
+            k: v for k, v in changed.items() if k not in ("trainer.max_steps", "optimizer.warmup")
+        }
+    return changed
 
 
 def jump_in_rate(checkpoint: Checkpoint, experiment: Experiment) -> str | None:
@@ -128,11 +168,11 @@ def jump_in_rate(checkpoint: Checkpoint, experiment: Experiment) -> str | None:
     old, planned = schedule.stored_schedule(checkpoint.header)
     before = old.lr_at(checkpoint.step - 1, planned)
     after = experiment.optimization.lr_at(checkpoint.step, experiment.steps)
-    if experiment.steps <= planned or experiment.optimization.cooldown or after <= before:
+    if experiment.steps <= planned or checkpoint.step <= old.warmup or after <= before:
         return None
     return (
-        f"The learning rate jumps from {before:.2g} to {after:.2g}. A run that is started with "
-        "--config wsd can be extended without that."
+        f"The learning rate jumps from {before:.2g} to {after:.2g}. Only a run that had "
+        "--config wsd from its start can be extended without that."
     )
 
 

@@ -12,7 +12,8 @@ from lightning.pytorch.callbacks import Checkpoint, Timer
 from lightning.pytorch.plugins.environments import LightningEnvironment
 
 from zoo.lightning.ranks import largest_over_ranks
-from zoo.training.recording import Interrupted, Recorder, say
+from zoo.lightning.schedule import shared_steps
+from zoo.training.recording import Interrupted, Recorder, has_finished, say
 
 _STOP_SIGNALS = signal.SIGINT, signal.SIGTERM, signal.SIGUSR1  # the last is Slurm's warning
 
@@ -22,9 +23,10 @@ class Saver(Checkpoint):
 
     def __init__(self, recorder: Recorder) -> None:
         experiment, self.recorder, self.signum = recorder.experiment, recorder, 0
-        self.when, schedule = experiment.saving, experiment.optimization
+        self.when = experiment.saving
         self.enabled = experiment.recipe["trainer"]["enable_checkpointing"] is not False
-        self.before_decay = schedule.cooldown and schedule.steps_before_decay(experiment.steps)
+        routing = experiment.recipe["model"]["routing"]
+        self.before_decay = shared_steps(experiment.optimization, routing, experiment.steps)
 
     def on_train_start(self, trainer: Trainer, module: Any, /) -> None:
         self.saved_step, self.saved_time = trainer.global_step, time.monotonic()
@@ -51,7 +53,7 @@ class Saver(Checkpoint):
 
     def on_train_end(self, trainer: Trainer, module: Any, /) -> None:
         self._save(trainer, module)  # only now, as weight averaging has just replaced the weights
-        if trainer.global_step < trainer.max_steps:
+        if not has_finished(trainer):
             say(trainer, f"Stopped after step {trainer.global_step}. {self._how_to_resume()}")
         elif self.enabled:
             say(trainer, f"Saved {self.recorder.run.last}")

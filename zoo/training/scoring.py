@@ -16,7 +16,10 @@ from zoo.training.settings import recipe_parser
 
 log = logging.getLogger(__name__)
 
-_ONLY_TRAIN = re.compile(r"optimizer\..*|model\.init_from|trainer\.(max_steps|gradient_clip_.*)")
+_ONLY_TRAIN = re.compile(
+    r"seed_everything|(optimizer|checkpoint)\..*|model\.(init_from|routing\.full_after)"
+    r"|trainer\.(m(ax|in)_steps|gradient_clip_.*|val_check_interval|(limit_train|overfit)_batches)"
+)
 
 
 def require_in_effect(command: str, experiment: Experiment, checkpoint: Checkpoint) -> None:

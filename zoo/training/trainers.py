@@ -12,7 +12,12 @@ import lightning
 import torch
 from lightning.fabric.utilities.warnings import PossibleUserWarning
 from lightning.pytorch import Callback, Trainer
-from lightning.pytorch.callbacks import ProgressBar
+from lightning.pytorch.callbacks import (
+    BatchSizeFinder,
+    LearningRateFinder,
+    ProgressBar,
+    StochasticWeightAveraging,
+)
 from lightning.pytorch.loggers.logger import DummyLogger
 from lightning.pytorch.plugins import ClusterEnvironment, MixedPrecision, Precision
 from lightning.pytorch.strategies import ModelParallelStrategy
@@ -57,6 +62,12 @@ def build_trainer(
     if not experiment.data.val_names:
         options["limit_val_batches"] = 0
     callbacks = _listed(options["callbacks"])
+    for callback in callbacks:
+        if isinstance(callback, BatchSizeFinder | LearningRateFinder | StochasticWeightAveraging):
+            raise ZooError(
+                f"trainer.callbacks: {type(callback).__name__} changes the settings or the weights "
+                "behind the run's record. Use it in your own Trainer."
+            )
     own_bar = _any(callbacks, ProgressBar)
     bar = [] if own_bar or options["enable_progress_bar"] is False else [StepBar()]
     options |= {
@@ -93,7 +104,7 @@ def in_our_words() -> Iterator[None]:
             for logger in loggers:
                 logger.setLevel(logging.WARNING)
             yield
-    except (MisconfigurationException, RuntimeError, ValueError, ImportError) as error:
+    except (MisconfigurationException, RuntimeError, ValueError, TypeError, ImportError) as error:
         raised_in = Path(traceback.extract_tb(error.__traceback__)[-1].filename)
         if not raised_in.is_relative_to(Path(lightning.__file__).parent):
             raise

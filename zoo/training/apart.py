@@ -1,0 +1,51 @@
+"""Train on several devices from Python, in processes of their own.
+
+Lightning starts a rank by repeating the command, which would run the user's whole script again.
+"""
+
+import pickle
+import subprocess
+import sys
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from zoo.errors import ZooError
+from zoo.storage.checkpoints import Checkpoint
+from zoo.storage.records import Run
+from zoo.training.experiment import Experiment
+
+
+def train(experiment: Experiment, checkpoint: Checkpoint | None, run: Run | None) -> Run | None:
+    """As `launch.train`."""
+    if run is None and not experiment.recipe["trainer"]["fast_dev_run"]:
+        run = Run.create(experiment.root, experiment.name)
+    with TemporaryDirectory() as scratch:
+        job, refusal = Path(scratch, "job"), Path(scratch, "refusal")
+        job.write_bytes(pickle.dumps((experiment.recipe, checkpoint and checkpoint.path, run)))
+        with subprocess.Popen([sys.executable, "-m", __name__, scratch]) as first_rank:
+            try:
+                status = first_rank.wait()
+            except KeyboardInterrupt:
+                first_rank.terminate()  # it saves first
+                first_rank.wait()
+                raise
+        if refusal.exists():
+            raise ZooError(refusal.read_text(encoding="utf-8"))
+    if status:
+        raise ZooError(f"The run ended with status {status}. Its output says why.")
+    return run
+
+
+def _work(scratch: Path) -> None:
+    from zoo.training import launch
+
+    recipe, path, run = pickle.loads((scratch / "job").read_bytes())
+    try:
+        launch.train(Experiment(recipe), path and Checkpoint(path), run)
+    except ZooError as error:
+        (scratch / "refusal").write_text(str(error), encoding="utf-8")
+        raise SystemExit(2) from None
+
+
+if __name__ == "__main__":
+    _work(Path(sys.argv[1]))
