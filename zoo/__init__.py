@@ -1,5 +1,6 @@
 """Find out whether an attention design is better, and at what cost."""
 
+import time
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -39,6 +40,7 @@ __all__ = [
     "testing",
 ]
 
+IMPORTED_AT = time.time()
 _HOMES = {
     "zoo.attention": ("Attention", "Context", "RMSNorm", "Site", "State"),
     "zoo.data.datamodule": ("TextData",),

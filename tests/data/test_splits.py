@@ -149,3 +149,33 @@ def test_the_split_is_the_same_for_every_tokenizer(load, save, prose, documents)
     path = save("a.txt", prose(2400))
     subwords = load(path, tokenizer="openai-community/gpt2")
     assert documents(subwords, "val/val") == documents(load(path), "val/val")
+
+
+def test_a_long_copy_is_known_without_its_first_newline(load, save, prose, documents):
+    book = prose(80_000)
+    train = save("train.jsonl", [book.strip(), "Only this trains."])
+    assert len(book) > 2**18
+    assert documents(load(train, val=save("v.txt", f"\n{book}"), test_share=0)) == [
+        "Only this trains."
+    ]
+
+
+def test_a_file_with_a_splits_bare_name_needs_no_partner(load, save, documents, tmp_path):
+    for name in ("a", "validation", "test"):
+        save(f"c/{name}.txt", f"The text of {name}.")
+    data = load(tmp_path / "c", val_share=0, test_share=0)
+    assert (documents(data), data.val_names, data.test_names) == (
+        ["The text of a."],
+        ["val"],
+        ["test"],
+    )
+    assert documents(load(tmp_path / "c/test.txt", val_share=0, test_share=0)) == [
+        "The text of test."
+    ]
+
+
+def test_tsv_without_quoting_keeps_its_rows(load, save, documents):
+    texts = ['"Go, he said', "in between", 'and left"', '"A" or "B"']
+    rows = "".join(f"{n}\t{text}\n" for n, text in enumerate([*texts, '"a ""b"""']))
+    data = load(save("a.tsv", f"id\ttext\n{rows}"), val_share=0, test_share=0)
+    assert documents(data) == [*texts, 'a "b"']

@@ -156,7 +156,7 @@ def test_stale_runs_are_named_and_can_be_kept(lab, monkeypatch):
     write("arms: [mha, mqa]\nseeds: 1")
     assert zoo.sweep("s.yaml", dry_run=True)["state"].tolist() == ["done", "to do"]
     assert not pending("--data.path=./text.txt")[1:]
-    monkeypatch.setattr(code, "shared", lambda recipe: "edited")
+    monkeypatch.setattr(code, "facts", lambda r, f=code.facts: f(r) | {"code": "edited"})
     listed = lab.zoo("sweep", "s.yaml", "--dry-run")
     assert "1 stale, as the shared code is edited, not as released." in listed
 
@@ -178,6 +178,28 @@ def test_stale_runs_are_named_and_can_be_kept(lab, monkeypatch):
         "mqa/seed-0/version_0",
     ]
     assert "Kept" not in str(report()["notes"])
+    other = zoo.sweep("s.yaml", {"optimizer.lr": 0.5}, keep_stale=True, dry_run=True)
+    assert other["state"].tolist() == ["stale", "stale"]
+
+
+def test_adding_a_rate_leaves_the_report_alone_too(lab):
+    write("arms: [mha]\nseeds: 1\nlearning_rates: [1e-3]")
+    for task in pending():
+        task()
+    before = zoo.compare("logs").arms
+    write("arms: [mha]\nseeds: 1\nlearning_rates: [1e-3, 2e-3]")
+    assert len(pending()) == len(before) == 1
+    assert zoo.compare("logs").arms.equals(before)
+
+
+def test_dropping_a_seed_that_diverged_gives_no_verdict(lab):
+    write("arms: [mha, mqa]\nseeds: 2")
+    for task in pending():
+        task()
+    (lab.logs("s/mqa/seed-1") / "error.txt").write_text("The loss was not finite at step 3.")
+    write("arms: [mha, mqa]\nseeds: 1")
+    assert not pending()
+    assert zoo.compare("logs").arms["verdict"].tolist() == ["baseline", "failed"]
 
 
 def test_a_changed_sweep_leaves_the_report_alone_until_its_runs_have_ended(lab):

@@ -1,11 +1,12 @@
 """One identity decides what a sweep reuses, what `last` continues, and what is ranked together."""
 
 import importlib
+import inspect
 import json
 import os
 import shutil
 import signal
-import sys
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -14,6 +15,8 @@ import torch
 import zoo
 from tests.helpers import ROOT, python
 from zoo.lightning.module import LanguageModel
+from zoo.storage.checkpoints import Checkpoint
+from zoo.studies import fairness, results
 from zoo.training import code, identity, launch
 from zoo.training.experiment import Experiment
 
@@ -26,6 +29,10 @@ def identity_of(*flags):
 
 def changed_by(*flags, before=()):
     return set(identity.between(identity_of(*before), identity_of(*before, *flags)))
+
+
+def source_of(variant):
+    return identity_of(f"--config={variant}")[identity.VARIANT]
 
 
 def stop_at(monkeypatch, step):
@@ -82,21 +89,20 @@ def test_a_plugin_counts_by_the_code_that_it_uses(lab, install):
     (site / "helper.py").write_text("WIDTH = 8\n")
     (site / "unused.py").write_text("WIDTH = 8\n")
     importlib.invalidate_caches()
-    first = code.of_variant("a")
+    first = source_of("a")
     (site / "unused.py").write_text("WIDTH = 9\n")
     (site / "helper.py").write_text('"""Sizes."""\n\n# Of a head.\nWIDTH = (8)\n')
     (site / "uses.py").write_text((site / "uses.py").read_text().replace("pass", '"""Mine."""'))
-    assert code.of_variant("a") == first
+    assert source_of("a") == first
     (site / "helper.py").write_text("WIDTH = 16\n")
-    del sys.modules["helper"]
-    assert code.of_variant("a") != first
+    assert source_of("a") != first
 
 
 EDITED = """
 import json, zoo
 from zoo.training import code, launch
-recipe = launch.parse("fit", ["-c", "small.yaml"]).recipe
-print(json.dumps([code.shared(recipe), code.of_variant("mha"), code.of_variant("tpa")]))
+mha, tpa = (code.facts(launch.parse("fit", ["-c", n]).recipe) for n in ("mha", "tpa"))
+print(json.dumps([mha["code"], mha["source"], tpa["source"]]))
 zoo.fit("small.yaml", "mqa", {"trainer.max_steps": 4})
 """
 
@@ -126,7 +132,7 @@ def test_last_finds_its_run_under_any_spelling_and_never_guesses(lab, monkeypatc
     with pytest.raises(SystemExit):
         lab.fit("job", "--ckpt_path=last")
     with monkeypatch.context() as patch:
-        patch.setattr(code, "shared", lambda recipe: "edited")
+        patch.setattr(code, "facts", lambda r, f=code.facts: f(r) | {"code": "edited"})
         refusal = lab.error("fit", "-c", "small.yaml", "--name=job", "--ckpt_path=last")
     assert "except that the shared code is edited" in refusal
     assert "from step 3" in lab.fit("job", "--ckpt_path=last", "--data.path=./text.txt")
@@ -186,3 +192,89 @@ def test_routing_that_is_off_stays_off(lab, monkeypatch):
     )
     zoo.compare(lab.logs("hybrid"), serving=True)
     assert timed == [False]
+
+
+def test_a_plugins_package_and_data_files_count_and_nothing_is_run_to_find_them(lab, install):
+    site = lab.folder / "site-packages"
+    (site / "pack").mkdir()
+    install("outer", "from pack.attn import A", a="A")
+    (site / "pack/__init__.py").write_text("GAIN = 0")
+    (site / "pack/gain.json").write_text("0")
+    (site / "plot.py").write_text("open('ran', 'w').close()")
+    (site / "pack/attn.py").write_text(
+        "from zoo.attention.grouped import MQA\nclass A(MQA):\n    file = 'gain.json'\n"
+        "try:\n    from ... import x\nexcept ImportError:\n    pass\n"
+        "if __name__ == '__main__':\n    from plot import show\n"
+    )
+    seen = {source_of("a")}
+    for name in ("__init__.py", "gain.json"):
+        (site / "pack" / name).write_text("5")
+        seen.add(source_of("a"))
+    assert len(seen) == 3
+    assert not Path("ran").exists()
+
+
+def test_a_function_that_a_callback_names_counts_unless_callbacks_are_the_axis(lab, install):
+    install("hooks", "def scale(*_): return 1")
+    hook = "{class_path: LambdaCallback, init_args: {on_train_start: hooks.scale}}"
+    before = identity_of("--trainer.callbacks", f"[{hook}]")
+    Path("site-packages/hooks.py").write_text("def scale(*_): return 3")
+    after = identity_of("--trainer.callbacks", f"[{hook}]")
+    assert list(identity.between(before, after)) == [identity.NAMED]
+    lab.fit("plain", SHORT)
+    lab.fit("hooked", SHORT, "--trainer.callbacks", f"[{hook}]")
+    one, other = (fairness.conditions(r, ["trainer.callbacks"]) for r in results.find(["logs"]))
+    assert one == other
+
+
+def test_a_file_that_two_variants_use_must_be_the_same_in_both(lab, install):
+    classes = "from zoo.attention.grouped import MQA\nclass A(MQA): pass\nclass B(MQA): pass\n"
+    install("both", classes, a="A", b="B")
+    for name in ("a", "gqa"):
+        lab.fit(name, SHORT, f"--config={name}")
+    Path("site-packages/both.py").write_text(f"{classes}MQA.edited = False")
+    lab.fit("b", SHORT, "--config=b")
+    arms = zoo.compare("logs").arms.set_index("arm")["apart"].to_dict()
+    assert arms == {"a": "", "gqa": "", "b": "both changed between the runs"}
+
+
+def test_zoo_fit_trains_the_code_that_is_on_the_disk(lab, install):
+    plugin = "from zoo.attention.grouped import MQA\nclass A(MQA):\n    def __init__(self, site):\n"
+    install("edited", f"{plugin}        super().__init__(site)", a="A")
+    zoo.attention.variant("a")
+    Path("site-packages/edited.py").write_text(
+        f"{plugin}        raise __import__('zoo').ZooError('new')"
+    )
+    with pytest.raises(zoo.ZooError, match="new"):
+        zoo.fit("small.yaml", "a")
+
+
+def test_a_failure_stays_on_record_and_a_stopped_run_is_never_called_finished(lab, monkeypatch):
+    saving = "--checkpoint.every_steps=1", "--optimizer.lr=1e30"
+    assert "not finite" in lab.error("fit", "-c", "small.yaml", "--name=run", *saving)
+    resume = "fit", "--ckpt_path", lab.checkpoint("run")
+    step = Checkpoint(lab.checkpoint("run")).step
+    assert "must be above" in lab.error(*resume, f"--trainer.max_steps={step}")
+    failed = lab.record("run")
+    with suppress(SystemExit):
+        lab.zoo(*resume, "--optimizer.lr=1e-3")
+    assert lab.record("run") == failed
+    assert lab.record("run", 1)["changes"]
+
+
+def test_weights_are_never_scored_on_what_they_were_trained_on(lab):
+    text, start = Path("text.txt").read_text(), f"--model.init_from={lab.checkpoint('run')}"
+    lab.fit("run", SHORT, "--data.val_share=0.1")
+    own = f"{lab.record('run')['results']['val/loss']:.6f}"
+    assert own in lab.zoo("validate", "-c", "small.yaml", start)
+    Path("moved.txt").write_text(text[:50_000])
+    for command in (
+        ("validate", "--ckpt_path", lab.checkpoint("run")),
+        ("validate", "-c", "small.yaml", start),
+        ("fit", "-c", "small.yaml", start),
+    ):
+        assert "was trained on about 9" in lab.error(*command, "--data.path=moved.txt")
+    Path("other.txt").write_text(inspect.getsource(inspect))
+    assert "val/loss" in lab.zoo(
+        "validate", "--ckpt_path", lab.checkpoint("run"), "--data.path=other.txt"
+    )

@@ -14,6 +14,7 @@ import zoo
 from tests.helpers import ROOT
 from tests.lightning.stock import assert_same_weights, fitted
 from zoo.storage import history
+from zoo.studies import plan, study
 from zoo.training import code, recipes
 from zoo.training.settings import recipe_parser
 
@@ -95,6 +96,9 @@ def test_an_old_study_is_done_and_old_runs_rank_beside_new_ones(stored):
     arms = zoo.compare("logs/study", "logs/gqa").arms
     assert dict(zip(arms["arm"], arms["seeds"], strict=True)) == {"mha": 3, "mqa": 3, "gqa": 1}
     assert not arms["apart"].any()
+    loaded = study.load("study.yaml")
+    (trial, *_) = plan.trials(loaded, [{"data.path": "text.txt"}])
+    assert trial.recipe["data"]["split_rules"] == 2
 
 
 def test_null_routing_in_an_old_record_means_what_it_meant_then(stored):

@@ -27,7 +27,7 @@ def main(command: str, args: list[str]) -> None:
     options = running.Options(given.jobs, given.drop_optimizer, given.keep_stale, given.slurm)
     trials = plan.trials(study, *recipe_parser().split(flags), dry=given.dry_run)
     if given.dry_run:
-        _list(running.listing(study, trials, options), trials, given.keep_stale)
+        _list(running.listing(study, trials, options), trials)
         return
     standings, unfinished = running.carry_out(study, trials, options)
     if given.slurm is None or not unfinished:
@@ -53,7 +53,7 @@ def _parse(args: list[str]) -> tuple[Namespace, list[str]]:
     add("--dry-run", "--dry_run", action="store_true", help="list the runs; needs no corpus")
     add("--jobs", type=int, metavar="N", help="runs at once; default: one per core or GPU")
     add("--drop-optimizer", "--drop_optimizer", action="store_true", help="keep only the weights")
-    add("--keep-stale", "--keep_stale", action="store_true", help="use runs that are out of date")
+    add("--keep-stale", "--keep_stale", action="store_true", help="use runs of older code")
     add("--slurm", nargs="?", const="{}", metavar="OPTIONS", help="such as '{partition: gpu}'")
     given, flags = parser.parse_known_args(args)
     if given.slurm is not None:
@@ -61,7 +61,7 @@ def _parse(args: list[str]) -> tuple[Namespace, list[str]]:
     return given, flags
 
 
-def _list(runs: "pd.DataFrame", trials: list["Trial"], keep_stale: bool) -> None:
+def _list(runs: "pd.DataFrame", trials: list["Trial"]) -> None:
     from zoo.studies import plan
 
     def time(seconds: float) -> str:
@@ -79,10 +79,10 @@ def _list(runs: "pd.DataFrame", trials: list["Trial"], keep_stale: bool) -> None
     }
     show(list(columns), zip(*columns.values(), strict=True))
     print()
-    for changed, count in runs["changed"][runs["state"] == "stale"].value_counts().items():
+    for changed, count in runs["changed"][runs["changed"] != ""].value_counts().items():
         say(f"{count} stale, as {changed}.")
     left, device = (
-        runs[runs["state"].isin(["to do"] if keep_stale else ["to do", "stale"])],
+        runs[runs["state"].isin(["to do", "stale"])],
         trials[0].device,
     )
     of_them = "" if len(left) == len(runs) else f", of which {len(left)} would train"

@@ -45,7 +45,7 @@ class Reader:
 
     def _key(self, block: Block) -> int:
         """Editors add a last newline to a file, and exports to a table often strip it."""
-        return checksum(block.strip() if len(block) < BLOCK else block)
+        return checksum(block.strip()[: BLOCK // 2])
 
     def _as_in_a_file(self, text: str) -> str:
         """Reading a text file drops its byte-order mark and makes its line ends LF."""

@@ -56,7 +56,21 @@ def split_by_name(files: Sequence[File]) -> dict[str, list[File]]:
                 splits[TRAIN].append(replace(file, named_sets=tuple(partners[folder, name])))
             case (_, name):
                 splits[name.split].append(file)
+    # Nobody calls a book `validation.txt`, so a file with such a name needs no partner.
+    bare = {file: split for file in splits[TRAIN] if (split := _bare_split(file)) != TRAIN}
+    if len(bare) < len(splits[TRAIN]):
+        splits[TRAIN] = [file for file in splits[TRAIN] if file not in bare]
+        for file, split in bare.items():
+            splits[split].append(file)
     return {split: found for split, found in splits.items() if found or split == TRAIN}
+
+
+def _bare_split(file: File) -> str:
+    """By the file's own name, unless a folder above it has a split's word."""
+    match list(_names(file)):
+        case [(folder, Name(split, ()))] if folder == file.path.rpartition("/")[0]:
+            return split
+    return TRAIN
 
 
 def _names(file: File) -> Iterator[tuple[str, Name]]:

@@ -16,6 +16,7 @@ MAX_RECORD = 1 << 28  # characters in one record of JSON or CSV, which is parsed
 STEP = 1 << 16  # characters of a JSON array to read at once
 ROWS = 256  # to convert at once
 SEPARATORS = ",;\t|"
+QUOTED = re.compile(r'"((?:[^"]|"")*+)"')
 NOT_BLANK = re.compile(r"\S")
 
 Value = tuple[str, int, Any]  # a record's place, as a unit and a number, and its text field
@@ -138,6 +139,11 @@ def _csv(file: File, field: str) -> Iterator[Value]:
             names = max(headers.values(), key=len)
             raise file.error(_no_field(field, names), f"line {blank + 1}")
         columns, column = len(headers[separator]), headers[separator].index(field)
+        if separator == "\t" and columns > 1 and _one_line_a_row(file, columns):
+            for number, line in enumerate(lines, blank + 2):
+                if line.strip():
+                    yield "line", number, _unquoted(line.rstrip("\n").split("\t")[column])
+            return
         spaced = f"{separator} " in header
         rows = csv.reader(lines, delimiter=separator, skipinitialspace=spaced, strict=True)
         try:
@@ -150,6 +156,17 @@ def _csv(file: File, field: str) -> Iterator[Value]:
         except csv.Error as error:
             problem = f"not a row of CSV ({error}). Put text in double quotes."
             raise file.error(problem, f"line {blank + 1 + rows.line_num}") from error
+
+
+def _one_line_a_row(file: File, columns: int) -> bool:
+    """Much TSV has no quoting, and a text that opens with a quote would swallow later rows."""
+    with open_text(file) as text:
+        return all(line.count("\t") == columns - 1 for line in _lines(file, text) if line.strip())
+
+
+def _unquoted(field: str) -> str:
+    quoted = QUOTED.fullmatch(field)
+    return quoted[1].replace('""', '"') if quoted else field
 
 
 def _parquet(file: File, field: str) -> Iterator[Value]:

@@ -24,10 +24,9 @@ log = logging.getLogger(__name__)
 NOT_CORPUS = re.compile(
     r"readme\.\w+|(state|dataset_(infos?|dict))\.json|cache-\w+\.arrow", re.IGNORECASE
 )
-RUN_FOLDER = re.compile(r".*/(logs|checkpoints)/.+/version_\d+")
+RUN_FOLDER = re.compile(r".*/((logs|checkpoints)/.+|lightning_logs)/version_\d+")
 OUTPUTS = (  # a folder with all the files of one line is the zoo's own
     {"run.json", "config.yaml"},
-    {"study.json"},
     {"report.json", "runs.csv"},
     {"bench.json", "bench.png"},
     {"config.json", "model.safetensors"},
@@ -116,7 +115,8 @@ class Source:
             return True
         if folder not in self._ours:
             names = set(map(posixpath.basename, self.fs.ls(folder, detail=False)))
-            self._ours[folder] = any(output <= names for output in OUTPUTS)
+            is_study = "study.json" in names and "/logs/" in folder  # a corpus may have one too
+            self._ours[folder] = is_study or any(output <= names for output in OUTPUTS)
         return self._ours[folder]
 
 

@@ -15,7 +15,7 @@ from zoo.interop.folders import CONFIG, Folder
 from zoo.kernels import Kernel
 from zoo.model import Transformer
 from zoo.model.weights import load_weights
-from zoo.storage.checkpoints import LAST, Checkpoint, hint
+from zoo.storage.checkpoints import LAST, Checkpoint, hint, is_checkpoint
 from zoo.storage.saved import Saved, from_checkpoint
 
 
@@ -55,7 +55,7 @@ def export(source: str | Path, folder: str | Path, dtype: torch.dtype = torch.fl
 def read(source: str | Path) -> Saved:
     """What a source holds. Its weights are neither downloaded nor read until they are asked for."""
     path = Path(source).expanduser()
-    if path.is_file() or path.suffix == ".ckpt" or (path / LAST).is_file():
+    if is_checkpoint(path):
         return from_checkpoint(Checkpoint(path))
     folder = Folder(source)
     if not folder.has(CONFIG):

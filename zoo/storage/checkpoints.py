@@ -91,6 +91,11 @@ class Checkpoint:
         return [load_plain(shard_file(folder, rank)) for rank in range(self._shards["ranks"])]
 
 
+def is_checkpoint(source: str | Path) -> bool:
+    path = Path(source).expanduser()
+    return path.is_file() or path.suffix == ".ckpt" or (path / LAST).is_file()
+
+
 def filled_header(header: Mapping[str, Any]) -> dict[str, Any]:
     record = header["record"] and filled_record(header["record"])
     return with_filled_settings({**header, "record": record, "shards": None})

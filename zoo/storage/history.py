@@ -5,11 +5,14 @@ the setting existed, which need not be the setting's default.
 """
 
 import copy
+import json
+import re
 from collections.abc import Mapping
 from typing import Any
 
 AS_RELEASED, UNKNOWN = "as released", "unknown"
 _RELEASED_SOURCE = "d5f19a820be57121"  # what 0.2.0 recorded for its own variants
+_RELEASED_VARIANTS = "eg_mla", "grouped", "gta", "latent", "mfa", "moba", "tpa"
 BEFORE_IT_EXISTED: dict[str, Any] = {
     "data.split_rules": 1,
     "optimizer.cooldown": None,
@@ -46,9 +49,15 @@ def filled_architecture(architecture: Mapping[str, Any]) -> dict[str, Any]:
 def filled_record(record: Mapping[str, Any]) -> dict[str, Any]:
     if "code" not in record:
         source, weights = record.get("source"), record["recipe"]["model"]["init_from"]
+        named = re.search(
+            r'"class_path": "(?!lightning\.)', json.dumps(record["recipe"]["trainer"])
+        )
         record = {
             **record,
             "code": AS_RELEASED,
+            "trainer_code": UNKNOWN if named else AS_RELEASED,
+            # Which of them it used was not recorded.
+            "modules": {f"zoo.attention.{name}": AS_RELEASED for name in _RELEASED_VARIANTS},
             "source": AS_RELEASED if source == _RELEASED_SOURCE else f"{UNKNOWN} ({source})",
             "initial_weights": weights and f"{UNKNOWN} ({weights})",
         }

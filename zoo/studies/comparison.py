@@ -110,7 +110,7 @@ def _fair_sets(scored: list[Result], beside_a_study: bool) -> list[tuple[str, li
         # No axis is free to a loose run, so it must equal every run that it would stand beside.
         held = fairness.conditions(alike[0])
         gaps = (fairness.describe(held, fairness.conditions(host)) for host in hosts)
-        gap = next(filter(None, gaps), "")
+        gap = next(filter(None, gaps), "") or _clash(alike, hosts)
         if hosts and not gap and all(_has(run, hosts[0].design.ranked_by) for run in alike):
             hosts += alike
         else:
@@ -122,10 +122,27 @@ def _fair_sets(scored: list[Result], beside_a_study: bool) -> list[tuple[str, li
 def _by_conditions(runs: list[Result]) -> Iterator[tuple[str, list[Result]]]:
     """The main set is the one with the most finished runs."""
     held = {run: _conditions(run) for run in runs}
-    sets = _by(runs, lambda run: json.dumps(held[run], sort_keys=True)).values()
+    sets: list[list[Result]] = []
+    for alike in _by(runs, lambda run: json.dumps(held[run], sort_keys=True)).values():
+        parts: list[list[Result]] = []
+        for same in _by(alike, _code).values():
+            if (part := next((p for p in parts if not _clash(same, p)), None)) is None:
+                parts.append(part := [])
+            part += same
+        sets += parts
     ordered = sorted(sets, key=lambda alike: -sum(run.status == "finished" for run in alike))
     for alike in ordered:
-        yield fairness.describe(held[alike[0]], held[ordered[0][0]]), alike
+        apart = fairness.describe(held[alike[0]], held[ordered[0][0]])
+        yield apart or _clash(alike, ordered[0]), alike
+
+
+def _code(run: Result) -> tuple[str, str]:
+    return run.record["architecture"]["attention"], run.record["source"]
+
+
+def _clash(runs: list[Result], others: list[Result]) -> str:
+    ours, theirs = ({_code(run): run for run in each}.values() for each in (runs, others))
+    return next(filter(None, (fairness.clash(a, b) for a in ours for b in theirs)), "")
 
 
 def _conditions(run: Result) -> dict[str, Any]:

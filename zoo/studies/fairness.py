@@ -23,7 +23,7 @@ def conditions(run: Result, axes: Collection[str] = ()) -> dict[str, Any]:
     if within("model.init_from", axes):
         free.append(identity.WEIGHTS)
     if within("trainer.callbacks", axes):
-        free += [f"trainer.{key}" for key in identity.FOR_CALLBACKS]
+        free += [identity.NAMED, *(f"trainer.{key}" for key in identity.FOR_CALLBACKS)]
     held = {k: v for k, v in shaped.items() if v is not None and not within(k, free)}
     if any(within(key, axes) for key in TEXT):
         del held[identity.DATA]
@@ -47,6 +47,14 @@ def _scored_text(run: Result, axes: Collection[str]) -> dict[str, Any]:
         return {key: run.facts[key] for key in TEXT if key != "data.tokenizer"}
     data = run.record["data"]
     return {"the held-out text": data.get("held_out") or data["fingerprint"]}
+
+
+def clash(run: Result, other: Result) -> str:
+    """A file that two variants both use is no part of what sets them apart."""
+    ours, theirs = run.record["modules"], other.record["modules"]
+    edited = [name for name in ours if theirs.get(name, ours[name]) != ours[name]]
+    variants = {each.record["architecture"]["attention"] for each in (run, other)}
+    return f"{edited[0]} changed between the runs" if edited and len(variants) > 1 else ""
 
 
 def within(key: str, sections: Collection[str]) -> bool:

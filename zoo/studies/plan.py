@@ -3,12 +3,14 @@
 import json
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 from zoo import attention
 from zoo.attention import registry
 from zoo.attention.sizes import multiple_of_8
+from zoo.data.datamodule import TextData
 from zoo.errors import ZooError
 from zoo.lightning.settings import require_sound
 from zoo.model.cost import Cost
@@ -17,7 +19,7 @@ from zoo.studies import values
 from zoo.studies.names import as_folder
 from zoo.studies.results import reported_design, training_flops
 from zoo.studies.study import Group, Study
-from zoo.training import identity, launch, machine, recipes
+from zoo.training import code, identity, launch, machine, recipes, scoring
 from zoo.training.experiment import Experiment
 from zoo.training.recipes import Recipe
 from zoo.training.settings import recipe_parser
@@ -110,7 +112,8 @@ class _Planner:
                 )
             ),
         )
-        self.has_runs, self.lowest = folder.exists(), _rules_layer(folder)
+        self.has_runs = folder.exists()
+        self.lowest = self._rules_layer(folder, [*first.base, *first.arms[first.baseline]])
 
     def group(self, group: Group) -> Iterator[Trial]:
         seen: dict[str, str] = {}
@@ -140,11 +143,14 @@ class _Planner:
         experiment.require_sparse()
         if searched and recipe["trainer"]["enable_checkpointing"] is False:
             raise ZooError("learning_rates scores the saved weights, so checkpointing must be on.")
-        if self.dry:
+        code.require_as_first_seen(recipe)
+        facts = self._facts(experiment)
+        if facts["data"]["fingerprint"] == identity.UNREAD:
             vocabulary = known_vocabulary(recipe) or ASSUMED_VOCABULARY
             experiment.architecture = experiment.sized(vocabulary)
-        else:
+        if not self.dry:
             data = experiment.data
+            scoring.require_unseen_at_the_start(experiment)
             require_sound(experiment.architecture, data.mask_documents)
             if not data.val_names or not data.val_dataloader():
                 raise ZooError("a study ranks on validation text. Set data.val or data.val_share.")
@@ -152,7 +158,7 @@ class _Planner:
                 raise ZooError(
                     "learning_rates reports on test text. Set data.test or data.test_share."
                 )
-        return Trial(group, arm, experiment.recipe, experiment.cost, self._facts(experiment))
+        return Trial(group, arm, experiment.recipe, experiment.cost, facts)
 
     def _facts(self, experiment: Experiment) -> Recipe:
         """A dry run reads the text and the weights only to tell whether earlier runs are stale."""
@@ -169,14 +175,22 @@ class _Planner:
         experiment.fingerprint = experiment.initial_weights = identity.UNREAD
         return experiment.facts
 
-
-def _rules_layer(folder: Path) -> Recipe:
-    """A study keeps the rules by which its text was first split."""
-    design = reported_design(folder)
-    for name in design.runs if design else ():
-        if (folder / name / RECORD).exists():
-            return {"data.split_rules": read_record(folder / name)["recipe"]["data"]["split_rules"]}
-    return {}
+    def _rules_layer(self, folder: Path, layers: list[Recipe]) -> Recipe:
+        """A study keeps the rules by which its text was split, for as long as that is its text."""
+        design, today = reported_design(folder), recipe_parser().defaults["data"]["split_rules"]
+        homes = (folder / name for name in (design.runs if design else ()))
+        records = [read_record(logs) for logs in homes if (logs / RECORD).exists()]
+        rules = min((record["recipe"]["data"]["split_rules"] for record in records), default=today)
+        if rules == today:
+            return {}
+        layer = {"data.split_rules": rules}
+        with suppress(ZooError):  # planning reports it, with the run's name
+            recipe = _resolved([layer, *layers, *self.overrides], self.flags)
+            if TextData(**recipe["data"]).fingerprint not in [
+                r["data"]["fingerprint"] for r in records
+            ]:
+                return {}
+        return layer
 
 
 def _with_base_options(group: Group) -> dict[str, list[Recipe]]:

@@ -39,7 +39,7 @@ class Design:
     metric: str = "val/loss"
     figures: dict[str, Any] = field(default_factory=dict)
     runs: dict[str, list[str]] = field(default_factory=dict)
-    kept: dict[str, dict[str, str]] = field(default_factory=dict)
+    kept: dict[str, dict[str, Any]] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     earlier: dict[str, Any] | None = None
     waiting: str = ""

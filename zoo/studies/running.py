@@ -18,7 +18,7 @@ from zoo.studies import study as studies
 from zoo.studies.plan import Trial
 from zoo.studies.standings import Standings, compare
 from zoo.studies.study import Study
-from zoo.studies.sweep import claimed, find, on_stale
+from zoo.studies.sweep import Found, claimed, find, on_stale
 from zoo.studies.worker import Task
 from zoo.training.settings import recipe_parser
 
@@ -58,7 +58,7 @@ def sweep(
         seeds: Replace the study's seeds with this many, from 0.
         jobs: Runs at once. By default one for each core or GPU.
         drop_optimizer: Keep only the weights of finished runs.
-        keep_stale: Keep finished runs that no longer match the study. The report says so.
+        keep_stale: Keep finished runs whose code alone has changed. The report says so.
         slurm: Queue the runs with these options, and do not wait for them.
         dry_run: Train nothing, and give a row for each run, with its state and costs.
     """
@@ -76,13 +76,17 @@ def sweep(
 def listing(study: Study, trials: Sequence[Trial], options: Options) -> pd.DataFrame:
     rows = []
     for trial in trials:
-        run, changed = find(trial)
+        run, changed, keepable = find(trial)
         tested, whole = bool(study.learning_rates), not options.drop_optimizer
         done = run and Task(trial, run, tested, whole).done()
         rows.append(
             {
                 "run": trial.recipe["name"].partition("/")[2],
-                "state": "stale" if changed else "done" if done else "to do",
+                "state": ("kept" if keepable and options.keep_stale else "stale")
+                if changed
+                else "done"
+                if done
+                else "to do",
                 "changed": changed,
                 "parameters": trial.cost.parameters + trial.cost.table_parameters,
                 "cache_per_token": trial.cost.cache_per_token,
@@ -99,13 +103,7 @@ def carry_out(study: Study, trials: Sequence[Trial], options: Options) -> tuple[
     """How the arms stand afterwards, and how many runs have not finished."""
     folder = plan.folder_of(study, trials[0].recipe)
     with claimed(study, trials, not options.drop_optimizer, options.keep_stale) as (tasks, found):
-        if stale := on_stale(found):
-            fate = (
-                "They are kept, and the report says so."
-                if options.keep_stale
-                else "They stay on the disk, and new versions start. --keep-stale would use them."
-            )
-            _say(f"Finished runs no longer match the study. {fate}", *stale)
+        _say_what_changed(found, options.keep_stale)
         print(f"{folder}: {len(trials) - len(tasks)} of {len(trials)} runs are done.", flush=True)
         if options.slurm is None:
             unfinished = _run(tasks, options.jobs, len(trials))
@@ -135,5 +133,19 @@ def _run(tasks: list[Task], jobs: int | None, total: int) -> int:
     return unfinished
 
 
-def _say(*notes: str) -> None:
-    print("\n".join(map(terminal.wrapped, notes)), flush=True)
+def _say_what_changed(found: Sequence[Found], keep_stale: bool) -> None:
+    kept = [each for each in found if each.keepable and keep_stale]
+    anew = [each for each in found if each.changed and not (each.keepable and keep_stale)]
+    hint = " --keep-stale would use those whose code alone differs."
+    fates = (
+        (kept, "They are kept, and the report says so."),
+        (
+            anew,
+            "They stay on the disk, and new versions start."
+            + (hint if any(each.keepable for each in anew) else ""),
+        ),
+    )
+    for runs, fate in fates:
+        if runs:
+            lines = f"Earlier runs no longer match the study. {fate}", *on_stale(runs)
+            print("\n".join(map(terminal.wrapped, lines)), flush=True)

@@ -9,10 +9,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from zoo.files import atomic
+from zoo.storage.history import UNKNOWN
 from zoo.storage.records import Run, claim
 from zoo.studies import results
 from zoo.studies.plan import Trial, folder_of
-from zoo.studies.results import MANIFEST, Design
+from zoo.studies.results import ERROR, MANIFEST, Design, Result
 from zoo.studies.study import Study
 from zoo.studies.worker import Task
 from zoo.training import identity
@@ -24,33 +25,44 @@ class Found(NamedTuple):
     """What earlier sweeps left of a trial.
 
     Attributes:
-        run: The version with its identity, or else the finished one that is nearest to that.
+        run: The version with its identity, or else the trained one that is nearest to that.
         changed: In the second case, how the trial differs from that run.
+        keepable: Whether it has finished, and differs only in what a user can vouch for.
     """
 
     run: Run | None
     changed: str = ""
+    keepable: bool = False
 
 
 def find(trial: Trial) -> Found:
     stale = []
     for run in Run.existing(trial.root, trial.recipe["name"]):
-        if (record := run.record()) is None or record["changes"]:
+        if (record := run.record()) is None:
             continue
         changed = identity.differences(record, trial.facts)
         # A dry run may have been unable to read the text or the weights.
         changed = {key: pair for key, pair in changed.items() if pair[1] != identity.UNREAD}
+        if record["changes"]:
+            changed["what was changed on resuming"] = record["changes"][0]["setting"], "nothing"
         if not changed:
             return Found(run)
-        if record["status"] == "finished":
-            stale.append((len(changed), Found(run, identity.describe(changed))))
+        of_code = (
+            k in identity.ALL_CODE or str(old).startswith(UNKNOWN)
+            for k, (old, _) in changed.items()
+        )
+        keepable = record["status"] == "finished" and all(of_code)
+        if record["step"]:
+            stale.append(
+                ((not keepable, len(changed)), Found(run, identity.describe(changed), keepable))
+            )
     return min(stale, key=lambda pair: pair[0])[1] if stale else Found(None)
 
 
 def on_stale(found: Sequence[Found]) -> list[str]:
-    """For each change, the finished runs that it concerns."""
+    """For each change, the runs that it concerns."""
     names = defaultdict(list)
-    for run, changed in found:
+    for run, changed, _ in found:
         if run and changed:
             names[changed].append(run.name.partition("/")[2])
     return [
@@ -68,12 +80,13 @@ def claimed(
     with claim(folder, f"Another sweep is running in {folder}."):
         found = [find(trial) for trial in trials]
         tasks, kept = [], []
-        for trial, (run, changed) in zip(trials, found, strict=True):
-            if run is None or (changed and not keep_stale):
+        for trial, (run, changed, keepable) in zip(trials, found, strict=True):
+            if run is None or (changed and not (keepable and keep_stale)):
                 run, changed = _new_version(trial), ""
             tasks.append(Task(trial, run, bool(study.learning_rates), keep_optimizer))
             kept += [tasks[-1]] if changed else []
-        notes = [f"Kept although out of date: {line}" for line in on_stale(found) if keep_stale]
+        spared = [each for each in found if each.keepable and keep_stale]
+        notes = [f"Kept although out of date: {line}" for line in on_stale(spared)]
         _write_manifest(_design(study, tasks, kept, notes, folder), folder)
         yield [task for task in tasks if task not in kept and not task.done()], found
 
@@ -89,9 +102,17 @@ def _new_version(trial: Trial) -> Run:
 def _design(
     study: Study, tasks: Sequence[Task], kept: Sequence[Task], notes: list[str], folder: Path
 ) -> Design:
-    def place(task: Task) -> str:
-        return task.run.logs.relative_to(folder).as_posix()
+    def place(run: Run) -> str:
+        return run.logs.relative_to(folder).as_posix()
 
+    runs = [(task.run, task.trial) for task in tasks]
+    runs += [
+        (run, t)
+        for _, t in runs
+        if t.recipe["seed_everything"] == study.seeds[0]
+        for run in _diverged(t, study.seeds)
+    ]
+    vouched = "code", "trainer_code", "source", "modules", "initial_weights"
     searched = ["optimizer.lr"] if study.learning_rates else []
     return Design(
         name=study.name,
@@ -101,17 +122,35 @@ def _design(
         learning_rates=study.learning_rates,
         metric=study.metric,
         figures=study.figures,
-        runs={place(task): [task.trial.group, task.trial.arm] for task in tasks},
-        kept={place(t): {key: t.trial.facts[key] for key in ("code", "source")} for t in kept},
+        runs={place(run): [trial.group, trial.arm] for run, trial in runs},
+        kept={place(t.run): {key: t.trial.facts[key] for key in vouched} for t in kept},
         notes=notes,
     )
+
+
+def _diverged(trial: Trial, seeds: Sequence[int]) -> Iterator[Run]:
+    """Under seeds that the study no longer lists. Dropping a seed does not undo its failure."""
+    arm = trial.recipe["name"].rpartition("/")[0]
+    for file in sorted((trial.root / "logs" / arm).glob(f"seed-*/version_*/{ERROR}")):
+        run = Run(
+            trial.root,
+            f"{arm}/{file.parents[1].name}",
+            int(file.parent.name.removeprefix("version_")),
+        )
+        record = run.record()
+        if record and record["recipe"]["seed_everything"] not in seeds:
+            alike = list(identity.differences(record, trial.facts)) == ["seed_everything"]
+            if alike and Result(run.logs, run.name, record).diverged:
+                yield run
 
 
 def _write_manifest(design: Design, folder: Path) -> None:
     """Where new runs replace finished ones, reports stay with those until the new have ended."""
     if reported := results.reported_design(folder):
-        dropped = (folder / name for name in reported.runs.keys() - design.runs.keys())
-        if any(results.status_in(logs) == "finished" for logs in dropped):
+        # A search counts no seed until it has ended at every rate, the new ones too.
+        same_search = design.learning_rates == reported.learning_rates
+        replaced = (name for name in reported.runs if not (same_search and name in design.runs))
+        if any(results.status_in(folder / name) == "finished" for name in replaced):
             design = replace(design, earlier=asdict(replace(reported, waiting="")))
     with atomic(folder / MANIFEST) as file:
         file.write(json.dumps(asdict(design), indent=2).encode())

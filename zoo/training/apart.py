@@ -1,8 +1,10 @@
-"""Train on several devices from Python, in processes of their own.
+"""Train from Python in a process of its own, where the caller's would not do.
 
 Lightning starts a rank by repeating the command, which would run the user's whole script again.
+And a file that was edited after it was imported would be recorded without having run.
 """
 
+import os
 import pickle
 import subprocess
 import sys
@@ -22,7 +24,10 @@ def train(experiment: Experiment, checkpoint: Checkpoint | None, run: Run | None
     with TemporaryDirectory() as scratch:
         job, refusal = Path(scratch, "job"), Path(scratch, "refusal")
         job.write_bytes(pickle.dumps((experiment.recipe, checkpoint and checkpoint.path, run)))
-        with subprocess.Popen([sys.executable, "-m", __name__, scratch]) as first_rank:
+        found_here = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+        with subprocess.Popen(
+            [sys.executable, "-m", __name__, scratch], env=found_here
+        ) as first_rank:
             try:
                 status = first_rank.wait()
             except KeyboardInterrupt:

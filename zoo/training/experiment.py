@@ -83,8 +83,7 @@ class Experiment:
             "recipe": self.recipe | {"ckpt_path": None},
             "data": {"fingerprint": self.fingerprint},
             "initial_weights": self.initial_weights,
-            "code": code.shared(self.recipe),
-            "source": code.of_variant(self.settings.attention),
+            **code.facts(self.recipe),
         }
 
     def require_sparse(self) -> None:

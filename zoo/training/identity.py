@@ -11,7 +11,8 @@ from typing import Any
 from zoo.training import recipes
 
 DATA, WEIGHTS = "data fingerprint", "the starting weights"
-CODE, VARIANT = "the shared code", "the variant's code"
+CODE, VARIANT, NAMED = "the shared code", "the variant's code", "the callbacks' code"
+ALL_CODE = CODE, VARIANT, NAMED
 UNREAD = "unread"  # in place of a digest that a dry run could not take
 TEXT = tuple(
     f"data.{key}"
@@ -55,6 +56,7 @@ def of(record: Mapping[str, Any]) -> dict[str, Any]:
         WEIGHTS: record["initial_weights"],
         CODE: record["code"],
         VARIANT: record["source"],
+        NAMED: record["trainer_code"],
     }
 
 

@@ -17,7 +17,7 @@ from zoo.lightning.module import LanguageModel
 from zoo.model.memory import retain_freed_memory
 from zoo.storage.checkpoints import Checkpoint
 from zoo.storage.records import Run
-from zoo.training import apart, cluster, machine, recipes, resuming, scoring
+from zoo.training import apart, cluster, code, machine, recipes, resuming, scoring
 from zoo.training.diagnostics import Diagnostics
 from zoo.training.experiment import Experiment
 from zoo.training.recipes import Recipe
@@ -81,7 +81,12 @@ def fit_request(request: Request, from_python: bool = False) -> Run | None:
     experiment = Experiment(request.recipe)
     experiment.require_sparse()
     checkpoint, run = resuming.starting_point(experiment, request.checkpoint)
-    if from_python and cluster.starts_ranks(experiment.recipe["trainer"]):
+    if checkpoint is None:
+        scoring.require_unseen_at_the_start(experiment)
+    recipe = experiment.recipe
+    if from_python and (
+        cluster.starts_ranks(recipe["trainer"]) or code.written_since_import(recipe)
+    ):
         return apart.train(experiment, checkpoint, run)
     return train(experiment, checkpoint, run)
 
@@ -124,6 +129,8 @@ def score_request(command: str, request: Request) -> dict[str, float]:
     if checkpoint is not None:
         scoring.require_in_effect(command, experiment, checkpoint)
         experiment = scoring.on_own_split(command, experiment, checkpoint)
+    else:
+        scoring.require_unseen_at_the_start(experiment)
     return score(command, experiment, checkpoint)
 
 
@@ -169,10 +176,11 @@ def _path(checkpoint: Checkpoint | None) -> str | None:
 
 
 def _pretrained_layer(recipe: Recipe) -> Recipe:
-    """The shape and tokenizer of what `model.init_from` names."""
-    saved = interop.read(recipe["model"]["init_from"])
-    layer: Recipe = {"model": saved.as_it_ended.to_dict()}
+    """The shape, tokenizer and split of what `model.init_from` names."""
+    source = recipe["model"]["init_from"]
+    saved, split = interop.read(source), scoring.same_split_layer(source, recipe["data"])
+    layer: Recipe = {"model": saved.as_it_ended.to_dict(), "data": split}
     if (tokenizer := saved.tokenizer()) is not None:
         cache = cache_folder(recipe["data"]["cache_dir"])
-        layer["data"] = {"tokenizer": setting_for(tokenizer, cache)}
+        split["tokenizer"] = setting_for(tokenizer, cache)
     return recipes.literal(layer)

@@ -18,7 +18,6 @@ from zoo.training import identity, machine, recipes
 from zoo.training.experiment import Experiment
 from zoo.training.recipes import Recipe
 
-_CODE = identity.CODE, identity.VARIANT
 _PATHS = "data.path", "data.val", "data.test", "data.tokenizer", "data.cache_dir"
 
 
@@ -105,9 +104,9 @@ def starting_point(
     if checkpoint is None:
         return None, None
     stored, steps = checkpoint.header["recipe"], experiment.steps
-    if steps < checkpoint.step:
+    if steps <= checkpoint.step and steps != stored["trainer"]["max_steps"]:
         raise ZooError(
-            f"trainer.max_steps is below {checkpoint.step}, the step of {checkpoint.path}."
+            f"trainer.max_steps must be above {checkpoint.step}, the step of {checkpoint.path}."
         )
     if (source := experiment.settings.init_from) != stored["model"]["init_from"]:
         same = source and experiment.initial_weights == initial_weights(checkpoint)
@@ -123,9 +122,12 @@ def starting_point(
     checkpoint, planned = _before_decay(experiment, checkpoint, run), stored["trainer"]["max_steps"]
     if run is None or (run.root.resolve(), run.name) != (root.resolve(), name):
         return checkpoint, None
-    finished = checkpoint.step == planned or (run.record() or {})["status"] == "finished"
-    extends = steps > planned and (finished)
-    return checkpoint, run if _is_newest(checkpoint, run) and not extends else None
+    status = (run.record() or {})["status"]
+    extends = steps > planned and (checkpoint.step == planned or status == "finished")
+    # A failure stays on record, or its arm would be judged by the seeds that survived.
+    experiment.initial_weights = initial_weights(checkpoint)
+    retried = status == "failed" and changes(checkpoint.header, checkpoint.step, experiment)
+    return checkpoint, run if _is_newest(checkpoint, run) and not (extends or retried) else None
 
 
 def _before_decay(experiment: Experiment, checkpoint: Checkpoint, run: Run | None) -> Checkpoint:
@@ -193,7 +195,9 @@ def own_run(experiment: Experiment, scoring: bool = False) -> Run | None:
         changed = identity.differences(record, experiment.facts)
         as_typed = not _retyped(record, experiment)
         for key, (old, _) in list(changed.items()):
-            if (as_typed and str(old).startswith(UNKNOWN)) or (scoring and key in _CODE):
+            if (as_typed and str(old).startswith(UNKNOWN)) or (
+                scoring and key in identity.ALL_CODE
+            ):
                 del changed[key]
         finished = record["status"] == "finished"
         # Without last.ckpt it would start over, which must erase nothing of worth.
@@ -217,7 +221,10 @@ def rules_layer(experiment: Experiment) -> Recipe:
     """For `--ckpt_path last`: a run keeps the rules by which its text was split."""
     for run in Run.existing(experiment.root, experiment.name):
         if (record := run.record()) and _retyped(record, experiment) <= {"data.split_rules"}:
-            return {"data.split_rules": record["recipe"]["data"]["split_rules"]}
+            layer = {"data.split_rules": record["recipe"]["data"]["split_rules"]}
+            as_then = Experiment(recipes.layer([experiment.recipe, layer]))
+            same_text = as_then.fingerprint == record["data"]["fingerprint"]
+            return layer if same_text or record["status"] != "finished" else {}
     return {}
 
 

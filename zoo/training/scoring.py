@@ -1,21 +1,24 @@
-"""What `zoo validate` and `zoo test` may score a checkpoint on."""
+"""What stored weights may be scored on: no text that they were trained on, unless it is named."""
 
-import logging
 import re
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from zoo.data.corpus import HELD_OUT
+from zoo.data.overlap import share_seen
+from zoo.data.splits import TRAIN
 from zoo.data.store import Prepared
 from zoo.errors import ZooError
-from zoo.storage.checkpoints import Checkpoint
+from zoo.storage.checkpoints import Checkpoint, is_checkpoint
 from zoo.training import identity, recipes
 from zoo.training.experiment import Experiment
+from zoo.training.recipes import Recipe
 from zoo.training.resuming import anchored
 from zoo.training.settings import recipe_parser
 
-log = logging.getLogger(__name__)
-
+MOST_SEEN = 0.1  # any two texts share some boilerplate
+_TEXT = [key.removeprefix("data.") for key in identity.TEXT]
 _ONLY_TRAIN = re.compile(
     r"seed_everything|(optimizer|checkpoint)\..*|model\.(init_from|routing\.full_after)"
     r"|trainer\.(m(ax|in)_steps|gradient_clip_.*|val_check_interval|(limit_train|overfit)_batches)"
@@ -35,30 +38,80 @@ def require_in_effect(command: str, experiment: Experiment, checkpoint: Checkpoi
 
 def on_own_split(command: str, experiment: Experiment, checkpoint: Checkpoint) -> Experiment:
     """The experiment on the text that the run held out, unless it names other text."""
-    header, data = checkpoint.header, experiment.recipe["data"]
-    role, fingerprint = "val" if command == "validate" else "test", header["order"]["fingerprint"]
-    began_in = Path(header["directory"])
-    stored = {key: anchored(value, began_in) for key, value in header["recipe"]["data"].items()}
-    text = [key.removeprefix("data.") for key in identity.TEXT]
-    changed = {key for key in text if _located(data[key]) != _located(stored[key])}
+    role, data = "val" if command == "validate" else "test", experiment.recipe["data"]
+    stored, own = _text_of(checkpoint), _prepared(checkpoint)
+    changed = {key for key in _TEXT if _located(data[key]) != _located(stored[key])}
     if experiment.data.probe or (role in changed and data[role]):
         return experiment
-    if "path" in changed:
-        if experiment.fingerprint != fingerprint:
-            log.warning("This is not the run's own text. Nothing shows that it was held out.")
+    if own and not changed:
+        as_prepared = {key: recipe_parser().defaults["data"][key] for key in _TEXT}
+        as_prepared["path"] = str(own.folder)
+        return Experiment(experiment.recipe | {"data": data | as_prepared})
+    if experiment.fingerprint == checkpoint.header["order"]["fingerprint"]:
         return experiment
-    if not changed and header["prepared"]:
-        with suppress(ZooError):  # the cache may be gone
-            if Prepared(Path(header["prepared"])).fingerprint == fingerprint:
-                as_prepared = {key: recipe_parser().defaults["data"][key] for key in text}
-                as_prepared["path"] = header["prepared"]
-                return Experiment(experiment.recipe | {"data": data | as_prepared})
-    if experiment.fingerprint != fingerprint:
+    if not (own and "path" in changed):
         raise ZooError(
             f"data: the tokens differ from those of {checkpoint.path}, so some of what is held out "
             f"now may have been trained on. Name the text to score as data.{role}."
         )
+    _require_unseen(experiment, role, checkpoint, own)
     return experiment
+
+
+def same_split_layer(source: str, data: Recipe) -> Recipe:
+    """For `model.init_from` on its own run's corpus: that run's way of splitting it."""
+    if not is_checkpoint(source):
+        return {}
+    stored = _text_of(Checkpoint(source))
+    keys = "text_field", "val_share", "test_share", "split_rules"
+    same = _located(stored["path"]) == _located(data["path"])
+    return {key: stored[key] for key in keys} if same else {}
+
+
+def require_unseen_at_the_start(experiment: Experiment) -> None:
+    """For `model.init_from`, wherever its run's tokens are still in the cache."""
+    source = experiment.settings.init_from
+    if not source or not is_checkpoint(source) or experiment.data.probe:
+        return
+    own = _prepared(checkpoint := Checkpoint(source))
+    if own and own.fingerprint != experiment.fingerprint:
+        for role in HELD_OUT:
+            if not experiment.recipe["data"][role]:
+                _require_unseen(experiment, role, checkpoint, own)
+
+
+def _require_unseen(
+    experiment: Experiment, role: str, checkpoint: Checkpoint, own: Prepared
+) -> None:
+    held_out = experiment.data.prepared
+    assert isinstance(held_out, Prepared)
+    for name, split in held_out.splits.items():
+        if (
+            name.startswith(f"{role}/")
+            and (seen := share_seen(split, own.splits[TRAIN])) > MOST_SEEN
+        ):
+            raise ZooError(
+                f"data: {checkpoint.path} was trained on about {seen:.0%} of this {role} text. "
+                f"Name other text as data.{role}."
+            )
+
+
+def _text_of(checkpoint: Checkpoint) -> Recipe:
+    header = checkpoint.header
+    return {
+        key: anchored(header["recipe"]["data"][key], Path(header["directory"])) for key in _TEXT
+    }
+
+
+def _prepared(checkpoint: Checkpoint) -> Prepared | None:
+    """The run's own tokens, unless the cache has lost them."""
+    header = checkpoint.header
+    if header["prepared"]:
+        with suppress(ZooError):
+            own = Prepared(Path(header["prepared"]))
+            if own.fingerprint == header["order"]["fingerprint"]:
+                return own
+    return None
 
 
 def _located(value: Any) -> Any:

@@ -1,0 +1,121 @@
+"""Digests of Python files, and of those that they import. Nothing is run to find them."""
+
+import ast
+import hashlib
+import sys
+import sysconfig
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from functools import cache
+from importlib.machinery import ModuleSpec, PathFinder
+from importlib.util import find_spec, resolve_name
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from zoo.errors import ZooError, brief
+
+_LIBRARIES = "torch", "lightning"  # a class from these is nobody's own code
+_DATA = ".json", ".yaml", ".yml", ".toml", ".npy", ".pt", ".safetensors"
+
+
+class Module(NamedTuple):
+    """The digest leaves out comments, docstrings and layout."""
+
+    file: Path
+    digest: str
+    data_files: list[Path]  # beside it, which it mentions by name
+
+
+def closure(roots: Iterable[str], skipped: Callable[[str], object]) -> dict[str, Module]:
+    """The roots, and what they import from their own packages or from outside site-packages."""
+    waiting = [root for root in roots if not _is_library(root.partition(".")[0])]
+    packages = {"zoo", *(root.partition(".")[0] for root in waiting)}
+    found, followed = dict[str, Module](), set[str]()
+    while waiting:
+        name = waiting.pop()
+        if name in followed or skipped(name) or not (file := _file(name, packages)):
+            continue
+        followed.add(name)
+        found[name], imports = _module(name, file)
+        waiting += [part if _file(part, packages) else whole for whole, part in imports]
+        # Its packages' own code runs too, but what they import is often every other variant.
+        while (name := name.rpartition(".")[0]) and not skipped(name):
+            if file := _file(name, packages):
+                found[name], _ = _module(name, file)
+    return found
+
+
+def _module(name: str, file: Path) -> tuple[Module, list[tuple[str, str]]]:
+    package = name if file.name == "__init__.py" else name.rpartition(".")[0]
+    try:
+        digest, imports, mentioned = _read(file.read_bytes(), package)
+    except SyntaxError as error:
+        raise ZooError(f"{file} cannot be read: {brief(error)}") from error
+    beside = (file.parent / each for each in mentioned)
+    return Module(file, digest, [path for path in beside if path.is_file()]), imports
+
+
+def _is_library(package: str) -> bool:
+    return package in _LIBRARIES or package in sys.stdlib_module_names
+
+
+def _file(name: str, packages: set[str]) -> Path | None:
+    """None for another party's installed package, and for a name that is no module."""
+    if name == "__main__":
+        script = getattr(sys.modules[name], "__file__", "")
+        if not Path(script).is_file():
+            raise ZooError("Code in a notebook cannot be recorded with a run. Put it in a file.")
+        return Path(script)
+    top, *parts = name.split(".")
+    if not top or _is_library(top):
+        return None
+    spec = None
+    with suppress(ValueError):  # a module that was made in memory
+        spec = find_spec(top)
+    if spec and top not in packages and _installed(spec):
+        return None
+    for part in parts:
+        places = spec.submodule_search_locations if spec else None
+        spec = PathFinder.find_spec(part, list(places)) if places else None
+    return Path(spec.origin) if spec and spec.origin and spec.origin.endswith(".py") else None
+
+
+def _installed(spec: ModuleSpec) -> bool:
+    libraries = sysconfig.get_path("purelib"), sysconfig.get_path("platlib")
+    return all(
+        p.startswith(libraries) for p in spec.submodule_search_locations or [spec.origin or ""]
+    )
+
+
+@cache
+def _read(source: bytes, package: str) -> tuple[str, list[tuple[str, str]], list[str]]:
+    """The digest; each import as a module and as what may be one inside it; and files' names."""
+    tree, imports, mentioned = ast.parse(source), [], []
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            imports += [(alias.name, alias.name) for alias in node.names]
+        elif isinstance(node, ast.ImportFrom):
+            with suppress(ImportError):  # a relative import that only a `try` makes harmless
+                whole = resolve_name("." * node.level + (node.module or ""), package)
+                imports += [(whole, f"{whole}.{alias.name}") for alias in node.names]
+        elif isinstance(node, ast.Constant) and str(node.value).endswith(_DATA):
+            mentioned += [str(node.value)] if len(str(node.value)) < 200 else []
+    return hashlib.sha256(" ".join(_words(tree)).encode()).hexdigest()[:12], imports, mentioned
+
+
+def _words(node: Any) -> Iterator[str]:
+    """Like `ast.dump`, but without empty fields, which differ between releases of Python."""
+    if isinstance(node, list):
+        for each in node:
+            bare = isinstance(each, ast.Expr) and isinstance(each.value, ast.Constant)
+            if not (bare or isinstance(each, ast.Pass)):  # docstrings, and what stands in for them
+                yield from _words(each)
+    elif isinstance(node, ast.AST):
+        yield type(node).__name__
+        for field, value in ast.iter_fields(node):
+            if value is not None and value != []:
+                yield field
+                yield from _words(value)
+        yield ")"
+    else:
+        yield ascii(node)
