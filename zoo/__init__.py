@@ -1,8 +1,9 @@
 """Find out whether an attention design is better, and at what cost."""
 
-import time
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
+
+from zoo import started as started  # notes the time
 
 if TYPE_CHECKING:
     from zoo import attention, kernels, testing
@@ -40,7 +41,6 @@ __all__ = [
     "testing",
 ]
 
-IMPORTED_AT = time.time()
 _HOMES = {
     "zoo.attention": ("Attention", "Context", "RMSNorm", "Site", "State"),
     "zoo.data.datamodule": ("TextData",),

@@ -14,8 +14,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-import zoo
-from zoo import attention
+from zoo import attention, started
 from zoo.attention import registry
 from zoo.errors import ZooError
 from zoo.storage.history import AS_RELEASED
@@ -55,7 +54,7 @@ def facts(recipe: Mapping[str, Any]) -> dict[str, Any]:
 def written_since_import(recipe: Mapping[str, Any]) -> bool:
     """If so, this process may hold other code than the files do."""
     files = (m.file for part in _parts(recipe) for n, m in part.items() if n != "__main__")
-    return any(file.stat().st_mtime > zoo.IMPORTED_AT for file in files)
+    return any(file.stat().st_mtime > started.AT for file in files)
 
 
 def require_as_first_seen(recipe: Mapping[str, Any]) -> None:
