@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 DEMO := logs/demo-$(shell date +%Y%m%d-%H%M%S)
 
-.PHONY: demo test format
+.PHONY: demo test lint pytest format
 
 demo: .venv/installed
 	@for variant in gqa mla moba; do \
@@ -13,10 +13,15 @@ demo: .venv/installed
 	@printf '\nSee the curves with:\n  $(BIN)/tensorboard --logdir $(DEMO)\n'
 
 test: .venv/installed-dev
+	$(MAKE) -j2 lint pytest
+
+lint: .venv/installed-dev
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/lint-imports
 	$(BIN)/mypy
+
+pytest: .venv/installed-dev
 	$(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal
 
 format: .venv/installed-dev

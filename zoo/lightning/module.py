@@ -41,7 +41,10 @@ class LanguageModel(StoredModel):
         loss_by_position: Of the newest validation or test.
         kernels: The back end for `full` layers and for `routed` ones.
         kept_kernels: Set these before a fit to spare those layers a new choice.
+        shows_every_loss: Whether callbacks get `train/loss`, which costs a millisecond a step.
     """
+
+    shows_every_loss = True
 
     @property
     def compute_dtype(self) -> torch.dtype:
@@ -184,7 +187,8 @@ class LanguageModel(StoredModel):
         super().optimizer_step(*args, **kwargs)
         trainer, step = self.trainer, self.global_step + 1
         loss = self._train_loss.end_step(step, trainer.world_size)
-        self._show({"train/loss": loss})
+        if self.shows_every_loss:
+            self._show({"train/loss": loss})
         if not self.logs_at(step):
             return
         self._train_loss.require_finite()

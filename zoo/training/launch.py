@@ -161,6 +161,7 @@ def _assemble(
     if settings["compile"] == "auto" and (was := earlier("compiled", "model.compile")) is not None:
         settings["compile"] = was and not compiler_missing(device)
     module = LanguageModel(**settings, optimizer=recipe["optimizer"], seed=experiment.seed)
+    module.shows_every_loss = bool(recipe["trainer"]["callbacks"])  # the zoo's own need none
     kernels = earlier("kernels", "model.kernel", "trainer.precision") or {}
     module.kept_kernels = {kind: Choice(**choice) for kind, choice in kernels.items()}
     if device.type == "cpu":

@@ -29,18 +29,18 @@ class Module(NamedTuple):
 def closure(roots: Iterable[str], skipped: Callable[[str], object]) -> dict[str, Module]:
     """The roots, and what they import from their own packages or from outside site-packages."""
     waiting = [root for root in roots if not _is_library(root.partition(".")[0])]
-    packages = {"zoo", *(root.partition(".")[0] for root in waiting)}
+    file_of = _Finder({"zoo", *(root.partition(".")[0] for root in waiting)}).file
     found, followed = dict[str, Module](), set[str]()
     while waiting:
         name = waiting.pop()
-        if name in followed or skipped(name) or not (file := _file(name, packages)):
+        if name in followed or skipped(name) or not (file := file_of(name)):
             continue
         followed.add(name)
         found[name], imports = _module(name, file)
-        waiting += [part if _file(part, packages) else whole for whole, part in imports]
+        waiting += [part if file_of(part) else whole for whole, part in imports]
         # Its packages' own code runs too, but what they import is often every other variant.
         while (name := name.rpartition(".")[0]) and not skipped(name):
-            if file := _file(name, packages):
+            if name not in found and (file := file_of(name)):
                 found[name], _ = _module(name, file)
     return found
 
@@ -59,25 +59,32 @@ def _is_library(package: str) -> bool:
     return package in _LIBRARIES or package in sys.stdlib_module_names
 
 
-def _file(name: str, packages: set[str]) -> Path | None:
-    """None for another party's installed package, and for a name that is no module."""
-    if name == "__main__":
-        script = getattr(sys.modules[name], "__file__", "")
-        if not Path(script).is_file():
-            raise ZooError("Code in a notebook cannot be recorded with a run. Put it in a file.")
-        return Path(script)
-    top, *parts = name.split(".")
-    if not top or _is_library(top):
+class _Finder:
+    """Finds no installed package but those that it is given."""
+
+    def __init__(self, packages: set[str]) -> None:
+        self.packages = packages
+        self.spec = cache(self._spec)  # for one search only, as files come and go
+
+    def file(self, name: str) -> Path | None:
+        if name == "__main__":
+            script = getattr(sys.modules[name], "__file__", "")
+            if not Path(script).is_file():
+                raise ZooError("A notebook's code cannot be recorded with a run. Put it in a file.")
+            return Path(script)
+        origin = spec.origin if (spec := self.spec(name)) else None
+        return Path(origin) if origin and origin.endswith(".py") else None
+
+    def _spec(self, name: str) -> ModuleSpec | None:
+        package, _, last = name.rpartition(".")
+        if package:
+            places = spec.submodule_search_locations if (spec := self.spec(package)) else None
+            return PathFinder.find_spec(last, list(places)) if places else None
+        if name and not _is_library(name):
+            with suppress(ValueError):  # a module that was made in memory
+                spec = find_spec(name)
+                return spec if spec and (name in self.packages or not _installed(spec)) else None
         return None
-    spec = None
-    with suppress(ValueError):  # a module that was made in memory
-        spec = find_spec(top)
-    if spec and top not in packages and _installed(spec):
-        return None
-    for part in parts:
-        places = spec.submodule_search_locations if spec else None
-        spec = PathFinder.find_spec(part, list(places)) if places else None
-    return Path(spec.origin) if spec and spec.origin and spec.origin.endswith(".py") else None
 
 
 def _installed(spec: ModuleSpec) -> bool:
