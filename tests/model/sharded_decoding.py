@@ -1,5 +1,7 @@
 """Each process of a torchrun launch decodes with its shard, and compares with the whole model."""
 
+import weakref
+
 import torch
 
 from tests.helpers import random_model, random_tokens
@@ -23,4 +25,6 @@ for name in sorted(set(attention.names()) - {"eg_mla"}):
 drawn = [None] * torch.distributed.get_world_size()
 torch.distributed.all_gather_object(drawn, model.generate([[1]], 8))
 assert all(each == drawn[0] for each in drawn)
+group = weakref.ref(torch.distributed.group.WORLD)
 torch.distributed.destroy_process_group()
+assert group() is None

@@ -3,6 +3,9 @@
 import logging
 
 import torch
+
+# Imported later, it would keep the process group alive, and gloo's threads could abort the exit.
+import torch.distributed.nn
 from torch import Tensor
 
 from zoo.attention.sharding import keep_inputs, keep_outputs
