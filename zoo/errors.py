@@ -38,6 +38,14 @@ def brief(error: BaseException) -> str:
     return f"{type(error).__name__}: {first_line(error)}"
 
 
+def require_type(kind: type, **settings: object) -> None:
+    """Refuse any of the named settings that is given and of another type. True is no number."""
+    for name, value in settings.items():
+        if value is not None and type(value) is not kind:
+            wanted = {int: "a whole number", bool: "true or false", dict: "`key: value` settings"}
+            raise ZooError(f"{name} must be {wanted.get(kind, 'a name')}, not {value!r}.")
+
+
 def require_positive(**settings: float | None) -> None:
     """Refuse any of the named settings that is given and not above zero."""
     for name, value in settings.items():

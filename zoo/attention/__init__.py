@@ -1,26 +1,36 @@
-"""The contract that a variant fulfils, and the registry that finds variants by name.
+"""The contract that a variant or a router fulfils, the built-in ones, and their registry.
 
 In the variants' equations, `x` is the layer's normed input of width `d`, there are `H` query heads
 of width `h`, and `[a | b]` joins columns.
 """
 
-from zoo.attention.context import Context, State
-from zoo.attention.contract import Attention, Site
-from zoo.attention.keys import Factored, Keys
+from zoo.attention.context import Context
+from zoo.attention.contract import Attention, any_order, linear, split_heads
+from zoo.attention.conv import ShortConv
+from zoo.attention.eg_mla import EGMLA
+from zoo.attention.grouped import GQA, MHA, MQA
+from zoo.attention.gta import GTA
+from zoo.attention.keys import Factored, Keys, Read, whole
+from zoo.attention.latent import GLA2, GLA4, MLA, MLRA2, MLRA4
+from zoo.attention.mfa import MFA
+from zoo.attention.moba import BlockMeans, MoBA
 from zoo.attention.norm import RMSNorm
 from zoo.attention.registry import build, names, variant
 from zoo.attention.rope import Rope
+from zoo.attention.router import Router
+from zoo.attention.sharding import CannotShard, keep_inputs, keep_outputs, part, serving, share
+from zoo.attention.site import Site
+from zoo.attention.sizes import key_heads, multiple_of_8, option, rotary_width
+from zoo.attention.strategy import State
+from zoo.attention.tpa import TPA
 
 __all__ = [
-    "Attention",
-    "Context",
-    "Factored",
-    "Keys",
-    "RMSNorm",
-    "Rope",
-    "Site",
-    "State",
-    "build",
-    "names",
-    "variant",
+    *("Attention", "Context", "Router", "Site", "State", "any_order"),
+    *("Factored", "Keys", "Read", "whole"),
+    *("RMSNorm", "Rope", "ShortConv", "linear", "split_heads"),
+    *("key_heads", "multiple_of_8", "option", "rotary_width"),
+    *("CannotShard", "keep_inputs", "keep_outputs", "part", "serving", "share"),
+    *("MHA", "MQA", "GQA", "MFA", "TPA", "GTA", "MoBA", "BlockMeans"),
+    *("MLA", "GLA2", "GLA4", "MLRA2", "MLRA4", "EGMLA"),
+    *("build", "names", "variant"),
 ]

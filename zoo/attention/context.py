@@ -1,36 +1,40 @@
-"""What a layer knows in each call."""
+"""What a layer knows in each call, and what it can ask for."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from zoo import kernels
-from zoo.attention.history import Reader
-from zoo.attention.keys import Factored, Rebuild, whole
+from zoo.attention.keys import Factored, Read, Rebuild
 from zoo.attention.rope import Angles, Rope, rotate
-from zoo.kernels import Kernel, Routing, reference
-from zoo.kernels.call import Operands
-from zoo.kernels.routing import choose_blocks
+from zoo.attention.strategy import State, Step, Strategy
+from zoo.errors import ZooError
+from zoo.kernels import Blocks, Kernel, Routing, ScoreMod
 
-State = dict[str, Tensor]
+if TYPE_CHECKING:
+    from zoo.attention.router import Router
 
 
 @dataclass(frozen=True)
 class Context:
     """Immutable, because activation checkpointing replays a layer with the same object.
 
-    In `project`, `tokens`, `positions` and `previous` cover the tokens of `x`. In `mix` and
-    `decode` they cover those of the state, which in generation include the cached ones.
+    In `project`, `tokens`, `positions`, `previous` and `earlier` cover the tokens of `x`. In `mix`
+    and `decode` they cover those of the state, which in generation include the cached ones.
 
     Attributes:
         tokens: `[batch, time]` ids.
         positions: `[batch or 1, time]`, restarting at each masked document.
         packed: Whether rows may hold several documents, which must not read each other.
-        routing: MoBA's rule for this layer, or None.
+        routing: The size and number of the blocks that a query reads, or None to read all.
         kernel: The back end, or the choice of them, that `attend` uses.
         previous: The previous layer's state, for a layer that sets `reads_previous`.
+        earlier: The states of the layers that this one lists in `reads_layers`.
+        router: What chooses the blocks. Without one, `routing` follows MoBA's rule.
+        losses: Where `add_loss` puts them, or None if nobody wants them.
     """
 
     tokens: Tensor
@@ -39,19 +43,36 @@ class Context:
     routing: Routing | None = None
     kernel: Kernel = "auto"
     previous: State | None = None
-    rotary: Rope = field(default_factory=Rope)
-    angles: Mapping[int, Angles] = field(default_factory=dict)  # the queries', by width
-    attention: Callable[..., Tensor] = kernels.attention  # swapped to observe a layer's calls
-    # In generation: caches a state, and returns all that is cached with the context to read it in.
-    remember: Callable[[State], tuple[State, "Context"]] | None = None
-    reader: Reader | None = None  # in a decoding step
+    earlier: tuple[State, ...] = ()
+    router: "Router | None" = None
+    losses: dict[str, Tensor] | None = None
 
-    def rope(self, x: Tensor) -> Tensor:
-        """Rotate `[batch, time, heads, width]` by each token's position."""
+    strategy: Strategy = field(default_factory=Strategy)
+    rotary: Rope | None = field(default_factory=Rope)
+    angles: Mapping[int, Angles] = field(default_factory=dict)  # the new tokens', by width
+    # The layer fills these in.
+    window: int | None = None
+    sink: Tensor | None = None
+    router_queries: Any = None
+    router_state: State = field(default_factory=dict)
+
+    @property
+    def documents(self) -> Tensor | None:
+        """The `positions` that the kernels take."""
+        return self.positions if self.packed else None
+
+    def rope(self, x: Tensor, positions: Tensor | None = None) -> Tensor:
+        """Rotate `[batch, time, heads, width]` by each token's position, or by the given ones."""
+        if self.rotary is None:
+            return x
         time, width = x.size(1), x.size(-1)
-        if width in self.angles and self.angles[width][0].size(1) == time:
-            return rotate(x, self.angles[width])
-        return rotate(x, self.rotary.angles(self.positions[:, -time:], width))
+        if positions is None:
+            if width in self.angles and self.angles[width][0].size(1) == time:
+                return rotate(x, self.angles[width])
+            positions = self.strategy.rotary_positions(self, time)
+        return rotate(x, self.rotary.angles(positions, width))
+
+    # Reading
 
     def attend(
         self,
@@ -61,30 +82,131 @@ class Context:
         k_shared: Tensor | None = None,
         *,
         scale: float,
-    ) -> Tensor:
-        """`zoo.kernels.attention`, with this layer's kernel, document masks and routing."""
-        if self.reader is not None:
-            return self.reader.attend(q, k, v, k_shared, scale)
-        return self.attention(
-            *(q, whole(k), whole(v)),
-            scale=scale,
-            k_shared=k_shared,
-            positions=self.positions if self.packed else None,
-            routing=self.routing,
-            kernel=self.kernel,
-        )
+        window: int | None = None,
+        score_mod: ScoreMod | None = None,
+        return_lse: bool = False,
+    ) -> Any:
+        """`zoo.kernels.attention`, with this layer's kernel, documents, window, sink and routing."""
+        read = Read(q, (k, v, k_shared), scale, window, self._sink(q), score_mod, return_lse)
+        return self.strategy.attend(self._limited(read), self)
 
-    def attend_rebuilt(self, q: Tensor, rebuild: Rebuild, *, scale: float) -> Tensor:
+    def attend_rebuilt(self, q: Tensor, rebuild: Rebuild, *, scale: float, **options: Any) -> Any:
         """`attend` over keys too large to build at once. Decoding rebuilds them tile by tile."""
-        if self.reader is not None:
-            return self.reader.attend_rebuilt(q, rebuild, scale)
-        return self.attend(q, *rebuild(lambda x: x), scale=scale)
+        read = Read(q, rebuild, scale, sink=self._sink(q), **options)
+        return self.strategy.attend(self._limited(read), self)
+
+    def attend_pooled(
+        self, q: Tensor, k: Tensor, v: Tensor, size: int, *, scale: float
+    ) -> tuple[Tensor, Tensor]:
+        """Attend over the entries of `pool` that are complete. Gives the log-sum-exp too."""
+        return self.strategy.attend_pooled(Read(q, (k, v, None), scale), size, self)
 
     def mask(self, q: Tensor, k: Tensor) -> Tensor:
         """`[batch, heads or 1, queries, keys]`, true where `attend` would let a query read."""
-        x = Operands(q, k, k, None, self.positions if self.packed else None, None, 0, 1.0)
-        if self.routing is not None:
-            with torch.autocast(q.device.type, enabled=False):
-                chosen = choose_blocks(x, self.routing)
-            x = x._replace(chosen=chosen, block_size=self.routing.block_size)
-        return reference.mask(x).transpose(1, 2)
+        return self.strategy.mask(self._limited(Read(q, (k, k, None), q.size(3) ** -0.5)), self)
+
+    def _limited(self, read: Read) -> Read:
+        """With the layer's window, or with the blocks that its router chooses."""
+        if not self.strategy.stepping:  # built once, for the router and the kernel
+            read = read._replace(source=read.keys())
+        if self.window is not None:
+            read = read._replace(window=min(self.window, read.window or self.window))
+        if self.routing is None:
+            return read
+        if read.window is not None:
+            raise ZooError("A layer cannot have both a window and routing.")
+        if self.router is not None:
+            chosen = self.router.choose(self.router_queries, self.router_state, read, self)
+        else:
+            k, _, k_shared = read.keys()
+            keys: dict[str, Any] = {"k_shared": k_shared, "positions": self.documents}
+            chosen = kernels.choose_blocks(read.q, k, self.routing, kernel=self.kernel, **keys)
+        return read._replace(chosen=chosen)
+
+    def _sink(self, q: Tensor) -> Tensor | None:
+        """Queries may repeat the layer's heads, as MLRA's branches do."""
+        if self.sink is None or q.size(2) == len(self.sink):
+            return self.sink
+        if q.size(2) % len(self.sink):
+            raise ZooError(
+                f"model.sink has a logit for each of {len(self.sink)} heads, but this variant "
+                f"attends with {q.size(2)}."
+            )
+        return self.sink.repeat(q.size(2) // len(self.sink))
+
+    # State beyond one entry for each token. The cache finds each piece by its name.
+
+    def lookback(self, name: str, x: Tensor, count: int) -> tuple[Tensor, ...]:
+        """The new tokens' `x` delayed by 1 to `count` tokens, and zero before a document."""
+        positions, time = self._new_positions(name, x), x.size(1)
+        joined = self.strategy.with_tail(name, x, count)
+        delayed = [joined.narrow(1, count - n, time) for n in range(1, count + 1)]
+        if self.packed:
+            delayed = [d.where(_like(positions >= n, d), 0) for n, d in enumerate(delayed, 1)]
+        return tuple(delayed)
+
+    def recur(
+        self, name: str, initial: Tensor, step: Step, *inputs: Tensor, scan: Step | None = None
+    ) -> Tensor:
+        """Run a state of fixed size along the new tokens, giving `[batch, time, ...]` outputs.
+
+        Args:
+            name: Of the state.
+            initial: `[batch, ...]`: the state at the start of each document.
+            step: `(state, *inputs of one token) -> (output, next state)`.
+            inputs: Each `[batch, time, ...]`.
+            scan: `(state, starts, *inputs) -> (outputs, last state)`: the same for many tokens at
+                once. It must start afresh wherever `starts`, `[batch, time]`, is true.
+        """
+        starts = (self._new_positions(name, *inputs) == 0).expand(len(initial), -1)
+
+        def reset(state: Tensor, time: int) -> Tensor:
+            return initial.where(_like(starts[:, time], state), state) if self.packed else state
+
+        def run(state: Tensor) -> tuple[Tensor, Tensor]:
+            if scan is None or self.strategy.stepping:
+                return self.strategy.loop(step, state, inputs, reset)
+            return scan(reset(state, 0), starts, *inputs)
+
+        return self.strategy.recur(name, initial, run)
+
+    def pool(self, name: str, size: int, reduce: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
+        """One entry for each `size` tokens of a document, as `[batch, slots, ...]`, cached ones too.
+
+        `reduce` gets each input as `[batch, groups, size, ...]`, and gives `[batch, groups, ...]`.
+        Some slots are empty or still to come, so read them by `attend_pooled` or `top_blocks`.
+        """
+        self._new_positions(name, *inputs)
+        batch = max(len(x) for x in inputs)
+        rows = [x.expand(batch, *x.shape[1:]) for x in inputs]
+        return self.strategy.pool(name, size, reduce, rows, self)
+
+    def _new_positions(self, name: str, *inputs: Tensor) -> Tensor:
+        positions = self.strategy.places(self).positions
+        if any(x.dim() < 2 or x.size(1) != positions.size(1) for x in inputs):
+            raise ZooError(
+                f"'{name}' needs [batch, time, ...] tensors of the new tokens alone. The state in "
+                "`mix` holds the cached ones too, so ask for it in `project`."
+            )
+        return positions
+
+    # For routers
+
+    def mean_keys(self, read: Read, size: int) -> Tensor:
+        """Each block's mean key, in float32, in the slots of `pool`."""
+        return self.strategy.mean_keys(read, size, self)
+
+    def top_blocks(self, q: Tensor, summaries: Tensor, size: int, picks: int) -> Blocks:
+        """For each head of `q`, the earlier blocks with the highest `q · summary`."""
+        return self.strategy.top_blocks(q, summaries, size, picks, self)
+
+    def add_loss(self, name: str, value: Tensor) -> None:
+        """Add a mean over tokens to what training minimises. No reported loss includes it."""
+        if self.losses is not None:
+            value = value.to(torch.promote_types(value.dtype, torch.float32)).mean()
+            self.losses[name] = self.losses[name] + value if name in self.losses else value
+
+
+def _like(mask: Tensor, x: Tensor) -> Tensor:
+    """With trailing axes, to broadcast against `x`."""
+    return mask.reshape(*mask.shape, *[1] * (x.dim() - mask.dim()))

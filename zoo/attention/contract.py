@@ -2,26 +2,28 @@
 
 import copy
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, replace
-from typing import ClassVar, Self
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, ClassVar, Self, TypeVar
 
+import torch
 from torch import Tensor, nn
 
-from zoo.attention.context import Context, State
-from zoo.attention.sharding import keep_inputs, keep_outputs
-from zoo.errors import ZooError
+from zoo.attention.context import Context
+from zoo.attention.sharding import CannotShard, keep_inputs, keep_outputs, part
+from zoo.attention.site import Site
+from zoo.attention.strategy import State
+
+_Method = TypeVar("_Method", bound=Callable[..., Tensor])
 
 
-@dataclass(frozen=True)
-class Site:
-    """What a layer knows when it is built."""
+def any_order(method: _Method) -> _Method:
+    """Marks a `mix` or `decode` that does not care in which order the cached tokens lie.
 
-    d_model: int
-    n_heads: int
-    head_dim: int
-    vocab_size: int = 256
-    layer: int = 0
-    output_gate: bool = False
+    A window's ring is then read in place. Otherwise each step first copies it, oldest token first.
+    """
+    method.any_order = True  # type: ignore[attr-defined]
+    return method
 
 
 class Attention(nn.Module, ABC):
@@ -38,11 +40,15 @@ class Attention(nn.Module, ABC):
     paper: ClassVar[str] = ""
     """Where the variant is published, for `zoo list`."""
     routed_by_default: ClassVar[bool] = False
-    """Whether MoBA's routing is on when the recipe does not ask for it."""
+    """Whether routing is on when the recipe does not ask for it."""
     honours_masks: ClassVar[bool] = False
     """Set by a `mix` that does its own scoring and obeys `ctx.mask`."""
+    decode_replaces: ClassVar[tuple[str, ...]] = ("mix",)
+    """The methods whose work `decode` does in another way."""
     reads_previous: bool = False
     """Set by a layer that needs `ctx.previous`. Otherwise that state is freed early."""
+    reads_layers: tuple[int, ...] = ()
+    """The earlier layers whose states this one needs, as `ctx.earlier`."""
 
     def __init__(self, site: Site, *, qk_dim: int, v_dim: int, rope_dim: int | None = None) -> None:
         super().__init__()
@@ -52,16 +58,19 @@ class Attention(nn.Module, ABC):
         width = site.n_heads * v_dim
         self.output_gate = linear(site.d_model, width) if site.output_gate else None
         self.output = linear(width, site.d_model)
+        if site.sink:
+            self.sink = nn.Parameter(torch.zeros(site.n_heads))
 
     @abstractmethod
-    def project(self, x: Tensor, ctx: Context) -> tuple[Tensor, State]:
+    def project(self, x: Tensor, ctx: Context) -> tuple[Any, State]:
         """From `[batch, time, d_model]`, the queries and the `[batch, time, ...]` state."""
 
-    def mix(self, q: Tensor, state: State, ctx: Context) -> Tensor:
+    @any_order
+    def mix(self, q: Any, state: State, ctx: Context) -> Tensor:
         """Read the state, giving `[batch, time, heads, v_dim]`."""
         return ctx.attend(q, state["k"], state["v"], scale=self.scale)
 
-    def decode(self, q: Tensor, state: State, ctx: Context) -> Tensor:
+    def decode(self, q: Any, state: State, ctx: Context) -> Tensor:
         """The result of `mix` for one new token per row, more cheaply over a long cache."""
         return self.mix(q, state, ctx)
 
@@ -70,45 +79,54 @@ class Attention(nn.Module, ABC):
         raise CannotShard(f"{type(self).__name__} cannot be split over ranks: it has no `shard`.")
 
     def copy_for_heads(self, heads: range) -> Self:
-        """The start of a `shard`: a copy whose gate and output projection serve only `heads`."""
+        """The start of a `shard`: a copy whose sink, gate and output serve only `heads`."""
         layer, width = copy.deepcopy(self), self.output.in_features // self.site.n_heads
         layer.site = replace(self.site, n_heads=len(heads))
         keep_inputs(layer.output, heads, width)
         if layer.output_gate is not None:
             keep_outputs(layer.output_gate, heads, width)
+        if self.site.sink:
+            layer.sink = part(self.sink, heads, 1)
         return layer
 
     def init_weights(self) -> None:
         """Called after the zoo's own initialisation, to depart from it."""
 
     def forward(self, x: Tensor, ctx: Context) -> tuple[Tensor, State]:
+        site = self.site
+        if site.window or site.sink or not site.rope:
+            sink, rotary = self.sink if site.sink else None, ctx.rotary if site.rope else None
+            ctx = replace(ctx, window=site.window, sink=sink, rotary=rotary)
         q, state = self.project(x, ctx)
-        if ctx.remember is None:
-            heads = self.mix(q, state, ctx)
-        else:
-            cached, ctx = ctx.remember(state)
-            heads = (self.mix if ctx.reader is None else self.decode)(q, cached, ctx)
-        heads = heads.flatten(2)
+        if ctx.router is not None:
+            router_queries, router_state = ctx.router.project(x, ctx)
+            ctx = replace(ctx, router_queries=router_queries, router_state=router_state)
+        cached, ctx = ctx.strategy.remember(state, ctx)
+        heads = (self.decode if ctx.strategy.stepping else self.mix)(q, cached, ctx).flatten(2)
         if self.output_gate is not None:
             heads = heads * self.output_gate(x).sigmoid()
         return self.output(heads), state
 
-    def __init_subclass__(cls) -> None:
-        # An inherited shortcut would silently compute the parent's mathematics.
-        own = vars(cls).keys()
-        if "mix" in own and "decode" not in own:
-            cls.decode = Attention.decode  # type: ignore[method-assign]
-        if {"project", "mix"} & own and "shard" not in own:
-            cls.shard = Attention.shard  # type: ignore[method-assign]
+    def __init_subclass__(cls, **options: Any) -> None:
+        """A shortcut from further up than a method that it stands for computes other mathematics."""
+        super().__init_subclass__(**options)
 
+        def depth(method: str) -> int:
+            return min(n for n, base in enumerate(cls.__mro__) if method in vars(base))
 
-class CannotShard(ZooError):
-    """The variant has no tensor-parallel form."""
+        for shortcut, methods in {
+            "decode": cls.decode_replaces,
+            "shard": ("project", *cls.decode_replaces),
+        }.items():
+            if min(map(depth, methods)) < depth(shortcut):
+                setattr(cls, shortcut, getattr(Attention, shortcut))
 
 
 def linear(inputs: int, outputs: int) -> nn.Linear:
+    """A linear layer without a bias."""
     return nn.Linear(inputs, outputs, bias=False)
 
 
 def split_heads(x: Tensor, width: int) -> Tensor:
+    """`[..., heads * width]` as `[..., heads, width]`."""
     return x.unflatten(-1, (-1, width))

@@ -15,8 +15,11 @@ from typing import Self
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from zoo.attention.context import Context, State
-from zoo.attention.contract import CannotShard, Site, linear, split_heads
+from zoo.attention.context import Context
+from zoo.attention.site import Site
+from zoo.attention.strategy import State
+from zoo.attention.sharding import CannotShard
+from zoo.attention.contract import any_order, linear, split_heads
 from zoo.attention.keys import Keys, Take
 from zoo.attention.latent import MLA
 from zoo.attention.sizes import multiple_of_8, option
@@ -33,6 +36,7 @@ class EGMLA(MLA):
     """
 
     paper = "arXiv 2509.16686"
+    decode_replaces = ("mix",)
 
     def __init__(
         self,
@@ -58,14 +62,20 @@ class EGMLA(MLA):
             del self.kv_down, self.kv_norm
 
     def project(self, x: Tensor, ctx: Context) -> tuple[Tensor, State]:
-        if ctx.previous is not None:
-            return self.queries(x, ctx), ctx.previous
-        return super().project(x, ctx)
+        if ctx.previous is None:
+            return super().project(x, ctx)
+        if "z" not in ctx.previous or ctx.previous["z"].shape[2:] != (1, self.kv_rank):
+            raise ZooError(
+                f"attention_args.layer_group makes layer {self.site.layer} use the latent of the "
+                f"layer before it, which has none of width {self.kv_rank}."
+            )
+        return self.queries(x, ctx), ctx.previous
 
     def mix(self, q: Tensor, state: State, ctx: Context) -> Tensor:
         keys = self.keys(state["z"], self.gate(self.table(ctx.tokens)), state["k_rope"])
         return ctx.attend(q, *keys, scale=self.scale)
 
+    @any_order
     def decode(self, q: Tensor, state: State, ctx: Context) -> Tensor:
         """The gate keeps W_up from folding into the query, so keys are rebuilt a tile at a time."""
         gates, ids = None, ctx.tokens

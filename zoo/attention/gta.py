@@ -13,8 +13,10 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from zoo.attention.context import Context, State
-from zoo.attention.contract import Attention, Site, linear, split_heads
+from zoo.attention.context import Context
+from zoo.attention.site import Site
+from zoo.attention.strategy import State
+from zoo.attention.contract import Attention, any_order, linear, split_heads
 from zoo.attention.sharding import keep_outputs, serving, share
 from zoo.attention.sizes import key_heads, rotary_width
 from zoo.errors import ZooError
@@ -48,6 +50,7 @@ class GTA(Attention):
         v, k_rope = split_heads(self.kv(x), self.head_dim), self.k_rope(x)[:, :, None]
         return torch.cat([plain, ctx.rope(rotary)], -1), {"v": v, "k_rope": ctx.rope(k_rope)}
 
+    @any_order
     def mix(self, q: Tensor, state: State, ctx: Context) -> Tensor:
         v = state["v"]
         return ctx.attend(q, v[..., : self.tied], v, state["k_rope"], scale=self.scale)

@@ -1,10 +1,15 @@
-"""Ways to hand keys and values to `Context` without building all of them."""
+"""What a layer hands to the kernels: queries, and keys that need not all be built at once."""
 
 from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+
+from zoo.kernels import Blocks, ScoreMod
+
+Take = Callable[[Tensor], Tensor]
+"""Picks some tokens out of any `[batch, time, ...]` tensor."""
 
 
 class Factored(NamedTuple):
@@ -15,18 +20,40 @@ class Factored(NamedTuple):
 
 
 class Keys(NamedTuple):
-    """The arguments of `Context.attend` that come from the state."""
+    """Keys and values, as the kernels take them."""
 
     k: Tensor
     v: Tensor
     k_shared: Tensor | None = None
 
 
-Take = Callable[[Tensor], Tensor]
-"""Picks some tokens out of any `[batch, time, ...]` tensor."""
-
 Rebuild = Callable[[Take], Keys]
 """Builds the keys and values of just the tokens that `Take` picks."""
+
+
+class Read(NamedTuple):
+    """One call of `ctx.attend`: the queries, the keys, and which of them each query may read."""
+
+    q: Tensor
+    source: tuple[Tensor | Factored, Tensor | Factored, Tensor | None] | Rebuild
+    scale: float
+    window: int | None = None
+    sink: Tensor | None = None
+    score_mod: ScoreMod | None = None
+    return_lse: bool = False
+    chosen: Blocks | None = None
+
+    def keys(self, take: Take = lambda x: x) -> Keys:
+        """Those of the tokens that `take` picks, or of all."""
+        if callable(self.source):
+            return self.source(take)
+        k, v, k_shared = self.source
+        shared = None if k_shared is None else take(k_shared)
+        return Keys(whole(taken(k, take)), whole(taken(v, take)), shared)
+
+
+def taken(heads: Tensor | Factored, take: Take) -> Tensor | Factored:
+    return Factored(*map(take, heads)) if isinstance(heads, Factored) else take(heads)
 
 
 def whole(heads: Tensor | Factored) -> Tensor:

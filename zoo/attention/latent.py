@@ -15,13 +15,15 @@ Cache: c + r.
 """
 
 import math
-from typing import Self
+from typing import ClassVar, Self
 
 import torch
 from torch import Tensor, nn
 
-from zoo.attention.context import Context, State
-from zoo.attention.contract import Attention, Site, linear, split_heads
+from zoo.attention.context import Context
+from zoo.attention.site import Site
+from zoo.attention.strategy import State
+from zoo.attention.contract import Attention, any_order, linear, split_heads
 from zoo.attention.norm import RMSNorm
 from zoo.attention.sharding import keep_outputs, part, serving, share
 from zoo.attention.sizes import multiple_of_8, option, rotary_width
@@ -40,6 +42,7 @@ class MLA(Attention):
 
     paper = "arXiv 2405.04434"
     latents, branches = 1, 1
+    decode_replaces: ClassVar[tuple[str, ...]] = "mix", "expand"
 
     def __init__(
         self,
@@ -86,6 +89,7 @@ class MLA(Attention):
         k, v = split_heads(self.expand(state["z"]), 2 * self.head_dim).chunk(2, -1)
         return self._merged(ctx.attend(self._virtual(q), k, v, state["k_rope"], scale=self.scale))
 
+    @any_order
     def decode(self, q: Tensor, state: State, ctx: Context) -> Tensor:
         """Attend over the latents themselves: q · (Wk z) = (q Wk) · z, and Σ p Wv z = Wv Σ p z."""
         h, z = self.head_dim, state["z"]

@@ -11,8 +11,10 @@ from typing import Self
 
 from torch import Tensor
 
-from zoo.attention.context import Context, State
-from zoo.attention.contract import Attention, Site, linear, split_heads
+from zoo.attention.context import Context
+from zoo.attention.site import Site
+from zoo.attention.strategy import State
+from zoo.attention.contract import Attention, linear, split_heads
 from zoo.attention.norm import RMSNorm
 from zoo.attention.rope import require_even
 from zoo.attention.sharding import keep_outputs, share

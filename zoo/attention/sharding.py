@@ -6,6 +6,10 @@ from torch import Tensor, nn
 from zoo.errors import ZooError
 
 
+class CannotShard(ZooError):
+    """The variant or router has no tensor-parallel form."""
+
+
 def share(count: int, rank: int, ranks: int, what: str = "heads") -> range:
     """One rank's equal part of `count` things."""
     if count % ranks:
@@ -31,6 +35,8 @@ def part(weight: Tensor, kept: range, width: int, dim: int = 0) -> nn.Parameter:
 
 def keep_outputs(layer: nn.Linear, kept: range, width: int) -> None:
     layer.weight, layer.out_features = part(layer.weight, kept, width), len(kept) * width
+    if layer.bias is not None:
+        layer.bias = part(layer.bias, kept, width)
 
 
 def keep_inputs(layer: nn.Linear, kept: range, width: int) -> None:

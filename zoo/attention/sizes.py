@@ -1,11 +1,12 @@
 """Rules that derive a variant's default widths from the model's size, and check given ones."""
 
-from zoo.attention.contract import Site
+from zoo.attention.site import Site
 from zoo.attention.rope import require_even
 from zoo.errors import ZooError, require_positive
 
 
 def option(name: str, given: int | None, default: int) -> int:
+    """A size from `attention_args`, which must be positive, or its default."""
     require_positive(**{f"attention_args.{name}": given})
     return default if given is None else given
 

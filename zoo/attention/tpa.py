@@ -12,8 +12,10 @@ from typing import Self
 
 from torch import Tensor, nn
 
-from zoo.attention.context import Context, State
-from zoo.attention.contract import Attention, Site, linear, split_heads
+from zoo.attention.context import Context
+from zoo.attention.site import Site
+from zoo.attention.strategy import State
+from zoo.attention.contract import Attention, any_order, linear, split_heads
 from zoo.attention.keys import Factored, whole
 from zoo.attention.rope import require_even
 from zoo.attention.sharding import keep_outputs, share
@@ -51,6 +53,7 @@ class TPA(Attention):
         state = {"k_a": k_a, "k_b": ctx.rope(k_b), "v_a": v_a, "v_b": v_b}
         return whole(Factored(q_a, ctx.rope(q_b))), state
 
+    @any_order
     def mix(self, q: Tensor, state: State, ctx: Context) -> Tensor:
         k, v = Factored(state["k_a"], state["k_b"]), Factored(state["v_a"], state["v_b"])
         return ctx.attend(q, k, v, scale=self.scale)

@@ -2,50 +2,33 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, field, fields, replace
+from functools import cached_property
+from itertools import groupby
 from typing import Any, Literal, Self
 
 import torch
 from torch import nn
 
-from zoo import attention
-from zoo.attention import Attention, Site
+from zoo.attention import Rope, Site, multiple_of_8
 from zoo.attention.rope import RopeScaling
-from zoo.attention.sizes import multiple_of_8
-from zoo.errors import ZooError, require_known, require_positive
-from zoo.kernels import Routing
-
-
-@dataclass(frozen=True)
-class RoutingPolicy:
-    """MoBA's routing, and where and when it applies.
-
-    Args:
-        block_size: Keys per block. Default: a sixteenth of the training length, at least 16.
-        top_k: Blocks that a query reads, its own included.
-        full_layers: Layers that keep full attention. Negative numbers count from the last.
-        full_after: The share of training after which all layers turn to full attention.
-        decode: Whether generated tokens are routed, as in training, or read everything.
-    """
-
-    block_size: int | None = None
-    top_k: int = 3
-    full_layers: list[int] = field(default_factory=list)
-    full_after: float | None = None
-    decode: Literal["routed", "full"] = "routed"
-
+from zoo.errors import ZooError, require_known, require_positive, require_type, suggest
+from zoo.model.layer import Layer, RoutingPolicy, default_routing
 
 SUBSECTIONS = {"routing": RoutingPolicy, "rope_scaling": RopeScaling}
+DESIGN = "attention", "attention_args", "routing", "output_gate", "window", "sink", "rope", "conv"
+_GEOMETRY = "n_heads", "head_dim", "rope_base", "rope_scaling"
+_OF_ALL_LAYERS = "full_layers", "full_after", "decode"  # of `routing`
 
 
 @dataclass(frozen=True)
 class Architecture:
-    """A model's shape.
+    """A model's design and sizes.
 
     Args:
         attention: The variant's name. `zoo list` shows them.
         attention_args: The variant's options. `zoo list NAME` shows them.
-        routing: MoBA's routing, on any variant. `auto` routes only `moba`, and null is off.
+        routing: Read only some blocks of keys. `auto` routes only `moba`, and null is off.
         output_gate: Multiply the heads by a sigmoid gate before the output projection.
         d_model: Width of the residual stream.
         n_layers: Number of blocks.
@@ -59,6 +42,12 @@ class Architecture:
         norm_eps: The epsilon of the blocks' norms.
         tie_embeddings: Use the embedding as the output head.
         zero_init: Start attention's and the feed-forward layer's output projections at zero.
+        window: A query reads only the last this many tokens, itself included.
+        sink: A learned logit for each head joins the softmax.
+        rope: Rotate queries and keys by their position.
+        conv: Each block's two normed inputs gain a causal convolution with this many taps.
+        layers: A design for each layer, repeated to n_layers. Each entry is a variant's name, or
+            settings that override those above.
     """
 
     attention: str = "mha"
@@ -77,10 +66,19 @@ class Architecture:
     norm_eps: float = 1e-6
     tie_embeddings: bool = True
     zero_init: bool = True
+    window: int | None = None
+    sink: bool = False
+    rope: bool = True
+    conv: int | None = None
+    layers: list[str | dict] | None = None
 
     def __post_init__(self) -> None:
+        require_type(str, attention=self.attention)
+        require_type(dict, attention_args=self.attention_args)
+        require_type(int, window=self.window, conv=self.conv)
+        require_type(bool, output_gate=self.output_gate, sink=self.sink, rope=self.rope)
         sizes = "d_model", "n_layers", "n_heads", "head_dim", "vocab_size", "rope_base", "norm_eps"
-        require_positive(**{name: getattr(self, name) for name in sizes})
+        require_positive(**{name: getattr(self, name) for name in (*sizes, "window", "conv")})
         require_positive(ffn_dim=None if self.ffn_dim == "match" else int(self.ffn_dim))
         if self.head_dim is None and self.d_model % self.n_heads:
             raise ZooError(
@@ -93,8 +91,7 @@ class Architecture:
                 object.__setattr__(self, key, section(**given))
         if self.routing == "auto":  # settled at once, so that None can only mean off
             object.__setattr__(self, "routing", default_routing(self.attention))
-        if self.routing is not None:
-            self._check_routing(self.routing)
+        self._check_layers()
 
     @classmethod
     def from_dict(cls, settings: dict[str, Any]) -> Self:
@@ -104,88 +101,184 @@ class Architecture:
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
 
-    def overridden(self, changes: Mapping[str, Any]) -> "Architecture":
-        """With some settings replaced. Those that are mappings merge by key."""
-        settings = self.to_dict()
-        if changes.get("attention", self.attention) != self.attention and self.routing is None:
-            settings["routing"] = "auto"
-        for key, value in changes.items():
-            both = isinstance(value, dict) and isinstance(settings.get(key), dict)
-            settings[key] = settings[key] | value if both else value
-        try:
-            return Architecture.from_dict(settings)
-        except TypeError as error:
-            raise ZooError(f"The model cannot take {dict(changes)}: {error}.") from error
+    def layer(self, index: int) -> Layer:
+        """The whole specification of one layer."""
+        own = self._pattern[index % len(self._pattern)]
+        sizes = self.d_model, own.n_heads, own.head_width, self.vocab_size or 256
+        site = Site(*sizes, index, own.output_gate, own.window, own.sink, own.rope)
+        full = self.routing and index in (n % self.n_layers for n in self.routing.full_layers)
+        routing, rotary = None if full else own.routing, Rope(own.rope_base, own.rope_scaling)
+        return Layer(site, own.attention, own.attention_args or {}, routing, own.conv, rotary)
 
-    def resolved(self, seq_len: int = 2048, vocab_size: int = 256) -> "Architecture":
-        """The same model with every open setting decided, for training on such data."""
-        routing = self.routing
-        if routing is not None and routing.block_size is None:
-            routing = replace(routing, block_size=max(16, seq_len // 16))
-        sized = replace(
-            self,
-            routing=routing,
-            head_dim=self.site(0).head_dim,
-            vocab_size=self.vocab_size or math.ceil(vocab_size / 64) * 64,
-        )
-        return replace(sized, ffn_dim=sized._matched_ffn()) if self.ffn_dim == "match" else sized
+    def all_layers(self) -> list[Layer]:
+        return [self.layer(index) for index in range(self.n_layers)]
 
-    def site(self, layer: int) -> Site:
-        head_dim, vocab_size = self.head_dim or self.d_model // self.n_heads, self.vocab_size or 256
-        return Site(self.d_model, self.n_heads, head_dim, vocab_size, layer, self.output_gate)
+    @property
+    def head_width(self) -> int:
+        return self.head_dim or self.d_model // self.n_heads
 
-    def build_attention(self, layer: int) -> Attention:
-        return attention.build(self.attention, self.site(layer), self.attention_args)
+    @property
+    def routed(self) -> bool:
+        """Whether any design in it has routing."""
+        return any(own.routing for own in self._pattern)
 
-    def routing_in(self, layer: int) -> Routing | None:
-        policy = self.routing
-        if policy is None or layer in (n % self.n_layers for n in policy.full_layers):
-            return None
-        assert policy.block_size is not None, "resolve the architecture first"
-        return Routing(policy.block_size, policy.top_k)
+    @property
+    def needs_length(self) -> bool:
+        """Whether a block size waits for the training length."""
+        return any(own.routing and not own.routing.block_size for own in self._pattern)
+
+    @property
+    def variants(self) -> list[str]:
+        """The distinct names, in the order of the layers."""
+        return list(dict.fromkeys(own.attention for own in self._pattern))
+
+    @property
+    def plugins(self) -> list[type]:
+        """The distinct classes of its variants and routers."""
+        return list(dict.fromkeys(cls for layer in self.all_layers() for cls in layer.plugins))
 
     @property
     def label(self) -> str:
-        """The variant with whatever sets it apart, so that no run is sparse by accident."""
-        parts = [self.attention, *(f"{key}={value}" for key, value in self.attention_args.items())]
-        if self.output_gate:
-            parts.append("gated")
-        if policy := self.routing:
-            parts.append(f"top-{policy.top_k} of {policy.block_size}-blocks")
-            if policy.full_layers:
-                parts.append(f"{len(policy.full_layers)} layers full")
-            if policy.full_after is not None:
-                parts.append(f"full after {policy.full_after:.0%}")
+        """The design in words."""
+        runs = [(name, len(list(run))) for name, run in groupby(map(self._label, self._pattern))]
+        parts = [runs[0][0]]
+        if len(runs) > 1:
+            parts = [" + ".join(f"{n} × ({name})" if n > 1 else f"({name})" for name, n in runs)]
+        if self.routing and self.routing.full_layers:
+            parts.append(f"{len(self.routing.full_layers)} layers full")
+        if self.routing and self.routing.full_after is not None:
+            parts.append(f"full after {self.routing.full_after:.0%}")
         return ", ".join(parts)
 
-    def _check_routing(self, policy: RoutingPolicy) -> None:
-        require_positive(**{"routing.block_size": policy.block_size, "routing.top_k": policy.top_k})
-        if any(not -self.n_layers <= layer < self.n_layers for layer in policy.full_layers):
+    def kind(self, index: int, routed: bool) -> str:
+        """Layers of one kind share their choice of kernel."""
+        routed = routed and self.layer(index).routing is not None
+        if not self.layers:
+            return "routed" if routed else "full"
+        own = self._pattern[index % len(self._pattern)]
+        return self._label(own if routed else replace(own, routing=None))
+
+    def overridden(self, changes: Mapping[str, Any]) -> "Architecture":
+        """With some settings replaced. Those that are mappings merge by key."""
+        turned_off = changes.get("routing", ...) is None
+        settings = (self.without_routing() if turned_off else self).to_dict()
+        if changes.get("attention", self.attention) != self.attention and self.routing is None:
+            settings["routing"] = "auto"
+        try:
+            return Architecture.from_dict(_merged(settings, changes))
+        except TypeError as error:
+            raise ZooError(f"The model cannot take {dict(changes)}: {error}.") from error
+
+    def without_routing(self) -> "Architecture":
+        if not self.routed:
+            return self
+        layers: list[str | dict] = [entry | {"routing": None} for entry in self._entries]
+        return replace(self, routing=None, layers=layers or None)
+
+    def resolved(self, seq_len: int = 2048, vocab_size: int = 256) -> "Architecture":
+        """The same model with every open setting decided, for training on such data."""
+        routing, size = self.routing, max(16, seq_len // 16)
+        if routing is not None and routing.block_size is None:
+            routing = replace(routing, block_size=size)
+        sized = replace(
+            self,
+            routing=routing,
+            head_dim=self.head_width,
+            vocab_size=self.vocab_size or math.ceil(vocab_size / 64) * 64,
+        )
+        if sized.needs_length:
+            layers = [
+                _merged(dict(entry), {"routing": {"block_size": size}})
+                if own.routing and not own.routing.block_size
+                else entry
+                for entry, own in zip(sized._entries, sized._pattern, strict=True)
+            ]
+            sized = replace(sized, layers=[*layers])
+        return replace(sized, ffn_dim=sized._matched_ffn()) if self.ffn_dim == "match" else sized
+
+    @property
+    def _entries(self) -> list[dict[str, Any]]:
+        return [{"attention": e} if isinstance(e, str) else e for e in self.to_dict()["layers"] or []]
+
+    @cached_property
+    def _pattern(self) -> list["Architecture"]:
+        """For each entry of `layers`, the model that has only that design."""
+        pattern = []
+        for number, entry in enumerate(self._entries):
+            try:
+                pattern.append(self._with_entry(entry))
+            except (ZooError, TypeError) as error:
+                raise ZooError(f"model.layers[{number}]: {error}") from error
+        return pattern or [self]
+
+    def _with_entry(self, entry: dict[str, Any]) -> "Architecture":
+        if not isinstance(entry, dict):
+            raise ZooError(f"an entry is a variant's name or `key: value` settings, not {entry!r}.")
+        for key in entry.keys() - {*DESIGN, *_GEOMETRY}:
+            raise ZooError(f"a layer cannot set {key}. {suggest(str(key), DESIGN + _GEOMETRY)}")
+        routing = entry.get("routing")
+        for key in routing.keys() & {*_OF_ALL_LAYERS} if isinstance(routing, dict) else ():
+            raise ZooError(f"routing.{key} is for the whole model. Set model.routing.{key}.")
+        ours = {each.name for each in fields(Architecture)}
+        settings = {key: value for key, value in self.to_dict().items() if key in ours}
+        settings |= {"layers": None, "head_dim": self.head_width}
+        if entry.get("attention", self.attention) != self.attention:
+            settings["attention_args"] = {}
+            if self.routing is None or default_routing(self.attention):  # that variant's own
+                settings["routing"] = "auto"
+        return Architecture.from_dict(_merged(settings, entry))
+
+    def _label(self, own: "Architecture") -> str:
+        layer = replace(own.layer(0), routing=own.routing)
+        ours = {key: getattr(self, key) for key in _GEOMETRY} | {"head_dim": self.head_width}
+        apart = (key for key in _GEOMETRY if getattr(own, key) not in (ours[key], None))
+        return ", ".join([layer.label, *(f"{key}={getattr(own, key)}" for key in apart)])
+
+    def _check_layers(self) -> None:
+        if self.layers is not None and not isinstance(self.layers, list | tuple):
+            raise ZooError(f"model.layers must be a list, such as [mla, gqa], not {self.layers!r}.")
+        if len(self._pattern) > self.n_layers:
             raise ZooError(
-                f"routing.full_layers is {policy.full_layers}, but the layers run from 0 to "
+                f"model.layers has {len(self._pattern)} entries, and n_layers is {self.n_layers}."
+            )
+        if not isinstance(self.routing, RoutingPolicy | None):
+            raise ZooError(f"routing takes settings, `auto` or null, not {self.routing!r}.")
+        full_layers = self.routing.full_layers if self.routing else []
+        if any(not -self.n_layers <= layer < self.n_layers for layer in full_layers):
+            raise ZooError(
+                f"routing.full_layers is {full_layers}, but the layers run from 0 to "
                 f"{self.n_layers - 1}."
             )
-        if policy.decode not in ("routed", "full"):
-            raise ZooError(f"routing.decode must be routed or full, not {policy.decode}.")
-        if policy.full_after is not None and not 0 < policy.full_after < 1:
-            raise ZooError(f"routing.full_after must be between 0 and 1, not {policy.full_after}.")
+        if self.window and self.routing and not self.layers:
+            raise ZooError(
+                "A layer cannot have both a window and routing. To mix them, give each entry of "
+                "model.layers one of the two, and set the other to null."
+            )
 
     def _matched_ffn(self) -> int:
-        d, site = self.d_model, self.site(0)
+        d, ours = self.d_model, 0
         with torch.device("meta"):
-            layers = [self.build_attention(layer) for layer in range(self.n_layers)]
-        ours = sum(count_parameters(layer)[0] for layer in layers) / self.n_layers
-        width = multiple_of_8(8 * d / 3) + (4 * d * site.n_heads * site.head_dim - ours) / (3 * d)
+            for layer in self.all_layers():
+                convs = layer.build_conv("attention"), layer.build_conv("ffn")
+                parts = layer.build_attention(), layer.build_router(), *convs
+                ours += sum(count_parameters(part)[0] for part in parts if part is not None)
+        spare = 4 * d * self.n_heads * self.head_width - ours / self.n_layers
+        width = multiple_of_8(8 * d / 3) + spare / (3 * d)
         if width < 4:
             raise ZooError(
-                f"ffn_dim cannot match: this {self.attention} alone has more parameters than a "
+                f"ffn_dim cannot match: this {self.label} alone has more parameters than a "
                 "whole multi-head block. Give ffn_dim as a number."
             )
         return multiple_of_8(width)
 
 
-def default_routing(variant: str) -> RoutingPolicy | None:
-    return RoutingPolicy() if attention.variant(variant).routed_by_default else None
+def _merged(settings: dict[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    for key, value in changes.items():
+        both = isinstance(value, dict) and isinstance(settings.get(key), dict)
+        if both and value.get("router", settings[key].get("router")) != settings[key].get("router"):
+            value = {"router_args": {}} | value  # another router starts from its own options
+        settings[key] = settings[key] | value if both else value
+    return settings
 
 
 def count_parameters(module: nn.Module) -> tuple[int, int]:

@@ -1,114 +1,161 @@
 """What a model costs, measured by running it on tensors that hold no data."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeVar
 
 import torch
+from torch import Tensor
 from torch.utils.flop_counter import FlopCounterMode
 
 from zoo.errors import ZooError
-from zoo.kernels import Call, Routing
+from zoo.kernels import Call
 from zoo.model import parallel
 from zoo.model.architecture import Architecture, count_parameters
-from zoo.model.survey import survey
-from zoo.model.transformer import Transformer
+from zoo.model.decoding.cache import row_bytes
+from zoo.model.network import Network
+from zoo.model.survey import LayerFacts, Reading, means_name, survey, survey_steps
 
 T = TypeVar("T")
 
 
 @dataclass(frozen=True)
 class Cost:
-    """A model's costs at one training length.
+    """A model's costs for one document of the training length.
 
     Attributes:
         parameters: All but the attention layers' embedding tables.
         table_parameters: Those tables.
-        attention_parameters: The part of `parameters` that is in attention layers.
-        cache_per_token: Numbers that each token leaves behind, over all layers.
+        attention_parameters: The part of `parameters` that is in attention layers and routers.
+        cache_per_token: The numbers that all layers keep, over the length. Mean keys and ids are
+            left out.
+        sequence_cache_bytes: The whole cache, of a model in bf16.
         flops_per_token: Of a training step's matrix products, counting only the keys that a query
             really reads, with the backward pass as twice the forward.
-        dense_flops_per_token: The same with full attention in every layer.
-        attended_share: The share of causal pairs that the queries read.
-        calls: What the layers ask of the kernels, on no particular device.
+        dense_flops_per_token: The same without routing.
+        attended_share: What the queries read, as a share of all causal pairs.
+        calls: What each layer asks of the kernels, on no particular device.
     """
 
     parameters: int
     table_parameters: int
     attention_parameters: int
     cache_per_token: int
+    sequence_cache_bytes: int
     flops_per_token: float
     dense_flops_per_token: float
     attended_share: float
-    calls: frozenset[Call]
+    calls: tuple[frozenset[Call], ...]
 
 
 def measure(architecture: Architecture, seq_len: int = 2048) -> Cost:
-    """The costs, without allocating any weights unless the variant has to look at its data."""
+    """The costs, without allocating any weights unless a variant has to look at its data."""
     return _without_weights(architecture.resolved(seq_len), lambda model: _measure(model, seq_len))
 
 
-def cache_per_device(architecture: Architecture, ranks: int) -> int | None:
-    """Numbers per token on one tensor-parallel rank, or None if it cannot be split this way."""
+def cache_per_device(architecture: Architecture, ranks: int, seq_len: int = 2048) -> int | None:
+    """`cache_per_token` on one tensor-parallel rank, or None if it cannot be split this way."""
 
-    def first_ranks(model: Transformer) -> int | None:
+    def first_ranks(model: Network) -> int | None:
         try:
             if ranks > 1:
                 parallel.shard(model, 0, ranks)
         except ZooError:
             return None
-        return sum(layer.numbers_per_token for layer in survey(model))
+        return _numbers_per_token(survey(model), seq_len)
 
     return _without_weights(architecture, first_ranks)
 
 
-def _without_weights(architecture: Architecture, examine: Callable[[Transformer], T]) -> T:
+def _without_weights(architecture: Architecture, examine: Callable[[Network], T]) -> T:
     try:
         with torch.device("meta"):
-            model = Transformer(architecture)
-        return examine(model)
-    except (NotImplementedError, RuntimeError):  # a fault of any other kind recurs below
-        return examine(Transformer(architecture))
+            model = Network(architecture)
+        return examine(model.bfloat16())
+    except Exception:  # a fault of any other kind recurs below
+        model = Network(architecture).to("cuda" if torch.cuda.is_available() else "cpu")
+    try:
+        return examine(model.bfloat16())
+    except RuntimeError:  # it may still train in float32
+        return examine(model.float())
 
 
-def keys_read(seq_len: int, routing: Routing | None) -> float:
-    """The mean number of keys that a query reads in one document of this length."""
-    position = torch.arange(seq_len, dtype=torch.float64)
-    if routing is not None:
-        earlier = (position // routing.block_size).clamp(max=routing.top_k - 1)
-        position = position % routing.block_size + earlier * routing.block_size
-    return position.mean().item() + 1
+def keys_read(reading: Reading, positions: Tensor) -> Tensor:
+    """How many keys the queries at these positions of a document read."""
+    call = reading.call
+    if reading.pooled:
+        return (positions + 1) // reading.pooled
+    if call.routing is not None:
+        size = call.routing.block_size
+        return positions % size + 1 + (positions // size).clamp(max=call.routing.top_k - 1) * size
+    return (positions + 1).clamp(max=call.window or math.inf)
 
 
-def attention_flops(call: Call, seq_len: int) -> float:
-    """Per query token, for routing and both passes."""
-    qk_dim = call.k_dim + call.shared_dim
-    flops = 6 * (qk_dim + call.v_dim) * keys_read(seq_len, call.routing)
-    if call.routing is not None and call.routing.top_k > 1:
-        flops += (
-            2 * qk_dim * (torch.arange(seq_len) // call.routing.block_size).float().mean().item()
-        )
-    return call.heads * flops
+def bytes_read(facts: LayerFacts, length: int) -> int:
+    """Of its cache, by one row's decoding step. Heads that choose other blocks each read more."""
+    last = torch.tensor(length - 1)
+    counts = [int(keys_read(each, last)) for each in facts.readings if not each.pooled]
+    tokens = max(counts, default=min(length, facts.ring or length))
+    per_token = {id(x): x[0, 0].nbytes for x in facts.state.values()}
+    pooled = sum(x[0, 0].nbytes * (length // size) for x, size in facts.pooled.values())
+    return tokens * sum(per_token.values()) + pooled + sum(x.nbytes for x in facts.fixed.values())
 
 
-def _measure(model: Transformer, seq_len: int) -> Cost:
-    shape = model.architecture
-    with FlopCounterMode(display=False) as counter:
-        layers = survey(model, seq_len)
-    calls = [call for layer in layers for call in layer.calls]
-
+def _measure(model: Network, seq_len: int) -> Cost:
+    positions = torch.arange(seq_len, dtype=torch.float64)
+    products, layers = _flops(model, positions)
+    layers = survey_steps(model, layers) if model.routed else layers
+    dense, model.routed = products, False
+    if model.architecture.routed:
+        dense = _flops(model, positions)[0]
     tables = sum(count_parameters(block)[1] for block in model.blocks)
-    outside = model.head_weight.numel() + sum(count_parameters(b.ffn)[0] for b in model.blocks)
-    products = 3 * (counter.get_total_flops() / seq_len + 2 * outside)
-    dense_calls = [call._replace(routing=None) for call in calls]
-    read = [keys_read(seq_len, shape.routing_in(layer)) for layer in range(shape.n_layers)]
+    mixers = (part for b in model.blocks for part in (b.attention, b.router) if part is not None)
     return Cost(
         parameters=sum(count_parameters(model)) - tables,
         table_parameters=tables,
-        attention_parameters=sum(count_parameters(block.attention)[0] for block in model.blocks),
-        cache_per_token=sum(layer.numbers_per_token for layer in layers),
-        flops_per_token=products + sum(attention_flops(call, seq_len) for call in calls),
-        dense_flops_per_token=products + sum(attention_flops(c, seq_len) for c in dense_calls),
-        attended_share=sum(read) / len(read) / keys_read(seq_len, None),
-        calls=frozenset(calls),
+        attention_parameters=sum(count_parameters(part)[0] for part in mixers),
+        cache_per_token=_numbers_per_token(layers, seq_len),
+        sequence_cache_bytes=row_bytes(layers, seq_len),
+        flops_per_token=products,
+        dense_flops_per_token=dense,
+        attended_share=sum(_share(facts, positions) for facts in layers) / len(layers),
+        calls=tuple(frozenset(facts.calls) for facts in layers),
     )
+
+
+def _flops(model: Network, positions: Tensor) -> tuple[float, list[LayerFacts]]:
+    """Per token, for both passes."""
+    length = len(positions)
+    with FlopCounterMode(display=False) as counter:
+        layers = survey(model, length)
+    looped = sum(sum(facts.looped_flops) for facts in layers) * (length - 1)  # one step ran
+    flops = 3 * ((counter.get_total_flops() + looped) / length + 2 * model.head_weight.numel())
+    for facts in layers:
+        for reading in (each for each in facts.readings if not each.masks):
+            call = reading.call
+            width = (call.k_dim + call.shared_dim + call.v_dim) * call.heads // (reading.pooled or 1)
+            flops += 6 * width * keys_read(reading, positions).mean().item()
+        for width, size in facts.rankings:  # which have no backward pass
+            flops += 2 * width * (positions // size).mean().item()
+    return flops, layers
+
+
+def _share(facts: LayerFacts, positions: Tensor) -> float:
+    """Softmaxes over the same tokens count once, and pooled entries come on top."""
+    shares = [
+        (each.pooled, (keys_read(each, positions).sum() / (positions + 1).sum()).item())
+        for each in facts.readings
+    ]
+    tokens = max((s for pooled, s in shares if not pooled), default=float(facts.scores_itself))
+    return tokens + sum(share for pooled, share in shares if pooled)
+
+
+def _numbers_per_token(layers: list[LayerFacts], length: int) -> int:
+    numbers = sum(
+        math.prod(shape)
+        for facts in layers
+        for name, (shape, _) in facts.shapes(length).items()
+        if not name.startswith(means_name(0)[:-1])
+    )
+    return math.ceil(numbers / length)

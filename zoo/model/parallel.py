@@ -9,31 +9,33 @@ import torch.distributed.nn
 from torch import Tensor
 
 from zoo.attention.sharding import keep_inputs, keep_outputs
+from zoo.model.network import Network
 from zoo.model.survey import survey
-from zoo.model.transformer import Transformer
 
 
-def shard(model: Transformer, rank: int, ranks: int) -> None:
+def shard(model: Network, rank: int, ranks: int) -> None:
     """Cut a model down to one rank's slices. Their outputs are not yet summed."""
-    shards = [block.attention.shard(rank, ranks) for block in model.blocks]  # all or none
-    for block, attention in zip(model.blocks, shards, strict=True):
+    shards = [  # all or none
+        (block.attention.shard(rank, ranks), block.router and block.router.shard(rank, ranks))
+        for block in model.blocks
+    ]
+    for block, (attention, router) in zip(model.blocks, shards, strict=True):
         width, ffn = block.ffn.up.out_features, block.ffn
         kept = range(rank * width // ranks, (rank + 1) * width // ranks)
         keep_outputs(ffn.gate, kept, 1)
         keep_outputs(ffn.up, kept, 1)
         keep_inputs(ffn.output, kept, 1)
-        block.attention = attention
+        block.attention, block.router = attention, router
 
 
-def tensor_parallel(model: Transformer) -> Transformer:
+def split(model: Network) -> None:
     """Split a model in place over the processes of `torch.distributed`, which all then run it."""
     rank, ranks = torch.distributed.get_rank(), torch.distributed.get_world_size()
-    if ranks == 1:
-        return model
-    whole = sum(layer.numbers_per_token for layer in survey(model))
+    whole = [facts.shapes(1) for facts in survey(model)]
     shard(model, rank, ranks)
-    if rank == 0 and sum(layer.numbers_per_token for layer in survey(model)) == whole:
-        name = model.architecture.attention
+    layers = zip(model.layers, survey(model), whole, strict=True)
+    unsplit = {layer.attention for layer, facts, was in layers if was and facts.shapes(1) == was}
+    for name in sorted(unsplit) if rank == 0 else ():
         logging.getLogger("zoo").warning(
             "%s cannot split its cache: each rank holds all of it.", name
         )
@@ -41,7 +43,7 @@ def tensor_parallel(model: Transformer) -> Transformer:
         block.attention.register_forward_hook(lambda _, __, out: (_summed(out[0]), out[1]))
         block.ffn.register_forward_hook(lambda _, __, out: _summed(out))
     model.ranks = ranks
-    return model.requires_grad_(False)
+    model.requires_grad_(False)
 
 
 def _summed(part: Tensor) -> Tensor:

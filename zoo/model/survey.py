@@ -1,79 +1,261 @@
 """What each layer caches and asks of the kernels, found by running it without attending."""
 
-from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils.flop_counter import FlopCounterMode
 
-from zoo.attention import State
-from zoo.attention.registry import package
+from zoo import kernels
+from zoo.attention import Attention, Context, Read, State, registry
+from zoo.attention.strategy import Step, Strategy
 from zoo.errors import ZooError
-from zoo.kernels import Call, Routing
-from zoo.kernels.front import describe
+from zoo.kernels import Blocks, Call
+from zoo.model.network import Network, read_by, sources
 
-if TYPE_CHECKING:
-    from zoo.model.transformer import Transformer
+ROUTERS = "router."  # what the names in a router's state start with, in the cache
+Shapes = dict[str, tuple[tuple[int, ...], torch.dtype]]
 
 
-@dataclass(frozen=True)
+class Reading(NamedTuple):
+    """One call of `ctx.attend`, or of `ctx.attend_pooled` or `ctx.mask`."""
+
+    call: Call
+    pooled: int = 0  # tokens in each of the entries that it reads
+    masks: bool = False  # whether it only made a mask, for the layer's own scoring
+
+
+@dataclass
 class LayerFacts:
-    """One layer's findings.
+    """One layer's findings. Its tensors are examples, for one row.
 
     Attributes:
-        state: Its state for one row. A tensor that it reuses is the very one that it came from.
+        state: What it has for each token. A tensor that it reuses is the very one that it came from.
         own: The names in `state` that nothing earlier holds, and so must be cached.
-        calls: Its calls of `ctx.attend`. A layer that does its own scoring has none.
+        fixed: Its recurrences, and the tails that it looks back at.
+        pooled: Its entries and its mean keys, with the tokens in each.
+        readings: How it reads, in training.
+        rankings: For each call of `top_blocks`, the numbers in a token's queries, and a block's size.
+        looks_at: What `mix` and `decode` take from the context for all the cached tokens.
+        ring: How many of the last tokens' states are kept, or None for all.
+        looped_flops: For each token, of recurrences that have no scan.
     """
 
-    state: State
-    own: list[str]
-    calls: list[Call]
+    state: State = field(default_factory=dict)
+    own: list[str] = field(default_factory=list)
+    fixed: dict[str, Tensor] = field(default_factory=dict)
+    pooled: dict[str, tuple[Tensor, int]] = field(default_factory=dict)
+    readings: list[Reading] = field(default_factory=list)
+    rankings: list[tuple[int, int]] = field(default_factory=list)
+    looks_at: set[str] = field(default_factory=set)
+    ring: int | None = None
+    recurrences: list[str] = field(default_factory=list)
+    looped_flops: list[int] = field(default_factory=list)
 
     @property
-    def numbers_per_token(self) -> int:
-        return sum(self.state[name][0, 0].numel() for name in self.own)
+    def calls(self) -> list[Call]:
+        return [reading.call for reading in self.readings if not reading.masks]
+
+    @property
+    def scores_itself(self) -> bool:
+        """Whether it reads its tokens' states without the kernels."""
+        return any(r.masks for r in self.readings) or (bool(self.state) and not self.readings)
+
+    def shapes(self, capacity: int) -> Shapes:
+        """Of all that it caches for one row. Pooled entries have a spare slot."""
+        tokens = min(capacity, self.ring or capacity)
+        examples = {name: (self.state[name], tokens) for name in self.own}
+        examples |= {name: (x, max(1, capacity // n) + 1) for name, (x, n) in self.pooled.items()}
+        shapes = {name: ((time, *x.shape[2:]), x.dtype) for name, (x, time) in examples.items()}
+        return shapes | {name: (tuple(x.shape[1:]), x.dtype) for name, x in self.fixed.items()}
 
 
 @torch.no_grad()
-def survey(model: "Transformer", length: int = 1) -> list[LayerFacts]:
-    weight, name = model.embedding.weight, model.architecture.attention
+def survey(model: Network, length: int = 1) -> list[LayerFacts]:
+    """The layers' facts. Their matrix products for `length` tokens run, so they can be counted."""
+    layers = [LayerFacts() for _ in model.blocks]
+    observers = [_Observer(facts, block.attention) for facts, block in _both(layers, model)]
+    _run(model, observers, length, range(len(layers)))
+    for facts, observer in zip(layers, observers, strict=True):
+        facts.state = observer.state | {ROUTERS + k: x for k, x in observer.router_state.items()}
+    for index, (facts, block) in enumerate(_both(layers, model)):
+        held = {id(x) for n in sources(block, index) for x in layers[n].state.values()}
+        first_names = {id(x): key for key, x in reversed(facts.state.items()) if id(x) not in held}
+        facts.own = list(reversed(first_names.values()))
+    return _with_rings(model, layers)
+
+
+def survey_steps(model: Network, layers: list[LayerFacts]) -> list[LayerFacts]:
+    """Add what only a decoding step shows: mean keys, and what a `decode` looks at."""
+    blocks = list(enumerate(model.blocks))
+    apart = [n for n, b in blocks if b.router or type(b.attention).decode is not Attention.decode]
+    observers = [
+        _Observer(LayerFacts(pooled=facts.pooled, looks_at=facts.looks_at), block.attention, True)
+        for facts, block in _both(layers, model)
+    ]
+    for observer, facts in zip(observers, layers, strict=True):
+        observer.state = {k: x[:, :1] for k, x in facts.state.items() if not k.startswith(ROUTERS)}
+    with torch.no_grad(), suppress(Exception):  # a fault recurs in decoding, and is reported there
+        _run(model, observers, 1, apart)
+    return _with_rings(model, layers)
+
+
+def _run(model: Network, observers: list["_Observer"], length: int, which: Sequence[int]) -> None:
+    weight = model.embedding.weight
     tokens = weight.new_zeros(1, length, dtype=torch.long)
-    x, calls = weight.new_zeros(1, length, weight.size(1)), []
+    x = weight.new_zeros(1, length, weight.size(1))
+    contexts = model.contexts(tokens, None, observers, losses={} if length > 1 else None)
+    for index in which:
+        block, states = model.blocks[index], [observer.state for observer in observers]
+        block.forward(x, contexts[index], *read_by(block, index, states))
 
-    def observe(
-        q: Tensor, k: Tensor, v: Tensor, *, routing: Routing | None, **given: Any
-    ) -> Tensor:
-        k_shared = None if given["k_shared"] is None else given["k_shared"].to(q.dtype)
-        calls.append(describe(q, k.to(q.dtype), v.to(q.dtype), k_shared, None, routing))
-        return v.new_zeros(*q.shape[:3], v.size(3))
 
-    layers: list[LayerFacts] = []
-    for block, ctx in zip(model.blocks, model.contexts(tokens), strict=True):
-        previous = layers[-1].state if layers and block.attention.reads_previous else None
-        _, state = block.attention.forward(x, replace(ctx, attention=observe, previous=previous))
-        if not isinstance(state, dict) or any(
-            not isinstance(t, Tensor) or t.shape[:2] != x.shape[:2] for t in state.values()
-        ):
-            raise ZooError(
-                f"attention '{name}' (from the package {package(name)}) breaks the contract: "
-                "the state must be a dict of [batch, time, ...] tensors."
-            )
-        held = {id(tensor) for tensor in (previous or {}).values()}
-        first_names = {id(t): key for key, t in reversed(state.items()) if id(t) not in held}
-        layers.append(LayerFacts(state, list(first_names.values()), calls.copy()))
-        calls.clear()
+def _with_rings(model: Network, layers: list[LayerFacts]) -> list[LayerFacts]:
+    """Layers that read each other's caches keep as many tokens as the one that needs most."""
+    groups = [{index} for index in range(len(layers))]
+    for index, (facts, block) in enumerate(_both(layers, model)):
+        ours = {id(x) for x in facts.state.values()}
+        for source in sources(block, index):
+            borrows = ours & {id(x) for x in layers[source].state.values()}
+            if borrows or facts.looks_at & {"previous", "earlier"}:
+                joined = groups[index] | groups[source]
+                groups = [joined if n in joined else group for n, group in enumerate(groups)]
+    for facts, group in zip(layers, groups, strict=True):
+        windows = [model.blocks[n].attention.site.window for n in group]
+        facts.ring = max(windows) if all(windows) else None
     return layers
 
 
-def honours_masks(model: "Transformer") -> bool:
-    """Whether routing, document masks and padding reach every layer's scores."""
-    return model.blocks[0].attention.honours_masks or all(layer.calls for layer in survey(model))
+def _both(layers: list[LayerFacts], model: Network) -> list[tuple[LayerFacts, Any]]:
+    return list(zip(layers, model.blocks, strict=True))
 
 
-def require_masks(model: "Transformer", setting: str) -> None:
-    if not honours_masks(model):
-        raise ZooError(
-            f"{setting} would have no effect: {model.architecture.attention} does its own scoring. "
-            "Its `mix` must obey `ctx.mask`, and its class must set `honours_masks = True`."
-        )
+class _Observer(Strategy):
+    def __init__(self, facts: LayerFacts, attention: Attention, stepping: bool = False) -> None:
+        self.facts, self.attention, self.stepping = facts, attention, stepping
+        self.state: State = {}
+        self.router_state: State = {}
+        self.names: set[str] = set()
+        self.means = 0
+
+    def remember(self, state: State, ctx: Context) -> tuple[State, Context]:
+        for owner, each in (self.attention, state), (ctx.router, ctx.router_state):
+            if not isinstance(each, dict) or any(
+                not isinstance(x, Tensor) or x.shape[:2] != ctx.tokens.shape for x in each.values()
+            ):
+                raise _breach(owner, "the state must be a dict of [batch, time, ...] tensors")
+        self.state, self.router_state = state, ctx.router_state
+        for name in state:
+            self._claim(name)
+        return state, _Watched(**vars(ctx))
+
+    def _claim(self, name: str) -> None:
+        if name in self.names:
+            raise _breach(self.attention, f"two things that it caches are both named '{name}'")
+        self.names.add(name)
+
+    def with_tail(self, name: str, x: Tensor, count: int) -> Tensor:
+        self._claim(name := tail_name(name))
+        joined = super().with_tail(name, x, count)
+        self.facts.fixed[name] = joined[:, :count]
+        return joined
+
+    def recur(
+        self, name: str, initial: Tensor, run: Callable[[Tensor], tuple[Tensor, Tensor]]
+    ) -> Tensor:
+        self._claim(name)
+        out, last = run(initial)
+        if last.shape != initial.shape:
+            shapes = f"from {list(initial.shape)} to {list(last.shape)}"
+            raise _breach(self.attention, f"its recurrence '{name}' changes its shape {shapes}")
+        self.facts.fixed[name] = last
+        self.facts.recurrences.append(name)
+        return out
+
+    def loop(
+        self, step: Step, state: Tensor, inputs: Sequence[Tensor], reset: Callable[..., Tensor]
+    ) -> tuple[Tensor, Tensor]:
+        with FlopCounterMode(display=False) as counter:
+            out, state = super().loop(step, state, [x[:, :1] for x in inputs], reset)
+        self.facts.looped_flops.append(counter.get_total_flops())
+        return out.repeat_interleave(inputs[0].size(1), dim=1), state
+
+    def pool(
+        self,
+        name: str,
+        size: int,
+        reduce: Callable[..., Tensor],
+        inputs: Sequence[Tensor],
+        ctx: Context,
+    ) -> Tensor:
+        self._claim(name)
+        for number, x in enumerate(inputs):
+            self.with_tail(f"{name}, input {number}", x, size - 1)
+        entries = super().pool(name, size, reduce, inputs, ctx)
+        self.facts.pooled[name] = entries, size
+        return entries
+
+    def mean_keys(self, read: Read, size: int, ctx: Context) -> Tensor:
+        means = super().mean_keys(read, size, ctx)
+        if self.stepping:  # `decode` may have other keys than `mix`
+            self.facts.pooled[means_name(self.means)] = means, size
+            self.means += 1
+        return means
+
+    def top_blocks(self, q: Tensor, summaries: Tensor, size: int, picks: int, _: Context) -> Blocks:
+        self.facts.rankings.append((q.size(2) * q.size(3), size))
+        return Blocks(q.new_full((*q.shape[:3], picks), -1, dtype=torch.int32), size, True)
+
+    def attend(self, read: Read, ctx: Context) -> Any:
+        q, (k, v, k_shared) = read.q, read.keys()
+        options = {key: getattr(read, key) for key in _OPTIONS}
+        k_shared = None if k_shared is None else k_shared.to(q.dtype)
+        call = kernels.describe(q, k.to(q.dtype), v.to(q.dtype), k_shared=k_shared, **options)
+        self.facts.readings.append(Reading(call))
+        out, lse = _nothing_read(q, v)
+        return (out, lse) if read.return_lse else out
+
+    def attend_pooled(self, read: Read, size: int, ctx: Context) -> tuple[Tensor, Tensor]:
+        q, (k, v, _) = read.q, read.keys()
+        call = kernels.describe(q[:, :1], k.to(q.dtype), v.to(q.dtype), return_lse=True)
+        self.facts.readings.append(Reading(call._replace(heads=call.heads * size), pooled=size))
+        return _nothing_read(q, v)
+
+    def mask(self, read: Read, ctx: Context) -> Tensor:
+        q = read.q  # for both sides: a layer that scores for itself may pair any heads
+        call = kernels.describe(q, q, q, window=read.window, chosen=read.chosen)
+        self.facts.readings.append(Reading(call, masks=True))
+        return super().mask(read, ctx)
+
+
+_OPTIONS = "window", "sink", "chosen", "score_mod", "return_lse"
+
+
+class _Watched(Context):
+    """Notes which of the things that would have to be cached a layer asks for."""
+
+    def __getattribute__(self, name: str) -> Any:
+        if name in ("tokens", "previous", "earlier"):
+            super().__getattribute__("strategy").facts.looks_at.add(name)
+        return super().__getattribute__(name)
+
+
+def tail_name(name: str) -> str:
+    return f"tail of {name}"
+
+
+def means_name(call: int) -> str:
+    return f"mean keys {call}"
+
+
+def _nothing_read(q: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+    wide = torch.promote_types(q.dtype, torch.float32)
+    return v.new_zeros(*q.shape[:3], v.size(3)), q.new_zeros(q.shape[:3], dtype=wide)
+
+
+def _breach(plugin: object, what: str) -> ZooError:
+    cls = type(plugin)
+    return ZooError(f"{cls.__name__} (from {registry.origin(cls)}) breaks the contract: {what}.")

@@ -2,16 +2,13 @@
 
 import logging
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from zoo.errors import first_line
-from zoo.model.cache import Cache
-
-if TYPE_CHECKING:
-    from zoo.model.transformer import Transformer
+from zoo.model.decoding.cache import Cache
+from zoo.model.network import Network
 
 Replay = Callable[[Tensor], Tensor]
 
@@ -24,42 +21,36 @@ class Stepper:
     compared with an ordinary step before it is trusted.
     """
 
-    def __init__(self, model: "Transformer", cache: Cache) -> None:
+    def __init__(self, model: Network, cache: Cache) -> None:
         self.model, self.cache = model, cache
-        self.graphs = (
-            cache.tokens.device.type in _CAPTURE and not cache.scores_itself and model.ranks == 1
-        )
+        self.graphs = model.device.type in _CAPTURE and cache.replayable and model.ranks == 1
         self.replay: Replay | None = None
         self.visible = 0
 
     def __call__(self, tokens: Tensor) -> Tensor:
-        self.cache.advance(1)
-        if self.replay is not None and self.cache.length <= self.visible:
-            for layer in self.cache.layers:
-                layer.means_end += layer.means_end > 0  # the graph keeps them up to date
+        cache = self.cache
+        cache.advance(1)
+        if self.replay is not None and cache.length <= self.visible:
             return self.replay(tokens)
-        logits = self._step(tokens, None)
-        if self.graphs and self.cache.capacity - self.cache.length >= _WORTH_CAPTURING:
-            self._capture(tokens, logits)
-        return logits
+        # A row's first token starts its recurrences, which a graph would then do at every step.
+        if self.graphs and 1 < cache.length <= cache.capacity - _WORTH_CAPTURING:
+            return self._step_and_capture(tokens)
+        return self._step(tokens, None)
 
     def _step(self, tokens: Tensor, visible: int | None) -> Tensor:
-        """Repeating a step only writes the same numbers to the same places."""
-        contexts = self.cache.contexts(self.model, tokens[:, None], visible)
-        return self.model.logits(self.model.hidden(tokens[:, None], contexts)[:, 0])
+        return self.model.logits(self.cache.run(self.model, tokens[:, None], visible)[:, 0])
 
-    def _capture(self, tokens: Tensor, expected: Tensor) -> None:
-        length = self.cache.length
+    def _step_and_capture(self, tokens: Tensor) -> Tensor:
+        length, rewind = self.cache.length, self.cache.bookmark()
+        expected = self._step(tokens, None)
         self.visible = min(self.cache.capacity, length + max(_HEADROOM, length // 16))
         self.replay = None
         try:
             replay = _CAPTURE[tokens.device.type](lambda x: self._step(x, self.visible), tokens)
+            rewind()
             error = (replay(tokens) - expected).abs().max() / expected.abs().max()
-            fault = (
-                None
-                if error <= max(1e-3, 16 * torch.finfo(expected.dtype).eps)
-                else "its logits differ"
-            )
+            allowed = max(1e-3, 16 * torch.finfo(expected.dtype).eps)
+            fault = None if error <= allowed else "its logits differ"
         except RuntimeError as raised:
             fault = first_line(raised)
         if fault is None:
@@ -67,7 +58,9 @@ class Stepper:
         else:
             logging.getLogger("zoo").info("Decoding without a CUDA graph: %s", fault)
             self.graphs = False
+            rewind()
             self._step(tokens, None)  # in case the attempt cached something else
+        return expected
 
 
 def _cuda_graph(step: Replay, example: Tensor) -> Replay:

@@ -3,18 +3,15 @@
 import operator
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from zoo.errors import ZooError, require_positive
-from zoo.model.cache import Cache
-from zoo.model.stepping import Stepper
-from zoo.model.survey import honours_masks, require_masks
-
-if TYPE_CHECKING:
-    from zoo.model.transformer import Transformer
+from zoo.model.abilities import honours_masks
+from zoo.model.decoding.cache import Cache
+from zoo.model.decoding.stepping import Stepper
+from zoo.model.network import Network
 
 
 @dataclass(frozen=True)
@@ -56,7 +53,7 @@ class Sampling:
 
 
 def stream(
-    model: "Transformer", prompts: Sequence[Sequence[int]], max_new_tokens: int, sampling: Sampling
+    model: Network, prompts: Sequence[Sequence[int]], max_new_tokens: int, sampling: Sampling
 ) -> Iterator[list[int | None]]:
     """Checks the request at once. Then yields each row's next id, or None once it has stopped."""
     if max_new_tokens < 0:
@@ -65,9 +62,7 @@ def stream(
     if not rows or not max_new_tokens:
         return iter([])
     groups, sizes = [list(range(len(rows)))], set(map(len, rows))
-    if model.routed:
-        require_masks(model, "routing")
-    elif len(sizes) > 1 and not honours_masks(model):  # it would read the padding
+    if len(sizes) > 1 and not honours_masks(model):  # it would read the padding
         groups = [[n for n, row in enumerate(rows) if len(row) == size] for size in sizes]
     batches = [
         _Batch(model, [rows[n] for n in group], max_new_tokens, sampling) for group in groups
@@ -79,7 +74,7 @@ class _Batch:
     """Prompts that share a cache."""
 
     def __init__(
-        self, model: "Transformer", rows: list[list[int]], new: int, sampling: Sampling
+        self, model: Network, rows: list[list[int]], new: int, sampling: Sampling
     ) -> None:
         longest = max(map(len, rows))
         padding = [longest - len(row) for row in rows]
@@ -88,13 +83,13 @@ class _Batch:
         self.cache = Cache(model, len(rows), capacity, padding)
         self.prompt = torch.tensor(
             [[0] * pad + row for pad, row in zip(padding, rows, strict=True)],
-            device=self.cache.tokens.device,
+            device=model.device,
         )
         self.step = Stepper(model, self.cache)
 
     def prefill(self) -> Tensor:
         for chunk in self.prompt.split(self.chunk, dim=1):
-            last = self.model.extend(chunk, self.cache, last_only=True)
+            last = self.cache.extend(self.model, chunk, last_only=True)
         if policy := self.model.architecture.routing:
             self.cache.routed = policy.decode == "routed"
         return last[:, 0]
@@ -102,9 +97,9 @@ class _Batch:
 
 @torch.inference_mode()
 def _steps(
-    model: "Transformer", batches: list[_Batch], order: list[int], count: int, sampling: Sampling
+    model: Network, batches: list[_Batch], order: list[int], count: int, sampling: Sampling
 ) -> Iterator[list[int | None]]:
-    device, tokenizer = model.embedding.weight.device, model.tokenizer
+    device, tokenizer = model.device, model.tokenizer
     generator = (
         None if sampling.seed is None else torch.Generator(device).manual_seed(sampling.seed)
     )

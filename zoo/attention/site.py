@@ -1,0 +1,18 @@
+"""What a layer knows when it is built."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Site:
+    """A layer's sizes and place, and the options that the base class applies for any variant."""
+
+    d_model: int
+    n_heads: int
+    head_dim: int
+    vocab_size: int = 256
+    layer: int = 0
+    output_gate: bool = False
+    window: int | None = None
+    sink: bool = False
+    rope: bool = True

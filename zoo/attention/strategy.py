@@ -1,0 +1,116 @@
+"""How a layer's calls to its context are carried out.
+
+This class trains: it sees whole sequences and keeps nothing. Its subclasses decode from a cache,
+and observe a layer to measure it.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from zoo import kernels
+from zoo.attention.keys import Read
+from zoo.kernels import Blocks
+from zoo.kernels.blocks import mean_keys
+from zoo.kernels.pooled import attend_pooled
+
+if TYPE_CHECKING:
+    from zoo.attention.context import Context
+
+State = dict[str, Tensor]
+Step = Callable[..., tuple[Tensor, Tensor]]
+
+
+class Places(NamedTuple):
+    """Where the new tokens stand, each as `[batch or 1, time]`."""
+
+    starts: Tensor  # the index in the row of their document's first token
+    positions: Tensor  # how far they are into that document
+
+
+class Strategy:
+    stepping = False
+    """Whether there is one new token in each row, after a cache."""
+
+    def places(self, ctx: "Context") -> Places:
+        index = torch.arange(ctx.positions.size(1), device=ctx.positions.device)[None]
+        positions = ctx.positions.minimum(index) if ctx.packed else index
+        return Places(index - positions, positions)
+
+    def rotary_positions(self, ctx: "Context", time: int) -> Tensor:
+        """Those of a tensor of this many tokens."""
+        return ctx.positions[:, -time:]
+
+    # What is kept
+
+    def remember(self, state: State, ctx: "Context") -> tuple[State, "Context"]:
+        """The state of all the tokens that may be read, and the context in which to read it."""
+        return state, ctx
+
+    def with_tail(self, name: str, x: Tensor, count: int) -> Tensor:
+        """`x` after the `count` tokens that came before it, or after zeros."""
+        return torch.cat([x.new_zeros(len(x), count, *x.shape[2:]), x], dim=1)
+
+    def recur(
+        self, name: str, initial: Tensor, run: Callable[[Tensor], tuple[Tensor, Tensor]]
+    ) -> Tensor:
+        """`run` takes the state before the new tokens to their outputs and the state after."""
+        return run(initial)[0]
+
+    def loop(
+        self, step: Step, state: Tensor, inputs: Sequence[Tensor], reset: Callable[..., Tensor]
+    ) -> tuple[Tensor, Tensor]:
+        outputs = []
+        for time, token in enumerate(zip(*(x.unbind(1) for x in inputs), strict=True)):
+            out, state = step(reset(state, time), *token)
+            outputs.append(out)
+        return torch.stack(outputs, dim=1), state
+
+    def pool(
+        self,
+        name: str,
+        size: int,
+        reduce: Callable[..., Tensor],
+        inputs: Sequence[Tensor],
+        ctx: "Context",
+    ) -> Tensor:
+        return reduce(*(kernels.grouped(x, size, ctx.documents) for x in inputs))
+
+    def mean_keys(self, read: Read, size: int, ctx: "Context") -> Tensor:
+        k, _, k_shared = read.keys()
+        return mean_keys(k, k_shared, size, ctx.documents)
+
+    # What is read
+
+    def top_blocks(
+        self, q: Tensor, summaries: Tensor, size: int, picks: int, ctx: "Context"
+    ) -> Blocks:
+        starts, positions = self.places(ctx)
+        where: dict[str, Any] = {"starts": starts, "positions": positions, "kernel": ctx.kernel}
+        return kernels.top_blocks(q, summaries, size=size, picks=picks, **where)
+
+    def attend(self, read: Read, ctx: "Context") -> Any:
+        k, v, k_shared = read.keys()
+        return kernels.attention(
+            *(read.q, k, v),
+            scale=read.scale,
+            k_shared=k_shared,
+            positions=ctx.documents,
+            window=read.window,
+            sink=read.sink,
+            chosen=read.chosen,
+            score_mod=read.score_mod,
+            return_lse=read.return_lse,
+            kernel=ctx.kernel,
+        )
+
+    def attend_pooled(self, read: Read, size: int, ctx: "Context") -> tuple[Tensor, Tensor]:
+        k, v, _ = read.keys()
+        starts, positions = self.places(ctx)
+        return attend_pooled(read.q, k, v, read.scale, size, starts, positions, ctx.kernel)
+
+    def mask(self, read: Read, ctx: "Context") -> Tensor:
+        limits: dict[str, Any] = {"window": read.window, "chosen": read.chosen}
+        return kernels.mask(read.q, read.keys().k, positions=ctx.documents, **limits)
