@@ -1,7 +1,28 @@
 """Causal softmax attention behind one front door. Kernels know tensors, never variants."""
 
-from zoo.kernels.call import Call, Routing
-from zoo.kernels.front import attention
+from zoo.kernels.blocks import Blocks, grouped, slot_starts
+from zoo.kernels.call import Call, Routing, ScoreMod
+from zoo.kernels.front import attention, choose_blocks, mask, top_blocks
+from zoo.kernels.merging import merge, with_sink
 from zoo.kernels.selection import KERNELS, Choice, Kernel, choose
+from zoo.kernels.validation import describe
 
-__all__ = ["KERNELS", "Call", "Choice", "Kernel", "Routing", "attention", "choose"]
+__all__ = [
+    "KERNELS",
+    "Blocks",
+    "Call",
+    "Choice",
+    "Kernel",
+    "Routing",
+    "ScoreMod",
+    "attention",
+    "choose",
+    "choose_blocks",
+    "describe",
+    "grouped",
+    "mask",
+    "merge",
+    "slot_starts",
+    "top_blocks",
+    "with_sink",
+]

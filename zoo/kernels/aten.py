@@ -4,6 +4,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from zoo.kernels.call import Upstream
+from zoo.kernels.composed import Mask, with_lse_gradient
+
 aten = torch.ops.aten
 
 # In practice, AMD's Zen 4 and later. There oneDNN's float32 products are twice as fast as MKL's,
@@ -15,44 +18,50 @@ ONEDNN_LEADS = (
 )
 
 
-def dense(q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float) -> tuple[Tensor, Tensor]:
+def dense(q: Tensor, k: Tensor, v: Tensor, mask: Mask, scale: float) -> tuple[Tensor, Tensor]:
     q, k, v = (x.transpose(1, 2) for x in (q, k, v))  # PyTorch puts heads before time
+    causal, bias = mask is True, _bias(mask, q)
     if q.is_cpu:
         out, lse = aten._scaled_dot_product_flash_attention_for_cpu(
-            q, k, v, 0.0, causal, scale=scale
+            q, k, v, 0.0, causal, attn_mask=bias, scale=scale
         )
     else:
         out, lse, *_ = aten._scaled_dot_product_efficient_attention(
-            q, ungrouped(k, q), ungrouped(v, q), None, True, 0.0, causal, scale=scale
+            q, ungrouped(k, q), ungrouped(v, q), bias, True, 0.0, causal, scale=scale
         )
     return out.transpose(1, 2), lse[..., : q.size(2)].transpose(1, 2)
 
 
+@with_lse_gradient
 def dense_backward(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    out: Tensor,
-    lse: Tensor,
-    d_out: Tensor,
-    causal: bool,
-    scale: float,
-) -> tuple[Tensor, Tensor, Tensor]:
-    q, k, v, out, lse, d_out = (x.transpose(1, 2) for x in (q, k, v, out, lse, d_out))
+    q: Tensor, k: Tensor, v: Tensor, upstream: Upstream, mask: Mask, scale: float
+) -> list[Tensor]:
+    q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+    out, lse, d_out, _ = upstream.map(lambda x: x.transpose(1, 2))
+    causal, bias = mask is True, _bias(mask, q)
     if q.is_cpu:
         dq, dk, dv = aten._scaled_dot_product_flash_attention_for_cpu_backward(
-            d_out, q, k, v, out, lse, 0.0, causal, scale=scale
+            d_out, q, k, v, out, lse, 0.0, causal, attn_mask=bias, scale=scale
         )
     else:
         lse = F.pad(lse, (0, -lse.size(2) % 32), value=torch.inf).contiguous()  # as forward pads it
         no_seed, wanted = torch.zeros((), dtype=torch.int64), [True, True, True, False]
-        inputs = q, ungrouped(k, q), ungrouped(v, q), None
+        inputs = q, ungrouped(k, q), ungrouped(v, q), bias
         dq, dk, dv, _ = aten._scaled_dot_product_efficient_attention_backward(
             d_out, *inputs, out, lse, no_seed, no_seed, 0.0, wanted, causal, scale=scale
         )
         if k.size(1) < q.size(1):
             dk, dv = (x.unflatten(1, (k.size(1), -1)).sum(dim=2) for x in (dk, dv))
-    return dq.transpose(1, 2), dk.transpose(1, 2), dv.transpose(1, 2)
+    return [dq.transpose(1, 2), dk.transpose(1, 2), dv.transpose(1, 2)]
+
+
+def _bias(mask: Mask, q: Tensor) -> Tensor | None:
+    """An additive mask for each row and head of `q`, which has heads before time."""
+    if isinstance(mask, bool):
+        return None
+    if not q.is_cpu:  # each of its rows must start on a multiple of 16
+        mask = F.pad(mask, (0, -mask.size(2) % 16))[..., : mask.size(2)]
+    return mask[:, None].expand(len(q), q.size(1), -1, -1)
 
 
 def ungrouped(heads: Tensor, q: Tensor) -> Tensor:

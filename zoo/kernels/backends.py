@@ -4,7 +4,7 @@ from typing import Protocol, TypeVar
 
 from torch import Tensor
 
-from zoo.kernels.call import Call, Operands, Routing, Step
+from zoo.kernels.call import Call, Operands, Ranking, Step
 
 KERNELS = {
     "triton": "the zoo's flash attention and MoBA kernels, for NVIDIA GPUs",
@@ -26,11 +26,11 @@ class Backend(Protocol):
     def decline(self, call: Call) -> str | None:
         """Why this back end cannot serve the call, or None if it can."""
 
-    def choose_blocks(self, x: Operands, routing: Routing) -> Tensor:
-        """`Operands.chosen`, best block first. Of blocks that tie, the earliest wins."""
+    def top_blocks(self, x: Ranking) -> Tensor:
+        """`Blocks.numbers` in int32, best block first. Of blocks that tie, the earliest wins."""
 
-    def attend(self, x: Operands) -> Tensor:
-        """The differentiable `[B, T, H, v_dim]` result."""
+    def attend(self, x: Operands) -> tuple[Tensor, Tensor | None]:
+        """`[B, T, H, v_dim]` and, at least if it `needs_lse`, `[B, T, H]`: both differentiable."""
 
     def decode(self, x: Step) -> tuple[Tensor, Tensor]:
         """`[B, H, v_dim]` and the log-sum-exp `[B, H]`: zeros and minus infinity without keys."""
@@ -55,12 +55,10 @@ def backend(name: str) -> Backend:
     return reference
 
 
-def run(name: str, x: Operands, routing: Routing | None) -> Tensor:
-    """Route and attend on one back end."""
-    if routing is not None:
-        chosen = backend(name).choose_blocks(x, routing)
-        x = x._replace(chosen=chosen, block_size=routing.block_size)
-    return backend(name).attend(_with_positive_scale(x))
+def run(name: str, x: Operands) -> tuple[Tensor, Tensor | None]:
+    """Attend on one back end. The log-sum-exp comes only if it is needed."""
+    out, lse = backend(name).attend(_with_positive_scale(x))
+    return out, lse if x.needs_lse else None
 
 
 def run_step(name: str, x: Step) -> tuple[Tensor, Tensor]:

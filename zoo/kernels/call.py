@@ -5,6 +5,7 @@ Axes, here and in every back end:
 The queries are the last T of the S tokens, and consecutive query heads share a key head.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -13,6 +14,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from zoo.errors import ZooError
+
+ScoreMod = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], Tensor]
+"""`f(score, batch, head, query, key)`, which acts on each element. Its arguments broadcast."""
 
 
 @dataclass(frozen=True)
@@ -41,27 +45,48 @@ class Call(NamedTuple):
     shared_dim: int  # 0 without a shared key
     v_dim: int
     documents: bool = False
-    routing: Routing | None = None
+    routing: Routing | None = None  # for any chosen blocks: their size, and the picks plus one
     decoding: bool = False  # a `Step`, and not `Operands`
     factored: bool = False  # a `Step` with `k_mix` and `v_mix`; `kv_heads` is then their rank
+    window: int | None = None
+    lse: bool = False  # whether the log-sum-exp and its gradient are needed, as for a sink
+    score_mod: bool = False
+
+    @property
+    def ranking(self) -> bool:
+        """A call without values is a `Ranking`, whose keys are the blocks' summaries."""
+        return self.v_dim == 0
 
 
 class Operands(NamedTuple):
-    """One call's tensors, with any strides. Routing has been decided: see `chosen`."""
+    """One call's tensors, with any strides. A window never comes with chosen blocks."""
 
     q: Tensor  # [B, T, H, k_dim + shared_dim]
     k: Tensor  # [B, S, G, k_dim]
     v: Tensor  # [B, S, G, v_dim]
-    k_shared: Tensor | None  # [B, S, 1, shared_dim]: the key's last columns, for all heads
-    positions: Tensor | None  # [B, S] int32: how far each token is into its document
-    chosen: Tensor | None  # [B, T, H, top_k - 1] int32: each chosen block's first token, or -1
-    block_size: int  # 0 without routing
-    scale: float
+    k_shared: Tensor | None = None  # [B, S, 1, shared_dim]: the key's last columns, for all heads
+    positions: Tensor | None = None  # [B, S] int32: how far each token is into its document
+    chosen: Tensor | None = None  # [B, T, H, picks] int32: each chosen block's first token, or -1
+    block_size: int = 0  # 0 without chosen blocks
+    scale: float = 1.0
+    window: int = 0  # 0 without one
+    score_mod: ScoreMod | None = None
+    needs_lse: bool = False
+
+    @property
+    def past(self) -> int:
+        """How many keys come before the first query's."""
+        return self.k.size(1) - self.q.size(1)
 
     @property
     def plain(self) -> bool:
-        """Whether this is ordinary causal attention: no documents, routing or cached keys."""
-        return self.positions is None and self.chosen is None and self.q.size(1) == self.k.size(1)
+        """Whether each query reads every key up to its own, and there are no past keys."""
+        return self.positions is None and self.chosen is None and not self.window and self.past == 0
+
+    def differentiable(self) -> dict[str, Tensor]:
+        """The fields that get gradients."""
+        tensors = {"q": self.q, "k": self.k, "v": self.v}
+        return tensors if self.k_shared is None else {**tensors, "k_shared": self.k_shared}
 
     def joined_keys(self) -> Tensor:
         """The whole key of each head, for back ends that cannot read it in two parts."""
@@ -76,20 +101,47 @@ class Operands(NamedTuple):
         batch, length = self.k.shape[:2]
         return torch.arange(length, dtype=torch.int32, device=self.k.device).expand(batch, -1)
 
+    def query_places(self) -> tuple[Tensor, Tensor]:
+        """`[B, T]` each: the first token of each query's document, and its position in that."""
+        positions = self.key_positions()[:, self.past :]
+        token = torch.arange(self.past, self.k.size(1), dtype=torch.int32, device=self.k.device)
+        return token - positions, positions
+
+    def reach(self) -> Tensor:
+        """`[B, S]`: how many tokens before each token it reads without having chosen them."""
+        if self.block_size:
+            return self.key_positions() % self.block_size
+        if self.window:
+            return self.key_positions().clamp(max=self.window - 1)
+        return self.key_positions()
+
     def padded(self, qk_dim: int, v_dim: int) -> "Operands":
         """The same call with one-part keys and zero columns up to the given widths."""
         return self._replace(
-            q=_widen(self.q, qk_dim),
-            k=_widen(self.joined_keys(), qk_dim),
-            v=_widen(self.v, v_dim),
+            q=widen(self.q, qk_dim),
+            k=widen(self.joined_keys(), qk_dim),
+            v=widen(self.v, v_dim),
             k_shared=None,
         )
+
+
+class Upstream(NamedTuple):
+    """What a backward pass starts from: the forward pass's results, and their gradients."""
+
+    out: Tensor  # [B, T, H, v_dim]
+    lse: Tensor  # [B, T, H]
+    d_out: Tensor
+    d_lse: Tensor | None = None
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> "Upstream":
+        d_lse = None if self.d_lse is None else change(self.d_lse)
+        return Upstream(change(self.out), change(self.lse), change(self.d_out), d_lse)
 
 
 class Step(NamedTuple):
     """One query per row, over a cache, without gradients. Keys and values have any strides.
 
-    The query reads the keys in its `window` and in its `chosen` blocks, which never overlap. The
+    The query reads the keys in its `span` and in its `chosen` blocks, which never overlap. The
     rest of the cache is finite, and may be far longer. `k` may be a view of `v`'s first columns.
     """
 
@@ -98,23 +150,57 @@ class Step(NamedTuple):
     v: Tensor  # [B, S, G, v_dim]
     k_shared: Tensor | None  # [B, S, 1, shared_dim]
     scale: float
-    window: Tensor | None = None  # [B, 2] int32: a first key and an end, maybe empty; None for all
-    # With `chosen`, the window is given, lies after those blocks and is at most a block long.
+    span: Tensor | None = None  # [B, 2] int32: a first key and an end, maybe empty; None for all
+    # With `chosen`, the span is given, lies after those blocks and is at most a block long.
     chosen: Tensor | None = None  # [B, H, any number] int32: each block's first key, or -1
     block_size: int = 0
     # With these, and no `k_shared` or `chosen`, a head's key is a mix of all G rows of `k`.
     k_mix: Tensor | None = None  # [B, S, H, G]
     v_mix: Tensor | None = None  # [B, S, H, G]
+    # `f(score, batch, head, key)`: a `ScoreMod` whose query is bound.
+    score_mod: Callable[[Tensor, Tensor, Tensor, Tensor], Tensor] | None = None
 
     def call(self) -> Call:
         shared_dim = 0 if self.k_shared is None else self.k_shared.size(3)
         sizes = self.q.size(1), self.k.size(2), self.k.size(3), shared_dim, self.v.size(3)
         routing = None if self.chosen is None else Routing(self.block_size, self.chosen.size(2) + 1)
-        windowed, factored = self.window is not None, self.k_mix is not None
-        return Call(self.q.device, self.q.dtype, *sizes, windowed, routing, True, factored)
+        return Call(
+            *(self.q.device, self.q.dtype, *sizes),
+            documents=self.span is not None,
+            routing=routing,
+            decoding=True,
+            factored=self.k_mix is not None,
+            score_mod=self.score_mod is not None,
+        )
 
 
-def _widen(x: Tensor, width: int) -> Tensor:
+class Ranking(NamedTuple):
+    """Consecutive queries, each of which picks its best slots from `first` up to `end`."""
+
+    q: Tensor  # [B, T, H, width], float32 or narrower
+    summaries: Tensor  # [B, slots, G, width] float32, with at least one slot
+    first: Tensor  # [B, T] int32
+    end: Tensor  # [B, T] int32, at most `slots`
+    size: int  # tokens in a block
+    picks: int  # at least 1
+
+    def call(self) -> Call:
+        heads, width = self.q.shape[2:]
+        return Call(
+            *(self.q.device, self.q.dtype, heads, self.summaries.size(2), width),
+            shared_dim=0,
+            v_dim=0,
+            routing=Routing(self.size, self.picks + 1),
+        )
+
+
+def require_count(name: str, value: object, least: int = 1) -> None:
+    if isinstance(value, bool) or not isinstance(value, (int, torch.SymInt)) or value < least:
+        raise ZooError(f"{name} must be a whole number of at least {least}, not {value!r}.")
+
+
+def widen(x: Tensor, width: int) -> Tensor:
+    """`x` with zero columns up to `width`, laid out as fused kernels need it."""
     if x.size(-1) < width:
         return F.pad(x, (0, width - x.size(-1)))
     # A GPU's kernels load 16 bytes at a time, which a slice of odd width would misalign.

@@ -9,28 +9,56 @@ from dataclasses import dataclass
 from itertools import chain
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from zoo.kernels.call import Operands
+from zoo.kernels.call import Operands, Upstream, widen
 from zoo.kernels.pieces import MOST_SEGMENTS, earlier_pieces, own_pieces
 
 _HUGE = 1e30  # a log-sum-exp that leaves padding no weight, without the NaNs of infinity
 
+Mask = bool | Tensor
+"""Whether a call with as many queries as keys is causal, or else `[B or 1, T, S]` to add to its
+scores. That hides keys with minus infinity, but never a query's own: queries are the last tokens.
+"""
+
+Dense = Callable[[Tensor, Tensor, Tensor, Mask, float], tuple[Tensor, Tensor]]
+"""`(q, k, v, mask, scale) -> (out, lse)`, in the layouts of `Operands`."""
+
+DenseBackward = Callable[[Tensor, Tensor, Tensor, Upstream, Mask, float], list[Tensor]]
+"""`(q, k, v, upstream, mask, scale) -> [dq, dk, dv]`."""
+
+
+def with_lse_gradient(backward: DenseBackward) -> DenseBackward:
+    """Teach `d_lse` to a library's backward pass, which knows only `d_out`.
+
+    There dS = P (d_out · v - d_out · out), and it should be P (d_out · v - d_out · out + d_lse).
+    One more column does it: 0 in the values, -1 in `out` and `d_lse` in `d_out`.
+    """
+
+    def taught(
+        q: Tensor, k: Tensor, v: Tensor, up: Upstream, mask: Mask, scale: float
+    ) -> list[Tensor]:
+        if up.d_lse is None:
+            return backward(q, k, v, up, mask, scale)
+        qk_dim, v_dim = q.size(3), v.size(3)
+        more = 1 if q.is_cpu and v_dim % 8 else 8  # widths stay equal, or multiples of 8
+        out, d_out = F.pad(up.out, (0, more), value=-1), F.pad(up.d_out, (0, more))
+        d_out[..., v_dim] = up.d_lse
+        q, k = (widen(t, qk_dim + more) if qk_dim == v_dim else t for t in (q, k))
+        wide = Upstream(out, up.lse, d_out)
+        dq, dk, dv = backward(q, k, widen(v, v_dim + more), wide, mask, scale)
+        return [dq[..., :qk_dim], dk[..., :qk_dim], dv[..., :v_dim]]
+
+    return taught
+
 
 @dataclass(frozen=True)
 class Composed:
-    """The two passes of `attention_operator`, for one-part keys.
+    """The two passes of `attention_operator`, for one-part keys and no window."""
 
-    Attributes:
-        dense: `(q, k, v, causal, scale) -> (out, lse)`, in the layouts of `Operands`. A causal
-            call has as many queries as keys.
-        dense_backward: `(q, k, v, out, lse, d_out, causal, scale) -> (dq, dk, dv)`.
-    """
-
-    dense: Callable[[Tensor, Tensor, Tensor, bool, float], tuple[Tensor, Tensor]]
-    dense_backward: Callable[
-        [Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, bool, float], tuple[Tensor, Tensor, Tensor]
-    ]
+    dense: Dense
+    dense_backward: DenseBackward
 
     def forward(self, x: Operands) -> tuple[Tensor, Tensor]:
         if x.plain:
@@ -40,35 +68,38 @@ class Composed:
         if not x.block_size and q.size(1) == k.size(1):
             return out, lse
 
-        # Running sums of values and of weights, both relative to exp(peak).
-        values, weights, peak = out.to(lse.dtype), torch.ones_like(lse), lse
+        # Running sums of values and of weights, both relative to exp(running_max).
+        values, weights, running_max = out.to(lse.dtype), torch.ones_like(lse), lse
         for piece in earlier_pieces(x):
             part, part_lse = self.dense(
                 piece.of_queries(q), piece.of_keys(k), piece.of_keys(v), False, x.scale
             )
             rows = piece.queries.flatten()
             part_lse = part_lse.where(piece.real[..., None], -_HUGE).flatten(0, 1)
-            old = piece.rows(peak)[rows]
-            piece.rows(peak).scatter_reduce_(0, rows[:, None].expand_as(old), part_lse, "amax")
-            new = piece.rows(peak)[rows]
+            old = piece.rows(running_max)[rows]
+            piece.rows(running_max).scatter_reduce_(
+                0, rows[:, None].expand_as(old), part_lse, "amax"
+            )
+            new = piece.rows(running_max)[rows]
             fade, weight = (old - new).exp(), (part_lse - new).exp()
             piece.rows(weights)[rows] *= fade
             piece.rows(values)[rows] *= fade[..., None]
             piece.rows(weights).index_add_(0, rows, weight)
             piece.rows(values).index_add_(0, rows, part.flatten(0, 1) * weight[..., None])
-        return values.div_(weights[..., None]).to(q.dtype), peak + weights.log()
+        return values.div_(weights[..., None]).to(q.dtype), running_max + weights.log()
 
-    def backward(self, x: Operands, out: Tensor, lse: Tensor, d_out: Tensor) -> list[Tensor]:
+    def backward(self, x: Operands, upstream: Upstream) -> list[Tensor]:
+        upstream = upstream.map(Tensor.contiguous)
         if x.plain:
-            d_out = d_out.contiguous()
-            return list(self.dense_backward(x.q, x.k, x.v, out, lse, d_out, True, x.scale))
-        q, k, v, d_out = x.q.contiguous(), x.k.contiguous(), x.v.contiguous(), d_out.contiguous()
+            return self.dense_backward(x.q, x.k, x.v, upstream, True, x.scale)
+        q, k, v, lse = x.q.contiguous(), x.k.contiguous(), x.v.contiguous(), upstream.lse
         pieces = earlier_pieces(x)
         if length := _regular_length(x):
-            q_, k_, v_, out_, lse_, d_out_ = (
-                t.view(-1, length, *t.shape[2:]) for t in (q, k, v, out, lse, d_out)
-            )
-            own = self.dense_backward(q_, k_, v_, out_, lse_, d_out_, True, x.scale)
+
+            def cut(t: Tensor) -> Tensor:
+                return t.view(-1, length, *t.shape[2:])
+
+            own = self.dense_backward(cut(q), cut(k), cut(v), upstream.map(cut), True, x.scale)
             dq, dk, dv = (
                 grad.to(lse.dtype).contiguous().view_as(t)
                 for grad, t in zip(own, (q, k, v), strict=True)
@@ -78,16 +109,10 @@ class Composed:
             pieces = chain(own_pieces(x), pieces)
 
         for piece in pieces:
-            parts = self.dense_backward(
-                piece.of_queries(q),
-                piece.of_keys(k),
-                piece.of_keys(v),
-                piece.of_queries(out),
-                piece.of_queries(lse).where(piece.real[..., None], _HUGE),
-                piece.of_queries(d_out),
-                piece.causal,
-                x.scale,
-            )
+            given = upstream.map(piece.of_queries)
+            given = given._replace(lse=given.lse.where(piece.real[..., None], _HUGE))
+            inputs = piece.of_queries(q), piece.of_keys(k), piece.of_keys(v)
+            parts = self.dense_backward(*inputs, given, piece.causal, x.scale)
             places = piece.queries, piece.keys, piece.keys
             for total, rows, part in zip((dq, dk, dv), places, parts, strict=True):
                 piece.rows(total).index_add_(0, rows.flatten(), part.flatten(0, 1).to(total.dtype))

@@ -1,16 +1,47 @@
-"""The front door: check a call, pick its back end, route, attend."""
+"""The front door: check a call, pick its back end, and run it."""
 
 import operator
+from typing import Literal, TypedDict, Unpack, overload
 
 import torch
 from torch import Tensor
 
 from zoo.errors import ZooError
-from zoo.kernels.backends import run, run_step
-from zoo.kernels.call import Call, Operands, Routing, Step
+from zoo.kernels import reference
+from zoo.kernels.backends import backend, run, run_step
+from zoo.kernels.blocks import Blocks, mean_keys, ranking, within_row
+from zoo.kernels.call import Call, Operands, Routing, ScoreMod, Step
+from zoo.kernels.merging import with_sink
 from zoo.kernels.selection import Kernel, choose
+from zoo.kernels.validation import check_ranking, check_reading, describe
 
 
+class _Options(TypedDict, total=False):
+    k_shared: Tensor | None
+    positions: Tensor | None
+    routing: Routing | None
+    window: int | None
+    sink: Tensor | None
+    chosen: Blocks | None
+    score_mod: ScoreMod | None
+    kernel: Kernel
+
+
+@overload
+def attention(
+    q: Tensor, k: Tensor, v: Tensor, *, scale: float, return_lse: Literal[False] = False,
+    **options: Unpack[_Options],
+) -> Tensor: ...  # fmt: skip
+@overload
+def attention(
+    q: Tensor, k: Tensor, v: Tensor, *, scale: float, return_lse: Literal[True],
+    **options: Unpack[_Options],
+) -> tuple[Tensor, Tensor]: ...  # fmt: skip
+@overload
+def attention(
+    q: Tensor, k: Tensor, v: Tensor, *, scale: float, return_lse: bool,
+    **options: Unpack[_Options],
+) -> Tensor | tuple[Tensor, Tensor]: ...  # fmt: skip
 def attention(
     q: Tensor,
     k: Tensor,
@@ -20,8 +51,13 @@ def attention(
     k_shared: Tensor | None = None,
     positions: Tensor | None = None,
     routing: Routing | None = None,
+    window: int | None = None,
+    sink: Tensor | None = None,
+    chosen: Blocks | None = None,
+    score_mod: ScoreMod | None = None,
+    return_lse: bool = False,
     kernel: Kernel = "auto",
-) -> Tensor:
+) -> Tensor | tuple[Tensor, Tensor]:
     """Causal softmax attention, in memory linear in the length.
 
     Args:
@@ -31,36 +67,119 @@ def attention(
         scale: What the scores are multiplied by.
         k_shared: `[batch, keys, 1, shared_width]`: the last columns of every head's key.
             `k` then holds only the columns before them.
-        positions: `[batch, keys]`, counting up from 0 in each document. No query reads another
-            document.
-        routing: MoBA's rule, or None to read all earlier keys.
+        positions: `[batch or 1, keys]`, counting up from 0 in each document. No query reads
+            another document.
+        routing: MoBA's rule: short for `chosen=choose_blocks(q, k, routing, ...)`.
+        window: A query reads only this many tokens, itself included.
+        sink: `[heads]` logits that join the softmax, and have no value.
+        chosen: A query reads only these earlier blocks, and its own.
+        score_mod: `f(score, batch, head, query, key)` changes the scaled float32 scores, as in
+            FlexAttention. `query` and `key` both index the keys' time axis. Tensors that it uses
+            get gradients.
+        return_lse: Whether to return the scores' log-sum-exp too.
         kernel: `auto`, a back end's name, or a list of names in order of preference.
 
     Returns:
-        `[batch, queries, heads, v_width]`.
+        `[batch, queries, heads, v_width]`. With `return_lse`, also the differentiable natural
+        log-sum-exp `[batch, queries, heads]`, sink included, in float32 or wider.
     """
     device = q.device.type
     if torch.is_autocast_enabled(device):
         dtype = torch.get_autocast_dtype(device)
         q, k, v = q.to(dtype), k.to(dtype), v.to(dtype)
         k_shared = None if k_shared is None else k_shared.to(dtype)
-    call = describe(q, k, v, k_shared, positions, routing)
-    if positions is not None:
-        # A document cannot start before its row does, so no kernel can read out of bounds.
-        positions = positions.clamp(min=0).minimum(torch.arange(k.size(1), device=q.device)).int()
-
-    if torch.compiler.is_compiling():
-        from zoo.kernels.tracing import choose_once
-
-        # Sizes may be symbols here. Widths are pinned; the length must not be.
-        sizes = [operator.index(size) for size in call[2:7]]
-        rule = None if routing is None else (routing.block_size, routing.top_k)
-        name = choose_once(kernel, q.device, q.dtype, sizes, call.documents, rule)
-    else:
-        name = choose(kernel, [call], batch=q.size(0), length=k.size(1)).name
-
+    if routing is not None:
+        if chosen is not None:
+            raise ZooError("Give routing or chosen, not both: routing is one way to choose.")
+        chosen = choose_blocks(q, k, routing, k_shared=k_shared, positions=positions, kernel=kernel)
+    call = describe(
+        *(q, k, v),
+        k_shared=k_shared,
+        positions=positions,
+        window=window,
+        chosen=chosen,
+        sink=sink,
+        score_mod=score_mod,
+        return_lse=return_lse,
+    )
+    name = _backend_for(kernel, call, len(q), k.size(1))
+    x = Operands(q, k, v, k_shared, scale=scale, score_mod=score_mod, needs_lse=call.lse)
     with torch.autocast(device, enabled=False):
-        return run(name, Operands(q, k, v, k_shared, positions, None, 0, scale), routing)
+        out, lse = run(name, _restricted(x, positions, window, chosen))
+    if lse is None:
+        return out
+    if sink is not None:
+        out, lse = with_sink(out, lse, sink)
+    return (out, lse) if return_lse else out
+
+
+def mask(
+    q: Tensor,
+    k: Tensor,
+    *,
+    positions: Tensor | None = None,
+    window: int | None = None,
+    chosen: Blocks | None = None,
+) -> Tensor:
+    """`[batch, heads or 1, queries, keys]`: true where `attention` lets the query read the key."""
+    check_reading(q, k, positions, window, chosen)
+    return reference.mask(_restricted(Operands(q, k, k), positions, window, chosen)).transpose(1, 2)
+
+
+def top_blocks(
+    q: Tensor,
+    summaries: Tensor,
+    *,
+    size: int,
+    picks: int,
+    starts: Tensor,
+    positions: Tensor,
+    kernel: Kernel = "auto",
+) -> Blocks:
+    """For each query head, the earlier blocks of its document with the highest `q · summary`.
+
+    Scores are in float32, the best block comes first, and the earliest wins a tie.
+
+    Args:
+        q: `[batch, queries, heads, width]`, of consecutive tokens.
+        summaries: `[batch, slots, a divisor of heads, width]`, in the slots of `grouped`, at least
+            up to the last query's. A slot that is not a query's candidate may hold anything.
+        size: Tokens in a block.
+        picks: How many blocks to choose. A query with fewer earlier blocks gets -1 for the rest.
+        starts: `[batch or 1, queries]`: the index of the first token of each query's document.
+        positions: `[batch or 1, queries]`: each query's position in its document.
+        kernel: As for `attention`.
+    """
+    check_ranking(q, summaries, size, picks, starts, positions)
+    if picks == 0 or summaries.size(1) == 0 or q.is_meta:
+        return Blocks(q.new_full((*q.shape[:3], picks), -1, dtype=torch.int32), size, checked=True)
+    x = ranking(q, summaries, size, picks, starts, positions)
+    # One query would leave a fused kernel's tiles empty, and a decoding step cannot stop to time.
+    one_step = kernel == "auto" and q.size(1) == 1
+    name = "torch" if one_step else _backend_for(kernel, x.call(), len(q), q.size(1))
+    with torch.autocast(q.device.type, enabled=False):
+        return Blocks(backend(name).top_blocks(x), size, checked=True)
+
+
+def choose_blocks(
+    q: Tensor,
+    k: Tensor,
+    routing: Routing,
+    *,
+    k_shared: Tensor | None = None,
+    positions: Tensor | None = None,
+    kernel: Kernel = "auto",
+) -> Blocks:
+    """MoBA's choice: the `top_blocks` by mean key. The arguments are those of `attention`."""
+    if not isinstance(routing, Routing):
+        raise ZooError(f"routing must be Routing(block_size, top_k), not {routing!r}.")
+    describe(q, k, k, k_shared=k_shared, positions=positions)
+    starts, offsets = _restricted(Operands(q, k, k), positions).query_places()
+    size, picks = routing.block_size, routing.top_k - 1
+    means = mean_keys(k, k_shared, size, positions)
+    return top_blocks(
+        q, means, size=size, picks=picks, starts=starts, positions=offsets, kernel=kernel
+    )
 
 
 def decode(x: Step, kernel: Kernel = "auto") -> tuple[Tensor, Tensor]:
@@ -74,37 +193,34 @@ def decode(x: Step, kernel: Kernel = "auto") -> tuple[Tensor, Tensor]:
         return decode(Step._make(cast), kernel)
 
 
-def describe(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    k_shared: Tensor | None,
-    positions: Tensor | None,
-    routing: Routing | None,
-) -> Call:
-    """The `Call` that these tensors make, or an error if they do not fit together."""
-    if not q.dim() == k.dim() == v.dim() == 4:
-        raise ZooError("q, k and v must each be [batch, time, heads, width].")
-    batch, length, kv_heads, k_dim = k.shape
-    shared_dim = 0 if k_shared is None else k_shared.size(-1)
-    if v.shape[:3] != k.shape[:3] or q.size(0) != batch or not 0 < q.size(1) <= length:
-        raise ZooError(
-            f"q {list(q.shape)}, k {list(k.shape)} and v {list(v.shape)} do not fit: k and v need "
-            "the same batch, time and heads, and q that batch and from 1 to that many tokens."
-        )
-    if q.size(2) % kv_heads:
-        raise ZooError(f"{kv_heads} key heads do not divide {q.size(2)} query heads.")
-    if k_shared is not None and k_shared.shape != (batch, length, 1, shared_dim):
-        raise ZooError(
-            f"k_shared must be [{batch}, {length}, 1, width], not {list(k_shared.shape)}."
-        )
-    if q.size(3) != k_dim + shared_dim:
-        raise ZooError(f"Queries are {q.size(3)} wide, but keys are {k_dim + shared_dim}.")
-    if positions is not None and positions.shape != (batch, length):
-        raise ZooError(f"positions must be [{batch}, {length}], not {list(positions.shape)}.")
-    if q.device.type != "meta" and any(
-        x is not None and (x.dtype != q.dtype or x.device != q.device) for x in (k, v, k_shared)
-    ):
-        raise ZooError("Queries, keys and values must have the same dtype and device.")
-    sizes = q.size(2), kv_heads, k_dim, shared_dim, v.size(3)
-    return Call(q.device, q.dtype, *sizes, positions is not None, routing)
+def _restricted(
+    x: Operands, positions: Tensor | None, window: int | None = None, chosen: Blocks | None = None
+) -> Operands:
+    """`x` with what limits its queries' keys, in the form that back ends take."""
+    if positions is not None:
+        x = x._replace(positions=within_row(positions).expand(len(x.q), -1))
+    if window is not None and window < x.k.size(1):
+        x = x._replace(window=window)
+    if chosen is not None:
+        first_tokens = chosen.first_tokens(*x.query_places(), x.q.size(2))
+        x = x._replace(chosen=first_tokens, block_size=chosen.size)
+    return x
+
+
+def _backend_for(kernel: Kernel, call: Call, batch: int, length: int) -> str:
+    if not torch.compiler.is_compiling():
+        return choose(kernel, [call], batch=batch, length=length).name
+    from zoo.kernels.tracing import choose_once
+
+    # Numbers may be symbols here. These are pinned; the batch and the length must not be.
+    sizes = call.heads, call.kv_heads, call.k_dim, call.shared_dim, call.v_dim
+    rule = () if call.routing is None else (call.routing.block_size, call.routing.top_k)
+    return choose_once(
+        *(kernel, call.device, call.dtype),
+        sizes=[operator.index(size) for size in sizes],
+        rule=[operator.index(number) for number in rule],
+        window=None if call.window is None else operator.index(call.window),
+        documents=call.documents,
+        lse=call.lse,
+        score_mod=call.score_mod,
+    )

@@ -6,87 +6,87 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from zoo.kernels.call import Operands, Routing
+from zoo.kernels.call import Operands, Ranking, Upstream
 
 Forward = Callable[[Operands], tuple[Tensor, Tensor]]
 """Gives the output `[B, T, H, v_dim]` and the scaled scores' natural log-sum-exp `[B, T, H]`."""
 
-Backward = Callable[[Operands, Tensor, Tensor, Tensor], list[Tensor]]
-"""From `(x, out, lse, d_out)`, gives the gradients of q, k, v and any `k_shared`."""
-
-Chooser = Callable[[Operands, Routing], Tensor]
+Backward = Callable[[Operands, Upstream], list[Tensor]]
+"""Gives the gradients of q, k, v and any `k_shared`."""
 
 _OPERANDS = (
     "Tensor q, Tensor k, Tensor v, Tensor? k_shared, Tensor? positions, Tensor? chosen, "
-    "int block_size, float scale"
+    "int block_size, float scale, int window"
 )
+_UPSTREAM = "Tensor out, Tensor lse, Tensor d_out, Tensor? d_lse"
+_RANKING = "Tensor q, Tensor summaries, Tensor first, Tensor end, int size, int picks"
 
 
-def attention_operator(
-    name: str, forward: Forward, backward: Backward
-) -> Callable[[Operands], Tensor]:
-    """Define `zoo::NAME` and `zoo::NAME_backward`, and return a back end's `attend`."""
+def attention_operator(name: str, forward: Forward, backward: Backward) -> Forward:
+    """Define `zoo::NAME` and `zoo::NAME_backward`, and return the differentiable `forward`."""
 
     # Outputs are made contiguous because compiled graphs trust the strides of the fakes.
     def run_forward(*operands: Any) -> tuple[Tensor, Tensor]:
         out, lse = forward(Operands(*operands))
         return out.contiguous(), lse.contiguous()
 
-    def run_backward(out: Tensor, lse: Tensor, d_out: Tensor, *operands: Any) -> list[Tensor]:
-        return [grad.contiguous() for grad in backward(Operands(*operands), out, lse, d_out)]
+    def run_backward(
+        out: Tensor, lse: Tensor, d_out: Tensor, d_lse: Tensor | None, *operands: Any
+    ) -> list[Tensor]:
+        grads = backward(Operands(*operands), Upstream(out, lse, d_out, d_lse))
+        return [grad.contiguous() for grad in grads]
 
     def fake_forward(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
         lse = q.new_empty(q.shape[:3], dtype=torch.promote_types(q.dtype, torch.float32))
         return q.new_empty(*q.shape[:3], v.size(3)), lse
 
-    def fake_backward(out: Tensor, lse: Tensor, d_out: Tensor, *operands: Any) -> list[Tensor]:
-        return [x.new_empty(x.shape) for x in operands[:4] if x is not None]
+    def fake_backward(
+        out: Tensor, lse: Tensor, d_out: Tensor, d_lse: Tensor | None, *operands: Any
+    ) -> list[Tensor]:
+        return [t.new_empty(t.shape) for t in Operands(*operands).differentiable().values()]
 
     def save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-        ctx.save_for_backward(*output, *inputs[:6])
-        ctx.numbers = inputs[6:]
-        ctx.mark_non_differentiable(output[1])
+        *tensors, block_size, scale, window = inputs
+        ctx.save_for_backward(*output, *tensors)
+        ctx.numbers = block_size, scale, window
+        ctx.set_materialize_grads(False)  # an unused log-sum-exp then costs nothing
 
-    def differentiate(ctx: Any, d_out: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+    def differentiate(
+        ctx: Any, d_out: Tensor | None, d_lse: Tensor | None
+    ) -> tuple[Tensor | None, ...]:
         out, lse, *tensors = ctx.saved_tensors
-        grads = backward_op(out, lse, d_out, *tensors, *ctx.numbers)
-        return *grads, *[None] * (len(Operands._fields) - len(grads))
+        d_out = torch.zeros_like(out) if d_out is None else d_out
+        operands = *tensors, *ctx.numbers
+        grads = backward_op(out, lse, d_out, d_lse, *operands)
+        return *grads, *[None] * (len(operands) - len(grads))
+
+    def attend(x: Operands) -> tuple[Tensor, Tensor]:
+        assert x.score_mod is None, "an operator cannot take a function"
+        tensors = x.q, x.k, x.v, x.k_shared, x.positions, x.chosen
+        return forward_op(*tensors, x.block_size, x.scale, x.window)
 
     forward_op = _define(name, f"({_OPERANDS}) -> (Tensor, Tensor)", run_forward, fake_forward)
     backward_op = _define(
-        f"{name}_backward",
-        f"(Tensor out, Tensor lse, Tensor d_out, {_OPERANDS}) -> Tensor[]",
-        run_backward,
-        fake_backward,
+        f"{name}_backward", f"({_UPSTREAM}, {_OPERANDS}) -> Tensor[]", run_backward, fake_backward
     )
     forward_op.register_autograd(differentiate, setup_context=save)
-    return lambda x: forward_op(*x)[0]
+    return attend
 
 
-def routing_operator(name: str, choose_blocks: Chooser) -> Chooser:
-    """Define `zoo::NAME`, and return a back end's `choose_blocks`. It carries no gradient."""
+def ranking_operator(
+    name: str, top_blocks: Callable[[Ranking], Tensor]
+) -> Callable[[Ranking], Tensor]:
+    """Define `zoo::NAME`, and return a back end's `top_blocks`."""
 
-    def run(
-        q: Tensor, k: Tensor, k_shared: Tensor | None, positions: Tensor | None, *rule: int
-    ) -> Tensor:
-        x = Operands(q, k, k, k_shared, positions, None, 0, 1.0)
-        return choose_blocks(x, Routing(*rule)).contiguous()
+    def run(*fields: Any) -> Tensor:
+        return top_blocks(Ranking(*fields)).contiguous()
 
-    def fake(q: Tensor, *rest: Any) -> Tensor:
-        return q.new_empty(*q.shape[:3], rest[-1] - 1, dtype=torch.int32)
+    def fake(*fields: Any) -> Tensor:
+        x = Ranking(*fields)
+        return x.q.new_empty(*x.q.shape[:3], x.picks, dtype=torch.int32)
 
-    schema = (
-        "(Tensor q, Tensor k, Tensor? k_shared, Tensor? positions, int block_size, int top_k)"
-        " -> Tensor"
-    )
-    op = _define(name, schema, run, fake)
-
-    def route(x: Operands, routing: Routing) -> Tensor:
-        k_shared = None if x.k_shared is None else x.k_shared.detach()
-        rule = routing.block_size, routing.top_k
-        return op(x.q.detach(), x.k.detach(), k_shared, x.positions, *rule)
-
-    return route
+    op = _define(name, f"({_RANKING}) -> Tensor", run, fake)
+    return lambda x: op(*x)
 
 
 def _define(

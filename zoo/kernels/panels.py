@@ -14,6 +14,8 @@ import torch
 from torch import Tensor
 
 from zoo.kernels import aten
+from zoo.kernels.call import Upstream
+from zoo.kernels.composed import Mask
 
 _SCORES_AT_ONCE = 2**21
 _WORTH_A_CALL = 2**17  # scores of one key head, from which oneDNN takes a float32 panel alone
@@ -28,66 +30,67 @@ class _Panel(NamedTuple):
     spare: Tensor  # room for another such matrix
 
 
-def dense(q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float) -> tuple[Tensor, Tensor]:
+def dense(q: Tensor, k: Tensor, v: Tensor, mask: Mask, scale: float) -> tuple[Tensor, Tensor]:
     kv_heads = k.size(2)
     q_, k_, v_ = _folded(q, kv_heads, scale), _folded(k, kv_heads), _folded(v, kv_heads)
     out = q.new_empty(*q_.shape[:2], v.size(3))
     lse = q.new_empty(*q_.shape[:2], 1, dtype=torch.float32)
-    for groups, rows, keys, weights, panel_lse, _ in _panels(q_, k_, causal):
+    for groups, rows, keys, weights, panel_lse, _ in _panels(q_, k_, mask):
         out[groups, rows] = _product(weights, v_[groups, keys])
         lse[groups, rows] = panel_lse
     return _unfolded(out, q), _unfolded(lse, q)[..., 0]
 
 
 def dense_backward(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    out: Tensor,
-    lse: Tensor,
-    d_out: Tensor,
-    causal: bool,
-    scale: float,
-) -> tuple[Tensor, Tensor, Tensor]:
-    kv_heads = k.size(2)
+    q: Tensor, k: Tensor, v: Tensor, upstream: Upstream, mask: Mask, scale: float
+) -> list[Tensor]:
+    kv_heads, (out, lse, d_out, d_lse) = k.size(2), upstream
     q_, k_, v_ = _folded(q, kv_heads, scale), _folded(k, kv_heads), _folded(v, kv_heads)
     d_out_, lse_ = _folded(d_out, kv_heads), _folded(lse[..., None], kv_heads)
+    d_lse_ = None if d_lse is None else _folded(d_lse[..., None], kv_heads)
     dq = torch.empty_like(q_)
     # A few panels can be summed in bf16, since they come in order of growing contribution.
     total = q.dtype if q.size(1) <= 1024 else torch.float32
     dk, dv = (torch.zeros_like(x, dtype=total) for x in (k_, v_))
-    mean = None
-    for groups, rows, keys, weights, panel_lse, spare in _panels(q_, k_, causal):
+    delta = None
+    for groups, rows, keys, weights, panel_lse, spare in _panels(q_, k_, mask):
         q_part, d_part = q_[groups, rows], d_out_[groups, rows]
         if torch.equal(panel_lse, lse_[groups, rows]):
             d_scores = _product(d_part, v_[groups, keys].mT, spare)
             aten.softmax_backward_(d_scores, weights)
+            if d_lse_ is not None:
+                d_scores.addcmul_(weights, d_lse_[groups, rows].to(q.dtype))
         else:  # these keys are only some of those under the queries' softmax
-            if mean is None:
-                mean = _folded((out * d_out).sum(dim=-1, keepdim=True), kv_heads)
+            if delta is None:
+                delta = _folded((out * d_out).sum(dim=-1, keepdim=True), kv_heads)
+                delta = delta if d_lse_ is None else (delta - d_lse_).to(q.dtype)
             share = (panel_lse - lse_[groups, rows]).exp_().to(q.dtype)
             d_part = d_part * share
             d_scores = _product(d_part, v_[groups, keys].mT, spare)
-            d_scores.sub_(mean[groups, rows] * share).mul_(weights)
+            d_scores.sub_(delta[groups, rows] * share).mul_(weights)
         dq[groups, rows] = _product(d_scores, k_[groups, keys])
         dk[groups, keys].add_(_product(d_scores.mT, q_part))
         dv[groups, keys].add_(_product(weights.mT, d_part))
-    return _unfolded(dq.mul_(scale), q), _unfolded(dk.to(q.dtype), k), _unfolded(dv.to(q.dtype), v)
+    grads = dq.mul_(scale), dk.to(q.dtype), dv.to(q.dtype)
+    return [_unfolded(grad, like) for grad, like in zip(grads, (q, k, v), strict=True)]
 
 
-def _panels(q: Tensor, k: Tensor, causal: bool) -> Iterator[_Panel]:
+def _panels(q: Tensor, k: Tensor, mask: Mask) -> Iterator[_Panel]:
     groups, queries, length = *q.shape[:2], k.size(1)
-    heads = queries // length if causal else 1
+    causal, bias = mask is True, None if isinstance(mask, bool) else mask
+    time = bias.size(1) if bias is not None else length if causal else queries
+    heads = queries // time
     # Taller panels multiply faster, and compute more of what the mask hides.
     tokens = min(max(length // 4, 64), max(256 // heads, 64)) if causal else 1024
     least = min(torch.get_num_threads(), groups)
     # Fresh memory for each panel would cost more in page faults than the softmax does.
     room = q.new_empty(2, max(_SCORES_AT_ONCE, least * min(tokens * heads, queries) * length))
-    for first in reversed(range(0, queries // heads, tokens)):
-        last = min(first + tokens, queries // heads)
+    for first in reversed(range(0, time, tokens)):
+        last = min(first + tokens, time)
         rows, keys = slice(first * heads, last * heads), slice(last if causal else length)
         size = (last - first) * heads, keys.stop
-        own = torch.arange(rows.start, rows.stop)[:, None] // heads * causal
+        own = torch.arange(rows.start, rows.stop)[:, None] // heads + length - time
+        read = torch.zeros_like(own) if mask is False else own
         at_once = max(_SCORES_AT_ONCE // math.prod(size) // least, 1) * least  # even over threads
         if _takes_onednn(q) and math.prod(size) >= _WORTH_A_CALL:
             at_once = 1
@@ -98,8 +101,12 @@ def _panels(q: Tensor, k: Tensor, causal: bool) -> Iterator[_Panel]:
             scores = _product(q[some, rows], k[some, keys].mT, scores)
             if causal:
                 scores[..., first:].add_(_future(last - first, heads, q.dtype))
+            elif bias is not None:
+                row = torch.arange(group, group + count) // (groups // len(bias))
+                added = bias[:, first:last] if len(bias) == 1 else bias[row, first:last]
+                scores.unflatten(1, (-1, heads)).add_(added[:, :, None])
             torch.softmax(scores, dim=-1, out=weights)
-            lse = _log_sum_exp(scores, weights, own.expand(count, -1, -1))
+            lse = _log_sum_exp(scores, weights, read.expand(count, -1, -1))
             yield _Panel(some, rows, keys, weights, lse, scores)
 
 

@@ -39,8 +39,8 @@ class Piece(NamedTuple):
 def own_pieces(x: Operands) -> Iterator[Piece]:
     """Each query, once, with the queries before it in its document, or block if routed."""
     batch, queries, heads, _ = x.q.shape
-    past = x.k.size(1) - queries
-    begins = _offsets(x)[:, past:] == 0
+    past = x.past
+    begins = x.reach()[:, past:] == 0
     begins[:, 0] = True
     firsts = begins.flatten().nonzero()[:, 0]
     lengths = firsts.diff(append=firsts.new_tensor([batch * queries]))
@@ -59,7 +59,7 @@ def earlier_pieces(x: Operands) -> Iterator[Piece]:
 def _past_pieces(x: Operands) -> Iterator[Piece]:
     queries, length = x.q.size(1), x.k.size(1)
     past, token = length - queries, torch.arange(length, device=x.q.device)
-    starts = (token - _offsets(x))[:, past:]
+    starts = (token - x.reach())[:, past:]
     straddling = (starts < past).sum(dim=1).tolist()
     for row, (start, count) in enumerate(zip(starts[:, 0].tolist(), straddling, strict=True)):
         if count:
@@ -81,11 +81,6 @@ def _chosen_pieces(x: Operands, chosen: Tensor) -> Iterator[Piece]:
     for segments, rows, real in _batches(firsts[used], lengths[used], 1, x.block_size):
         keys = first_key[segments, None] + block
         yield Piece(query[rows], real, keys, causal=False, one_head=True)
-
-
-def _offsets(x: Operands) -> Tensor:
-    """`[B, S]`: how many tokens before each token it reads without having chosen them."""
-    return x.key_positions() % x.block_size if x.block_size else x.key_positions()
 
 
 def _batches(

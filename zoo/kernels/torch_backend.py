@@ -1,24 +1,37 @@
 """The `torch` back end: PyTorch's own operators, kept off any path that is quadratic in memory."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from zoo.kernels import aten, panels
+from zoo.kernels import aten, panels, recomputed
+from zoo.kernels.bands import Banded
 from zoo.kernels.call import Call, Operands
-from zoo.kernels.composed import Composed
-from zoo.kernels.operators import attention_operator
-from zoo.kernels.routing import choose_blocks
+from zoo.kernels.composed import Composed, Dense, DenseBackward
+from zoo.kernels.operators import Forward, attention_operator
 from zoo.kernels.torch_decode import decode
+from zoo.kernels.torch_top_blocks import top_blocks
 
-__all__ = ["attend", "choose_blocks", "decline", "decode"]
+__all__ = ["attend", "decline", "decode", "top_blocks"]
 
 _FUSED = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]
-_composed = Composed(aten.dense, aten.dense_backward)
-_attend_in_pieces = attention_operator("torch_attention", _composed.forward, _composed.backward)
-_panelled = Composed(panels.dense, panels.dense_backward)
-_attend_in_panels = attention_operator("panel_attention", _panelled.forward, _panelled.backward)
+
+
+def _operator(name: str, dense: Dense, dense_backward: DenseBackward) -> Forward:
+    """Attention with any documents, window, chosen blocks and past keys, from one dense kernel."""
+    banded, composed = Banded(dense, dense_backward), Composed(dense, dense_backward)
+    return attention_operator(
+        name,
+        lambda x: (banded if x.window else composed).forward(x),
+        lambda x, upstream: (banded if x.window else composed).backward(x, upstream),
+    )
+
+
+_attend_fused = _operator("torch_attention", aten.dense, aten.dense_backward)
+_attend_in_panels = _operator("panel_attention", panels.dense, panels.dense_backward)
 
 
 def decline(call: Call) -> str | None:
@@ -29,21 +42,25 @@ def decline(call: Call) -> str | None:
     return None
 
 
-def attend(x: Operands) -> Tensor:
+def attend(x: Operands) -> tuple[Tensor, Tensor | None]:
+    if x.score_mod is not None:
+        return recomputed.attend(x)
     if x.q.is_cpu and _masking_is_faster(x):
         x = _routing_as_columns(x)
     qk_dim, v_dim = x.q.size(3), x.v.size(3)
     if x.q.is_cpu and 0 < x.block_size < 64 and x.q.dtype.itemsize < 4:
         # Half precision's fixed cost for each product is more than such small ones save.
-        wide = (t if t is None else t.float() for t in x[:4])
-        return attend(Operands._make([*wide, *x[4:]])).to(x.q.dtype)
+        wide: dict[str, Any] = {name: t.float() for name, t in x.differentiable().items()}
+        out, lse = attend(x._replace(**wide))
+        return out.to(x.q.dtype), lse
     if x.q.is_cpu and _panels_are_faster(x):
         return _attend_in_panels(x.padded(qk_dim, v_dim))
     if x.q.is_cpu:  # the CPU's kernel needs equal widths, and the GPU's need multiples of 8
         x = x.padded(max(qk_dim, v_dim), max(qk_dim, v_dim))
     else:
         x = x.padded(qk_dim + -qk_dim % 8, v_dim + -v_dim % 8)
-    return (_attend_whole(x) if x.plain else _attend_in_pieces(x))[..., :v_dim]
+    out, lse = (_attend_whole(x), None) if x.plain and not x.needs_lse else _attend_fused(x)
+    return out[..., :v_dim], lse
 
 
 def _masking_is_faster(x: Operands) -> bool:
@@ -69,7 +86,8 @@ def _routing_as_columns(x: Operands) -> Operands:
     barred = x.q.new_full((batch, length, heads, blocks), -1e30 / x.scale).scatter(-1, read, 0)
     marks = (block[..., None] == torch.arange(blocks)).to(x.k.dtype)
     k = torch.cat([x.joined_keys(), marks.expand(batch, -1, x.k.size(2), -1)], dim=-1)
-    return Operands(torch.cat([x.q, barred], dim=-1), k, x.v, None, None, None, 0, x.scale)
+    q = torch.cat([x.q, barred], dim=-1)
+    return x._replace(q=q, k=k, k_shared=None, chosen=None, block_size=0)
 
 
 def _panels_are_faster(x: Operands) -> bool:

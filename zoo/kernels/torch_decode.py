@@ -7,6 +7,7 @@ from torch import Tensor
 
 from zoo.kernels import aten
 from zoo.kernels.call import Step
+from zoo.kernels.reference import indices
 
 _SHORT = 2048  # keys up to which one fused call beats several faster ones
 
@@ -15,11 +16,17 @@ def decode(x: Step) -> tuple[Tensor, Tensor]:
     if x.chosen is not None:
         return _routed(x, x.chosen)
     batch, length, kv_heads, k_dim = x.k.shape
-    plain = x.window is None and x.k_mix is None and x.k_shared is None and k_dim == x.v.size(3)
+    plain = x.span is None and x.k_mix is None and x.k_shared is None and k_dim == x.v.size(3)
     # In half precision it also wins if it has rows to multiply, and a key head for each thread.
     busy = x.q.size(1) >= 4 * kv_heads and batch * kv_heads >= torch.get_num_threads()
     fuse = length <= _SHORT or (busy and x.q.itemsize < 4)
-    if plain and fuse and x.q.is_cpu and x.k.stride(3) == x.v.stride(3) == 1:
+    if (
+        plain
+        and fuse
+        and x.score_mod is None
+        and x.q.is_cpu
+        and x.k.stride(3) == x.v.stride(3) == 1
+    ):
         rows = x.q.contiguous().view(batch, kv_heads, -1, k_dim).transpose(1, 2)
         out, lse = aten.dense(rows, x.k, x.v, False, x.scale)
         return out.transpose(1, 2).flatten(1, 2), lse.mT.flatten(1)
@@ -33,20 +40,20 @@ def decode(x: Step) -> tuple[Tensor, Tensor]:
     if x.k_shared is not None:
         scores += _scores(q[:, None, :, k_dim:], x.k_shared)[:, 0]
     keep = None
-    if x.window is not None:
+    if x.span is not None:
         key = torch.arange(x.k.size(1), device=q.device)
-        keep = (key >= x.window[:, None, :1]) & (key < x.window[:, None, 1:])
-    weights, lse = _softmax(scores, keep)
+        keep = (key >= x.span[:, None, :1]) & (key < x.span[:, None, 1:])
+    weights, lse = _softmax(x, scores, keep)
     if x.v_mix is None:
         return _weighted(weights.unflatten(1, (kv_heads, -1)), x.v).flatten(1, 2), lse
     return _weighted(weights[:, None] * x.v_mix.permute(0, 3, 2, 1), x.v).sum(dim=1), lse
 
 
 def _routed(x: Step, chosen: Tensor) -> tuple[Tensor, Tensor]:
-    """Gather each head's own few blocks. The window is the query's block, so it is one of them."""
-    assert x.window is not None
+    """Gather each head's own few blocks. The span is the query's block, so it is one of them."""
+    assert x.span is not None
     batch, heads, _ = x.q.shape
-    first, end = x.window[:, None, :1], x.window[:, None, 1:]
+    first, end = x.span[:, None, :1], x.span[:, None, 1:]
     starts = torch.cat([first.expand(-1, heads, -1), chosen], dim=-1)[..., None]
     key = starts + torch.arange(x.block_size, device=x.q.device)
     keep = ((starts >= 0) & (key < end[..., None])).flatten(2)
@@ -61,7 +68,7 @@ def _routed(x: Step, chosen: Tensor) -> tuple[Tensor, Tensor]:
     scores = q[..., : k.size(3)] @ k.mT
     if x.k_shared is not None:
         scores += q[..., k.size(3) :] @ x.k_shared[row, key, 0].mT
-    weights, lse = _softmax(scores[:, :, 0], keep)
+    weights, lse = _softmax(x, scores[:, :, 0], keep, key)
     return (weights[:, :, None] @ v)[:, :, 0], lse
 
 
@@ -94,12 +101,21 @@ def _product(a: Tensor, cached: Tensor) -> Tensor:
     return out
 
 
-def _softmax(scores: Tensor, keep: Tensor | None) -> tuple[Tensor, Tensor]:
+def _softmax(
+    x: Step, scores: Tensor, keep: Tensor | None, key: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """Of `[B, H, keys]` scores. `key` is their places in the cache, if they were gathered."""
     wide = scores.to(torch.promote_types(scores.dtype, torch.float32)).contiguous()
+    if x.score_mod is not None:
+        batch, head, place = indices(wide)
+        modified = x.score_mod(wide, batch, head, place if key is None else key)
+        wide = modified.to(wide.dtype).expand_as(wide)
     if keep is not None:
         wide = wide.where(keep, -torch.inf)
-    weights = wide.softmax(dim=-1)
-    lse = wide.amax(dim=-1) - weights.amax(dim=-1).log()
-    if keep is not None:  # a row without keys is all NaN
-        weights, lse = weights.where(keep, 0), lse.where(keep.any(dim=-1), -torch.inf)
+    weights, largest = wide.softmax(dim=-1), wide.amax(dim=-1)
+    lse = largest - weights.amax(dim=-1).log()
+    if keep is not None or x.score_mod is not None:  # a row without keys is all NaN
+        empty = largest == -torch.inf
+        weights.masked_fill_(empty[..., None], 0)
+        lse.masked_fill_(empty, -torch.inf)
     return weights.to(scores.dtype), lse

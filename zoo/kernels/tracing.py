@@ -1,5 +1,7 @@
 """Choose a back end from inside torch.compile. Importing this takes a second, for the compiler."""
 
+from typing import Any
+
 import torch
 
 from zoo.kernels.call import Call, Routing
@@ -11,10 +13,12 @@ def choose_once(
     kernel: Kernel,
     device: torch.device,
     dtype: torch.dtype,
+    *,
     sizes: list[int],
-    documents: bool,
-    rule: tuple[int, int] | None,
+    rule: list[int],
+    **options: Any,
 ) -> str:
-    routing = None if rule is None else Routing(*rule)
-    call = Call._make([device, dtype, *sizes, documents, routing, False, False])
-    return choose(kernel, [call]).name
+    """`choose` for one call, from its fields: only plain constants can be passed here."""
+    heads, kv_heads, k_dim, shared_dim, v_dim = sizes
+    call = Call(device, dtype, heads, kv_heads, k_dim, shared_dim, v_dim, **options)
+    return choose(kernel, [call._replace(routing=Routing(*rule) if rule else None)]).name

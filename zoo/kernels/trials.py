@@ -2,17 +2,31 @@
 
 import statistics
 import time
+from collections.abc import Callable
 from contextlib import nullcontext
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from zoo.kernels import reference
 from zoo.kernels.backends import backend, run, run_step
+from zoo.kernels.blocks import Blocks, mean_keys, ranking
 from zoo.kernels.call import Call, Operands, Routing, Step
 
-_RESULTS = "output", "gradient of q", "gradient of k", "gradient of v", "gradient of k_shared"
+_BIASES = 16  # distances that the trials' `score_mod` tells apart
+
+
+class RelativeBias(NamedTuple):
+    """A `score_mod` that uses every argument, and a `[H, distances]` table that can learn."""
+
+    table: Tensor
+
+    def __call__(
+        self, score: Tensor, batch: Tensor, head: Tensor, query: Tensor, key: Tensor
+    ) -> Tensor:
+        distance = (query - key + batch).clamp(0, self.table.size(1) - 1)
+        return score + self.table[head, distance]
 
 
 def sample(
@@ -39,10 +53,24 @@ def sample(
         v=normal(length, call.kv_heads, call.v_dim),
         k_shared=normal(length, 1, call.shared_dim) if call.shared_dim else None,
         positions=positions,
-        chosen=None,
-        block_size=0,
         scale=qk_dim**-0.5,
+        window=call.window or 0,
+        score_mod=RelativeBias(normal(1, call.heads, _BIASES)[0, 0]) if call.score_mod else None,
+        needs_lse=call.lse,
     )
+
+
+def routed(name: str, x: Operands, routing: Routing | None) -> Operands:
+    """`x` with the blocks that MoBA chooses on a back end."""
+    if routing is None:
+        return x
+    size, picks, places = routing.block_size, routing.top_k - 1, x.query_places()
+    numbers = x.q.new_empty(*x.q.shape[:3], 0, dtype=torch.int32)
+    if picks:
+        means = mean_keys(x.k, x.k_shared, size, x.positions)
+        numbers = backend(name).top_blocks(ranking(x.q, means, size, picks, *places))
+    chosen = Blocks(numbers, size, checked=True).first_tokens(*places, x.q.size(2))
+    return x._replace(chosen=chosen, block_size=size)
 
 
 def disagreement(name: str, x: Operands, routing: Routing | None = None) -> str | None:
@@ -51,32 +79,43 @@ def disagreement(name: str, x: Operands, routing: Routing | None = None) -> str 
     It may err a few times as much as the specification does in the same dtype. The choice of
     blocks is compared on its own and then held fixed, since rounding can flip a near tie.
     """
-    if routing is not None:
-        chosen = reference.choose_blocks(x, routing)
-        differ = (backend(name).choose_blocks(x, routing) != chosen).any(dim=-1).float().mean()
-        if differ > 0.002:
-            return f"it chooses other blocks than the reference for {differ:.1%} of the queries"
-        x = x._replace(chosen=chosen, block_size=routing.block_size)
+    if routing is not None and (fault := _choice_disagreement(name, x, routing)):
+        return fault
+    x = routed("reference", x, routing)
     generator = torch.Generator(x.q.device).manual_seed(0)
-    d_out = torch.randn(*x.q.shape[:3], x.v.size(3), generator=generator, device=x.q.device)
-    d_out = d_out.to(x.q.dtype)
-    exact = _both_passes("reference", x, None, d_out.double())
-    plain = _both_passes("reference", x, None, d_out)
-    ours = _both_passes(name, x, None, d_out)
-    for what, truth, baseline, result in zip(_RESULTS, exact, plain, ours, strict=False):
-        if fault := _stray(what, result, baseline, truth, x.q.dtype):
+    noise = torch.randn(*x.q.shape[:3], x.v.size(3) + 1, generator=generator, device=x.q.device)
+    noise = noise.to(x.q.dtype)
+    d_out, d_lse = noise[..., :-1].contiguous(), noise[..., -1]
+    exact = _both_passes("reference", x, d_out.double(), d_lse)
+    plain = _both_passes("reference", x, d_out, d_lse)
+    ours = _both_passes(name, x, d_out, d_lse)
+    for what, truth in exact.items():
+        if fault := _stray(what, ours[what], plain[what], truth, x.q.dtype):
             return fault
     return None
 
 
+def _choice_disagreement(name: str, x: Operands, routing: Routing) -> str | None:
+    ours, wanted = (routed(each, x, routing).chosen for each in (name, "reference"))
+    assert ours is not None
+    if (differ := (ours != wanted).any(dim=-1).float().mean()) <= 0.002:
+        return None
+    return f"it chooses other blocks than the reference for {differ:.1%} of the queries"
+
+
 def sample_step(call: Call, batch: int, length: int, seed: int = 0) -> Step:
-    """A random decoding step, whose window has cache on both sides if the call has one."""
+    """A random decoding step, whose span has cache on both sides if the call has one."""
     x = sample(call._replace(documents=False), batch, length, queries=1, seed=seed)
     step = Step(x.q[:, 0], x.k, x.v, x.k_shared, x.scale)
     generator = torch.Generator().manual_seed(seed)
     if call.factored:
         k_mix, v_mix = torch.randn(2, batch, length, call.heads, call.kv_heads, generator=generator)
         step = step._replace(k_mix=k_mix.to(x.q), v_mix=v_mix.to(x.q))
+    if (score_mod := x.score_mod) is not None:
+        query = torch.tensor(length - 1, device=call.device)
+        step = step._replace(
+            score_mod=lambda s, batch, head, key: score_mod(s, batch, head, query, key)
+        )
     if not (call.documents or call.routing):
         return step
     first = torch.randint(length // 4 + 1, (batch, 1), generator=generator)
@@ -91,7 +130,7 @@ def sample_step(call: Call, batch: int, length: int, seed: int = 0) -> Step:
         chosen = (first[..., None] + block * size).where(block < earlier[..., None], -1)
         step = step._replace(chosen=chosen.int().to(call.device), block_size=size)
         first = first + earlier * size
-    return step._replace(window=torch.cat([first, end], dim=1).int().to(call.device))
+    return step._replace(span=torch.cat([first, end], dim=1).int().to(call.device))
 
 
 def step_disagreement(name: str, x: Step) -> str | None:
@@ -124,36 +163,52 @@ def check(name: str, call: Call) -> str | None:
         return step_disagreement(name, sample_step(call, 2, max(1333, min(blocks, 5000))))
     kv_heads = min(call.kv_heads, 2)
     call = call._replace(heads=call.heads // call.kv_heads * kv_heads, kv_heads=kv_heads)
+    length = 333
     if routing := call.routing:
         routing = Routing(min(routing.block_size, 128), min(routing.top_k, 3))
-    x = sample(call, 2, 5 * routing.block_size + 13 if routing else 333)
+        length = 5 * routing.block_size + 13
+    if call.window is not None:  # wide enough to hold whole tiles, and shorter than the sequence
+        call, length = call._replace(window=min(call.window, 400)), 777
+    x = sample(call._replace(documents=call.documents or call.ranking), 2, length)
+    trial: Callable[..., str | None] = _choice_disagreement if call.ranking else disagreement
     for tuning in getattr(backend(name), "tunings", lambda: [nullcontext()])():
         with tuning:
-            if fault := disagreement(name, x, routing):
+            if fault := trial(name, x, routing):
                 return fault
     return None
 
 
 def seconds(name: str, call: Call, batch: int, length: int) -> float:
-    """The median time of routing and both passes, after a warm-up."""
+    """The median time of routing and of both passes, if the call has them, after a warm-up."""
     x = sample(call, batch, length)
-    d_out = x.q.new_ones(*x.q.shape[:3], call.v_dim)
+    d_out, d_lse = x.q.new_ones(*x.q.shape[:3], call.v_dim), x.q.new_ones(x.q.shape[:3])
     times = []
     for _ in range(6):
         start = time.perf_counter()
-        _both_passes(name, x, call.routing, d_out)
+        x = routed(name, x, call.routing)
+        if not call.ranking:
+            _both_passes(name, x, d_out, d_lse)
         torch.get_device_module(call.device).synchronize(call.device)
         times.append(time.perf_counter() - start)
     return statistics.median(times[1:])
 
 
-def _both_passes(name: str, x: Operands, routing: Routing | None, d_out: Tensor) -> list[Tensor]:
-    """The output and the gradients, computed in the dtype of `d_out`."""
-    tensors = {"q": x.q, "k": x.k, "v": x.v, "k_shared": x.k_shared}
+def _both_passes(name: str, x: Operands, d_out: Tensor, d_lse: Tensor) -> dict[str, Tensor]:
+    """The results and the gradients by name, computed in the dtype of `d_out`."""
     leaves: dict[str, Any] = {
         key: tensor.detach().to(d_out.dtype).requires_grad_()
-        for key, tensor in tensors.items()
-        if tensor is not None
+        for key, tensor in x.differentiable().items()
     }
-    out = run(name, x._replace(**leaves), routing)
-    return [out.detach(), *torch.autograd.grad(out, list(leaves.values()), d_out)]
+    x = x._replace(**leaves)
+    if isinstance(x.score_mod, RelativeBias):
+        wide = torch.promote_types(d_out.dtype, torch.float32)
+        table = leaves["score_mod's table"] = x.score_mod.table.detach().to(wide).requires_grad_()
+        x = x._replace(score_mod=RelativeBias(table))
+    out, lse = run(name, x)
+    results, upstream = {"output": out}, [d_out]
+    if lse is not None:
+        results["log-sum-exp"] = lse
+        upstream.append(d_lse.to(lse.dtype))
+    grads = torch.autograd.grad(list(results.values()), list(leaves.values()), upstream)
+    results |= {f"gradient of {key}": grad for key, grad in zip(leaves, grads, strict=True)}
+    return {what: result.detach() for what, result in results.items()}

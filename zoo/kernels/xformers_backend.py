@@ -12,12 +12,12 @@ import torch
 from torch import Tensor
 
 from zoo.errors import brief
-from zoo.kernels.call import Call, Operands, Step
-from zoo.kernels.composed import Composed
+from zoo.kernels.call import Call, Operands, Step, Upstream
+from zoo.kernels.composed import Composed, Mask, with_lse_gradient
 from zoo.kernels.operators import attention_operator
-from zoo.kernels.routing import choose_blocks
+from zoo.kernels.torch_top_blocks import top_blocks
 
-__all__ = ["attend", "choose_blocks", "decline", "decode"]
+__all__ = ["attend", "decline", "decode", "top_blocks"]
 
 _INSTALL = "pip install 'attention-zoo[xformers]'"
 _WIDEST_FLASH = 256
@@ -26,6 +26,12 @@ _WIDEST_FLASH = 256
 def decline(call: Call) -> str | None:
     if call.device.type != "cuda":
         return "it needs a CUDA GPU"
+    if call.ranking:  # which is the `torch` back end's
+        return None
+    if call.score_mod:
+        return "its kernels cannot run a score_mod"
+    if call.window is not None:
+        return "this back end has no sliding window"
     if call.dtype == torch.float64:
         return "it has no float64 kernel"
     try:
@@ -48,9 +54,10 @@ def decline(call: Call) -> str | None:
     return None
 
 
-def attend(x: Operands) -> Tensor:
+def attend(x: Operands) -> tuple[Tensor, Tensor]:
     v_dim = x.v.size(3)
-    return _attend(x.padded(*_widths(x.q.size(3), v_dim, x.q.dtype)))[..., :v_dim]
+    out, lse = _attend(x.padded(*_widths(x.q.size(3), v_dim, x.q.dtype)))
+    return out[..., :v_dim], lse
 
 
 def decode(x: Step) -> tuple[Tensor, Tensor]:
@@ -67,7 +74,7 @@ def decode(x: Step) -> tuple[Tensor, Tensor]:
         shared = None if x.k_shared is None else x.k_shared[row, keys][None]
         # The heads that share a key are its queries, so that no key is repeated.
         q = x.q[row, readers].unflatten(0, (k.size(2), -1)).transpose(0, 1)[None]
-        piece = Operands(q, k, v, shared, None, None, 0, x.scale)
+        piece = Operands(q, k, v, shared)
         piece = piece.padded(*_widths(q.size(3), v_dim, q.dtype))
         result, result_lse = _dense(piece.q, piece.k, piece.v, False, x.scale)
         out[row, readers] = result[0, ..., :v_dim].transpose(0, 1).flatten(0, 1)
@@ -78,8 +85,8 @@ def decode(x: Step) -> tuple[Tensor, Tensor]:
 def _readings(x: Step) -> Iterator[tuple[int, slice, slice | list[int], slice]]:
     """Rows, each with query heads that read the same keys, those keys, and their key heads."""
     group = x.q.size(1) // x.k.size(2)
-    windows = [(0, x.k.size(1))] * len(x.q) if x.window is None else x.window.tolist()
-    for row, (first, end) in enumerate(windows):
+    spans = [(0, x.k.size(1))] * len(x.q) if x.span is None else x.span.tolist()
+    for row, (first, end) in enumerate(spans):
         if x.chosen is None:
             yield row, slice(None), slice(first, end), slice(None)
             continue
@@ -96,32 +103,27 @@ def _widths(qk_dim: int, v_dim: int, dtype: torch.dtype) -> tuple[int, int]:
     return (wider, wider) if dtype != torch.float32 and wider <= _WIDEST_FLASH else (qk_dim, v_dim)
 
 
-def _dense(q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float) -> tuple[Tensor, Tensor]:
+def _dense(q: Tensor, k: Tensor, v: Tensor, causal: Mask, scale: float) -> tuple[Tensor, Tensor]:
     out, lse = _ops().memory_efficient_attention_forward_requires_grad(
         *_inputs(q, k, v, causal), scale=scale
     )
     return out, lse[..., : q.size(1)].transpose(1, 2)  # the general operator pads it
 
 
+@with_lse_gradient
 def _dense_backward(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    out: Tensor,
-    lse: Tensor,
-    d_out: Tensor,
-    causal: bool,
-    scale: float,
-) -> tuple[Tensor, Tensor, Tensor]:
+    q: Tensor, k: Tensor, v: Tensor, upstream: Upstream, causal: Mask, scale: float
+) -> list[Tensor]:
+    out, lse, d_out, _ = upstream
     dq, dk, dv = _ops().memory_efficient_attention_backward(
         d_out, out, lse.transpose(1, 2).contiguous(), *_inputs(q, k, v, causal), scale=scale
     )
     if k.size(2) < q.size(2):
         dk, dv = (grad.unflatten(2, (k.size(2), -1)).sum(dim=3) for grad in (dk, dv))
-    return dq, dk, dv
+    return [dq, dk, dv]
 
 
-def _inputs(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> tuple[Tensor, Tensor, Tensor, Any]:
+def _inputs(q: Tensor, k: Tensor, v: Tensor, causal: Mask) -> tuple[Tensor, Tensor, Tensor, Any]:
     if (group := q.size(2) // k.size(2)) > 1:  # xformers' grouped layout has no backward pass
         k, v = k.repeat_interleave(group, dim=2), v.repeat_interleave(group, dim=2)
     return q, k, v, _ops().LowerTriangularMask() if causal else None

@@ -1,22 +1,24 @@
-"""The `triton` back end: flash attention and MoBA, forward, backward and decoding."""
+"""The `triton` back end: dense, windowed and routed attention, forward, backward and decoding."""
 
 import torch
 
 from zoo.kernels.call import Call
-from zoo.kernels.operators import attention_operator, routing_operator
+from zoo.kernels.operators import attention_operator, ranking_operator
 from zoo.kernels.triton_backend import backward, choice, decoding, forward
 from zoo.kernels.triton_backend.launch import capability, padded_width, shared_memory, tunings
 from zoo.kernels.triton_backend.tiles import INTERPRETED
 from zoo.kernels.triton_backend.tilings import SMALLEST
 
-__all__ = ["attend", "choose_blocks", "decline", "decode", "tunings"]
+__all__ = ["attend", "decline", "decode", "top_blocks", "tunings"]
 
 attend = attention_operator("triton_attention", forward.forward, backward.backward)
-choose_blocks = routing_operator("triton_choose_blocks", choice.choose_blocks)
+top_blocks = ranking_operator("triton_top_blocks", choice.top_blocks)
 decode = decoding.decode
 
 
 def decline(call: Call) -> str | None:
+    if call.score_mod:
+        return "its kernels cannot run a score_mod"
     if call.dtype not in (torch.bfloat16, torch.float16, torch.float32):
         return f"it computes in bfloat16, float16 and float32, not in {call.dtype}"
     if INTERPRETED:
@@ -41,11 +43,12 @@ def decline(call: Call) -> str | None:
 def least_shared_memory(call: Call) -> int:
     """Bytes that the smallest tiling needs at most: both sides' tiles, and room to transpose."""
     width = padded_width(call.k_dim, call.shared_dim, call.v_dim)
-    if _trains_routed(call) and call.dtype != torch.float32:  # a query and three terms
+    if (call.ranking or _trains_routed(call)) and call.dtype != torch.float32:
+        # Choosing blocks holds a query and a summary's three terms.
         width = max(width, 2 * padded_width(call.k_dim, call.shared_dim))
     return (SMALLEST.rows + SMALLEST.step) * width * call.dtype.itemsize + 12 * 1024
 
 
 def _trains_routed(call: Call) -> bool:
-    """A decoding step comes with its blocks chosen, and has no backward pass."""
-    return call.routing is not None and not call.decoding
+    """A decoding step and a choice of blocks have no backward pass."""
+    return call.routing is not None and not call.decoding and not call.ranking

@@ -9,8 +9,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from zoo.kernels.call import Operands
-from zoo.kernels.routing import slot_starts
+from zoo.kernels.blocks import slot_starts
+from zoo.kernels.call import Operands, Upstream
 from zoo.kernels.triton_backend.launch import (
     Launch,
     key_matrix,
@@ -19,7 +19,7 @@ from zoo.kernels.triton_backend.launch import (
     total_width,
 )
 from zoo.kernels.triton_backend.plan import any_chosen, plan_routes, unpack
-from zoo.kernels.triton_backend.softmax import weights_and_slopes
+from zoo.kernels.triton_backend.softmax import weights_and_d_scores
 from zoo.kernels.triton_backend.summary import load_summary, summarise
 from zoo.kernels.triton_backend.sweep import (
     count,
@@ -50,10 +50,10 @@ _ENOUGH_LANES = 32  # over the batch: with fewer, the longest sweep outlasts the
 _WIDEST_TOGETHER = 320  # registers cannot hold the gradients of wider keys and values at once
 
 
-def backward(x: Operands, out: Tensor, lse: Tensor, d_out: Tensor) -> list[Tensor]:
+def backward(x: Operands, upstream: Upstream) -> list[Tensor]:
     (batch, queries, heads, _), (_, keys, kv_heads, _) = x.q.shape, x.k.shape
-    lanes, firsts, upstream = _lanes(x), first_keys(x), matrix(d_out)
-    inputs = query_matrix(x), key_matrix(x), matrix(x.v), upstream, summarise(out, lse, upstream)
+    lanes, firsts, d_out = _lanes(x), first_keys(x), matrix(upstream.d_out)
+    inputs = query_matrix(x), key_matrix(x), matrix(x.v), d_out, summarise(upstream, d_out)
     sizes = {"HEADS": heads, "GROUP": heads // kv_heads}
     dq_chosen, dk_chosen, dv_chosen = _chosen_gradients(x, inputs, lanes)
 
@@ -122,10 +122,10 @@ def _chosen_gradients(x: Operands, inputs: tuple[object, ...], lanes: int) -> tu
 def _absorb_queries(dk, dv, k, v, readers, visible, scale):
     """Add a tile of queries to the unscaled gradients of the keys that a program holds."""
     q, d_out, lse, delta = readers
-    weights, slopes = weights_and_slopes(
+    weights, d_scores = weights_and_d_scores(
         inner(k, q), inner(v, d_out), lse[None, :], delta[None, :], visible, scale
     )
-    return accumulate(dk, slopes, q), accumulate(dv, weights, d_out), slopes
+    return accumulate(dk, d_scores, q), accumulate(dv, weights, d_out), d_scores
 
 
 @inlined
@@ -153,10 +153,10 @@ def _query_backward(
             k_tile = load(k, batch, head // GROUP, index, there)
             v_tile = load(v, batch, head // GROUP, index, there)
             products, d_weights = inner(q_tile, k_tile), inner(d_out_tile, v_tile)
-            slopes = weights_and_slopes(
+            d_scores = weights_and_d_scores(
                 products, d_weights, lse[:, None], delta[:, None], visible, scale
             )[1]
-            dq_tile = accumulate(dq_tile, slopes, k_tile)
+            dq_tile = accumulate(dq_tile, d_scores, k_tile)
     _finish(dq, batch, head, rows, real, scaled(dq_tile, scale), dq_chosen)
 
 
@@ -210,10 +210,10 @@ def _chosen_backward(
             index, head = unpack(reader, batch, queries, HEADS)
             readers = load(q, batch, head, index, there), load(d_out, batch, head, index, there)
             readers += load_summary(summary + reader, there)
-            dk_tile, dv_tile, slopes = _absorb_queries(
+            dk_tile, dv_tile, d_scores = _absorb_queries(
                 dk_tile, dv_tile, k_tile, v_tile, readers, real[:, None], scale
             )
-            dq_tile = accumulate(zeros(q, STEP), tl.trans(slopes), k_tile)
+            dq_tile = accumulate(zeros(q, STEP), tl.trans(d_scores), k_tile)
             add_atomically(dq, batch, head, index, there, scaled(dq_tile, scale))
         store(dk, batch, lane, rows, real, scaled(dk_tile, scale))
         store(dv, batch, lane, rows, real, dv_tile)

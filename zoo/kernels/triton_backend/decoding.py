@@ -4,7 +4,7 @@ The heads that share a key meet each tile of it in one matrix product. They are 
 units want 64 rows but only a few columns, so the products are transposed: scores are
 `[keys, heads]`, and the output is `[width, heads]` until it is stored.
 
-A head reads *intervals* of keys: the window, then each block that it chose. Programs take equal
+A head reads *intervals* of keys: the span, then each block that it chose. Programs take equal
 shares of an interval, which they measure on the device, and `merge.py` joins their results.
 """
 
@@ -56,7 +56,7 @@ def decode(x: Step) -> tuple[Tensor, Tensor]:
     q = matrix(x.q[:, :, None], [width for width in (k_dim, call.shared_dim) if width])
     v_parts = (k_dim, v_dim - k_dim) if tied and k_dim < v_dim else (v_dim,)
     cache = joined(x.k, x.k_shared), matrix(x.v, v_parts), factors(x.k_mix), factors(x.v_mix)
-    bounds = (None if t is None else t.contiguous() for t in (x.window, x.chosen))
+    bounds = (None if t is None else t.contiguous() for t in (x.span, x.chosen))
     Launch(
         _decode,
         (q, *cache, *bounds, matrix(out, v_parts), lse, keys, shares, x.scale),
@@ -94,11 +94,11 @@ def _shares(lanes: int, resident: int, longest: int) -> int:
 
 
 @inlined
-def _interval(window, picks, batch, which, keys, BLOCK: tl.constexpr):
-    """The first key and the end of a head's window, or of one of its `picks`."""
+def _interval(span, picks, batch, which, keys, BLOCK: tl.constexpr):
+    """The first key and the end of a head's span, or of one of its `picks`."""
     start, stop = which * 0, which * 0 + keys
-    if window is not None:
-        start, stop = tl.load(window + 2 * batch), tl.load(window + 2 * batch + 1)
+    if span is not None:
+        start, stop = tl.load(span + 2 * batch), tl.load(span + 2 * batch + 1)
     if picks is not None:
         block = tl.load(picks + which - 1, which > 0, other=-1)
         start = tl.where(which > 0, block, start)
@@ -119,7 +119,7 @@ def _load_keys(k, v_tile, batch, head, index, there, TIED: tl.constexpr):
 
 @triton.jit(do_not_specialize=["keys", "shares"])
 def _decode(
-    q, k, v, k_mix, v_mix, window, chosen, out, lse, keys, shares, scale,
+    q, k, v, k_mix, v_mix, span, chosen, out, lse, keys, shares, scale,
     HEADS: tl.constexpr, GROUP: tl.constexpr, TOGETHER: tl.constexpr, INTERVALS: tl.constexpr,
     BLOCK: tl.constexpr, TIED: tl.constexpr, ROWS: tl.constexpr, STEP: tl.constexpr,
 ):  # fmt: skip
@@ -135,7 +135,7 @@ def _decode(
     picks = None
     if INTERVALS > 1:
         picks = chosen + (batch * HEADS + leader) * (INTERVALS - 1)
-    start, stop = _interval(window, picks, batch, part // shares, keys, BLOCK)
+    start, stop = _interval(span, picks, batch, part // shares, keys, BLOCK)
     length = (tl.maximum(stop - start, 0) + shares * STEP - 1) // (shares * STEP) * STEP
     start += part % shares * length
     stop = tl.minimum(stop, start + length)
@@ -143,7 +143,7 @@ def _decode(
     # Transposed inside the loop, the queries would be copied to shared memory for every tile.
     q_tile = transposed(load(q, batch, kv_head, heads, real))
     values = transposed(zeros(v, ROWS))
-    total, peak = empty_weights(ROWS)
+    total, running_max = empty_weights(ROWS)
     for first in range(start, stop, STEP):
         index = first + tl.arange(0, STEP)
         there = index < stop
@@ -153,13 +153,15 @@ def _decode(
             products = product(k_tile, q_tile, TRANSPOSE=False)
         else:
             products = mixed_products(q_tile, k, k_mix, batch, heads, real, index, there)
-        weights, fade, total, peak = weigh(total, peak, products, there[:, None], scale, 0)
+        weights, fade, total, running_max = weigh(
+            total, running_max, products, there[:, None], scale, 0
+        )
         values = scaled(values, fade[None, :])
         if v_mix is None:
             values = accumulate_transposed(values, weights, v_tile)
         else:
             values = mixed_values(values, weights, v, v_mix, batch, heads, real, index, there)
 
-    factor, lse_tile = closed(total, peak)
+    factor, lse_tile = closed(total, running_max)
     store(out, batch, part, heads, real, transposed(scaled(values, factor[None, :])))
     tl.store(lse + (batch * HEADS + heads) * parts + part, lse_tile, real)

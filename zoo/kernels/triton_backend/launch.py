@@ -52,7 +52,7 @@ class Launch(NamedTuple):
             size = sum(x.q.size(1) >= least for least in _TUNED_FROM)
             widths = x.q.size(3), x.k.size(3), x.v.size(3)
             options = *self.constants.values(), *(given is None for given in self.arguments)
-            key = self.kernel.fn, device, x.q.dtype, widths, x.block_size, options, size
+            key = self.kernel.fn, device, x.q.dtype, widths, x.block_size, x.window, options, size
             self._start_on(device, partial(self._tuned, key, timed=size > 0))
 
     def run_untimed(self, device: torch.device, key: Hashable) -> None:

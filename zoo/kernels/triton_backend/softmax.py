@@ -1,7 +1,7 @@
 """The mathematics of one tile of scores, for the dense and the routed kernels alike.
 
-A running softmax is `(values, total, peak)`: the weighted sum of values and the sum of weights,
-both relative to `2 ** peak`. Kernels work in base 2, which the hardware has an instruction for.
+A running softmax is `(values, total, running_max)`: the weighted sum of values and the sum of
+weights, both relative to `2 ** running_max`. Kernels work in base 2, as the hardware does.
 """
 
 import math
@@ -15,61 +15,63 @@ LOG2_E = tl.constexpr(math.log2(math.e))
 
 @inlined
 def empty_weights(ROWS: tl.constexpr):
-    # The peak is finite, so that a row which has met no key yet makes no NaN.
+    # The running max is finite, so that a row which has met no key yet makes no NaN.
     return tl.full((ROWS,), 0.0, tl.float32), tl.full((ROWS,), -1e38, tl.float32)
 
 
 @inlined
 def empty_softmax(v, ROWS: tl.constexpr):
-    total, peak = empty_weights(ROWS)
-    return zeros(v, ROWS), total, peak
+    total, running_max = empty_weights(ROWS)
+    return zeros(v, ROWS), total, running_max
 
 
 @inlined
-def weigh(total, peak, products, visible, scale, KEY_AXIS: tl.constexpr):
-    """A tile's weights, how much the earlier ones fade, and the new total and peak."""
+def weigh(total, running_max, products, visible, scale, KEY_AXIS: tl.constexpr):
+    """A tile's weights, how much the earlier ones fade, and the new total and running max."""
     scale *= LOG2_E
     products = tl.where(visible, products, -float("inf"))
-    new_peak = tl.maximum(peak, tl.max(products, KEY_AXIS) * scale)
-    weights = tl.exp2(products * scale - tl.expand_dims(new_peak, KEY_AXIS))
-    fade = tl.exp2(peak - new_peak)
-    return weights, fade, total * fade + tl.sum(weights, KEY_AXIS), new_peak
+    new_max = tl.maximum(running_max, tl.max(products, KEY_AXIS) * scale)
+    weights = tl.exp2(products * scale - tl.expand_dims(new_max, KEY_AXIS))
+    fade = tl.exp2(running_max - new_max)
+    return weights, fade, total * fade + tl.sum(weights, KEY_AXIS), new_max
 
 
 @inlined
 def absorb_keys(softmax, q, k, v, visible, scale):
     """Extend a running softmax by a tile of keys and values. `scale` is positive."""
-    values, total, peak = softmax
-    weights, fade, total, peak = weigh(total, peak, inner(q, k), visible, scale, 1)
-    return accumulate(scaled(values, fade[:, None]), weights, v), total, peak
+    values, total, running_max = softmax
+    weights, fade, total, running_max = weigh(total, running_max, inner(q, k), visible, scale, 1)
+    return accumulate(scaled(values, fade[:, None]), weights, v), total, running_max
 
 
 @inlined
 def absorb_result(softmax, out, lse):
     """Extend a running softmax by a `finished` one over other keys."""
-    values, total, peak = softmax
-    new_peak = tl.maximum(peak, lse)
-    fade, weight = tl.exp2(peak - new_peak), tl.exp2(lse - new_peak)
+    values, total, running_max = softmax
+    new_max = tl.maximum(running_max, lse)
+    fade, weight = tl.exp2(running_max - new_max), tl.exp2(lse - new_max)
     values = added(scaled(values, fade[:, None]), scaled(out, weight[:, None]))
-    return values, total * fade + weight, new_peak
+    return values, total * fade + weight, new_max
 
 
 @inlined
 def finished(softmax):
     """The output, and the log-sum-exp in base 2."""
-    values, total, peak = softmax
-    return scaled(values, 1 / total[:, None]), peak + tl.log2(total)
+    values, total, running_max = softmax
+    return scaled(values, 1 / total[:, None]), running_max + tl.log2(total)
 
 
 @inlined
-def closed(total, peak):
+def closed(total, running_max):
     """What normalises the values, and the natural log-sum-exp, of rows that may have met no key."""
     divisor = tl.where(total == 0, 1.0, total)
-    return 1 / divisor, tl.where(total == 0, -float("inf"), (peak + tl.log2(divisor)) / LOG2_E)
+    return 1 / divisor, tl.where(
+        total == 0, -float("inf"), (running_max + tl.log2(divisor)) / LOG2_E
+    )
 
 
 @inlined
-def weights_and_slopes(products, d_weights, lse, delta, visible, scale):
-    """The softmax's weights, and the gradient of the scaled scores. Either side may be the rows."""
+def weights_and_d_scores(products, d_weights, lse, delta, visible, scale):
+    """The softmax's weights, and dS, the scaled scores' gradient. Either side may be the rows."""
     weights = tl.where(visible, tl.exp2(products * (scale * LOG2_E) - lse), 0.0)
     return weights, weights * (d_weights - delta)

@@ -1,8 +1,8 @@
 """Which tile a program holds, and which tiles it streams past it.
 
-Causality, documents and MoBA's own block all come to one rule: each row that a program holds meets
-an interval `[low, high)` of the other side. Tiles outside every row's interval are skipped, and
-tiles inside all of them, the *clear* ones, are not masked.
+Causality, documents, windows and a routed query's own block all come to one rule: each row that a
+program holds meets an interval `[low, high)` of the other side. Tiles outside every row's interval
+are skipped, and tiles inside all of them, the *clear* ones, are not masked.
 """
 
 import torch
@@ -19,11 +19,10 @@ _HEADS_AT_ONCE = tl.constexpr(8)
 
 def first_keys(x: Operands) -> Tensor | None:
     """`[B, S]`: the first key that each token reads without choosing it. None if always key 0."""
-    if x.positions is None and not x.block_size:
+    if x.positions is None and not x.block_size and not x.window:
         return None
-    offsets = x.key_positions() % x.block_size if x.block_size else x.key_positions()
     token = torch.arange(x.k.size(1), dtype=torch.int32, device=x.k.device)
-    return (token - offsets).contiguous()
+    return (token - x.reach()).contiguous()
 
 
 def reader_ends(firsts: Tensor | None) -> Tensor | None:
