@@ -33,6 +33,18 @@ def _private_cache(tmp_path_factory):
         yield
 
 
+@pytest.fixture(autouse=True)
+def _no_plugins_left_over():
+    from zoo import registered
+    from zoo.attention import importing
+
+    yield
+    for name in [name for name in sys.modules if name.partition(".")[0] in importing.HOMES]:
+        del sys.modules[name]
+    for state in (importing.HOMES, registered.ADDED, registered._recorded_files):
+        state.clear()
+
+
 @pytest.fixture
 def install(tmp_path, monkeypatch):
     """Installs a plugin package for this test and its subprocesses."""

@@ -8,6 +8,7 @@ from zoo import started as started  # notes the time
 if TYPE_CHECKING:
     from zoo import attention, kernels, testing
     from zoo.attention import Attention, Context, RMSNorm, Site, State
+    from zoo.attention.registry import register
     from zoo.data.datamodule import TextData
     from zoo.errors import ZooError
     from zoo.interop import load
@@ -36,6 +37,7 @@ __all__ = [
     "fit",
     "kernels",
     "load",
+    "register",
     "sweep",
     "tensor_parallel",
     "testing",
@@ -43,6 +45,7 @@ __all__ = [
 
 _HOMES = {
     "zoo.attention": ("Attention", "Context", "RMSNorm", "Site", "State"),
+    "zoo.attention.registry": ("register",),
     "zoo.data.datamodule": ("TextData",),
     "zoo.errors": ("ZooError",),
     "zoo.interop": ("load",),

@@ -26,7 +26,9 @@ def test_every_command_has_help(lab, command):
     with pytest.raises(SystemExit) as stop:
         lab.zoo(command, "--help")
     assert stop.value.code == 0
-    assert f"usage: zoo {command}" in lab.capsys.readouterr().out
+    printed = lab.capsys.readouterr().out
+    assert f"usage: zoo {command}" in printed
+    assert "--plugin FILE" in printed
 
 
 def test_a_misspelt_command(lab):

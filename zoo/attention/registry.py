@@ -1,105 +1,211 @@
-"""Find variants through the `zoo.attention` entry points. Each is imported only when asked for."""
+"""Find variants and routers by name: in entry points, and among those that were registered.
+
+An entry point is imported only when it is asked for.
+"""
 
 import inspect
-import types
-import typing
+import multiprocessing
+import re
+import sys
 from collections import defaultdict
 from collections.abc import Mapping
 from functools import cache
 from importlib.metadata import EntryPoint, entry_points
+from pathlib import Path
 from typing import Any
 
 from zoo.attention.contract import Attention, Site
+from zoo.attention.router import Router
+from zoo.attention.signatures import check_type, required, takes_any
+from zoo.attention.signatures import option_help as option_help
+from zoo.attention.signatures import options as options
 from zoo.errors import ZooError, suggest
+from zoo.kernels import Routing
+from zoo.registered import ADDED, GROUPS, Added, Key, Kind, how_to_get
 
-GROUP = "zoo.attention"
+OURS = "attention-zoo"
+BASES: dict[Kind, type] = {"attention": Attention, "router": Router}
+SETTINGS: dict[Kind, str] = {"attention": "attention_args", "router": "routing.router_args"}
+# Settings that are easily taken for a class's own options, and their sections.
+_SHARED: dict[Kind, tuple[str, tuple[str, ...]]] = {
+    "attention": ("model", ("output_gate", "routing", "n_heads", "head_dim")),
+    "router": ("model.routing", ("block_size", "top_k")),
+}
 
 
-def names() -> list[str]:
-    return sorted(_entries())
+def names(kind: Kind = "attention") -> list[str]:
+    return sorted(key.name for key in {*_entries(), *ADDED} if key.kind == kind)
+
+
+def router_names() -> list[str]:
+    return names("router")
 
 
 def variant(name: str) -> type[Attention]:
-    """The class registered under a name."""
-    if name not in _entries():
-        raise ZooError(
-            f"attention cannot be '{name}'. {suggest(name, names())} "
-            "If it is a plugin, install its package."
-        )
-    entry, *rivals = _entries()[name]
-    if rivals:
-        packages = " and ".join(sorted(_package(e) for e in (entry, *rivals)))
-        raise ZooError(f"attention '{name}' is registered by {packages}. Rename or remove one.")
-    origin = f"attention '{name}' ({entry.value}, from the package {_package(entry)})"
-    try:
-        cls = entry.load()
-    except (Exception, SystemExit) as error:
-        raise ZooError(f"{origin} fails to import: {type(error).__name__}: {error}") from error
-    if not (isinstance(cls, type) and issubclass(cls, Attention)):
-        raise ZooError(f"{origin} is not a subclass of zoo.Attention.")
-    if inspect.isabstract(cls):
-        raise ZooError(f"{origin} does not define {', '.join(sorted(cls.__abstractmethods__))}.")
-    return cls
+    return find(Key("attention", name))
 
 
-def package(name: str) -> str:
-    """The distribution that registers a name."""
-    return _package(_entries()[name][0])
-
-
-def options(cls: type[Attention]) -> dict[str, inspect.Parameter]:
-    """The constructor's parameters after `site`, which are the recipe's `attention_args`."""
-    try:
-        signature = inspect.signature(cls, eval_str=True)
-    except NameError:  # an annotation that exists only for type checkers
-        signature = inspect.signature(cls)
-    return dict(list(signature.parameters.items())[1:])
-
-
-def option_help(cls: type[Attention]) -> dict[str, str]:
-    """Each option's entry under `Args:`, in the nearest class docstring that has one."""
-    from docstring_parser import parse
-
-    entries = (p for base in reversed(cls.__mro__) for p in parse(base.__doc__ or "").params)
-    return {p.arg_name: " ".join((p.description or "").split()) for p in entries}
+def router(name: str) -> type[Router]:
+    return find(Key("router", name))
 
 
 def build(name: str, site: Site, args: Mapping[str, Any] | None = None) -> Attention:
     """One layer of a variant, with its options checked against the constructor's signature."""
-    cls, args = variant(name), args or {}
-    known = options(cls)
-    open_ended = any(p.kind is p.VAR_KEYWORD for p in known.values())
-    for key, value in args.items():
-        if key in known:
-            _check_type(key, value, known[key].annotation)
-        elif not open_ended:
-            shared = key in ("output_gate", "routing", "n_heads", "head_dim")
-            hint = f"Set model.{key} instead." if shared else suggest(key, known)
-            raise ZooError(f"attention_args.{key} is not an option of {name}. {hint}")
+    return _build(Key("attention", name), {"site": site}, args or {})
+
+
+def build_router(
+    name: str, site: Site, routing: Routing, args: Mapping[str, Any] | None = None
+) -> Router:
+    """One layer's router, with its options checked likewise."""
+    return _build(Key("router", name), {"site": site, "routing": routing}, args or {})
+
+
+def used_by(model: Mapping[str, Any]) -> list[Key]:
+    """All that a recipe's `model` section, or an architecture's dict, names.
+
+    A run's identity, its record and what is sent to other processes all follow from this.
+    """
+    return [Key("attention", model["attention"])]
+
+
+def register(name: str, cls: type[Attention] | type[Router]) -> None:
+    """Give a variant or a router a name, in this process and in those that the zoo starts from it.
+
+    Registering a name again replaces its class. A name from a package or a plugin file is refused.
+    """
+    add(name, cls, file=None)
+
+
+def add(name: str, cls: type, file: Path | None) -> None:
+    """As `register`, on behalf of a plugin file if one is given."""
+    if not (isinstance(name, str) and re.fullmatch(r"\w[\w.-]*", name)):
+        raise ZooError(f"{name!r} cannot be a plugin's name. Give one such as 'my_attention'.")
+    if (kind := kind_of(cls)) is None:
+        raise ZooError(f"'{name}' must be a subclass of zoo.Attention or of Router, not {cls!r}.")
+    key = Key(kind, name)
+    _require_concrete(cls, f"{key} ({cls.__name__})")
+    old = ADDED.get(key)
+    from_elsewhere = old and old.file != file and _path_to(old.cls) != _path_to(cls)
+    if from_elsewhere or key in _entries():
+        new = f" in {file}" if file else ""
+        raise ZooError(
+            f"{cls.__name__}{new} cannot be {key}: that name is taken by {source(key)}. "
+            "Choose another name."
+        )
+    ADDED[key] = Added(cls, file)
+
+
+def kind_of(cls: object) -> Kind | None:
+    kinds = (k for k, base in BASES.items() if isinstance(cls, type) and issubclass(cls, base))
+    return next(kinds, None)
+
+
+def find(key: Key) -> Any:
+    """The class that has a name."""
+    if key in ADDED:
+        return ADDED[key].cls
+    if key not in _entries():
+        advice = how_to_get(key)
+        if multiprocessing.parent_process():
+            advice += " A spawned rank needs zoo.register outside `if __name__ == '__main__'`."
+        nearest = suggest(key.name, names(key.kind))
+        raise ZooError(f"{key.kind} cannot be '{key.name}'. {nearest} {advice}")
+    entry, *rivals = _entries()[key]
+    if rivals:
+        packages = " and ".join(sorted(_package(e) for e in (entry, *rivals)))
+        raise ZooError(f"{key} is registered by {packages}. Rename or remove one.")
+    named = f"{key} ({entry.value}, from {source(key)})"
     try:
-        inspect.signature(cls).bind(site, **args)
+        cls = entry.load()
+    except (Exception, SystemExit) as error:
+        raise ZooError(f"{named} fails to import: {type(error).__name__}: {error}") from error
+    if kind_of(cls) != key.kind:
+        base = "zoo.Attention" if key.kind == "attention" else "zoo.attention.Router"
+        raise ZooError(f"{named} is not a subclass of {base}.")
+    _require_concrete(cls, named)
+    return cls
+
+
+def package(name: str, kind: Kind = "attention") -> str | None:
+    """The distribution that provides a name, if one does."""
+    entries = _entries().get(Key(kind, name))
+    return _package(entries[0]) if entries else None
+
+
+def source(key: Key) -> str:
+    """Where a name comes from, for messages."""
+    if key not in ADDED:
+        return f"the package {package(key.name, key.kind)}"
+    return f"the file {file}" if (file := ADDED[key].file) else "a call of zoo.register"
+
+
+def origin(cls: type) -> str:
+    """Where a class comes from, for messages."""
+    if built_in(cls):
+        return f"the package {OURS}"
+    for entry, *_ in _entries().values():  # only those that are imported already can be it
+        if getattr(sys.modules.get(entry.module), entry.attr or "", None) is cls:
+            return f"the package {_package(entry)}"
+    file = getattr(sys.modules.get(cls.__module__), "__file__", None)
+    return f"the file {file}" if file else "this Python session"
+
+
+def built_in(cls: type) -> bool:
+    return cls.__module__.startswith("zoo.")
+
+
+def _build(key: Key, given: Mapping[str, Any], args: Mapping[str, Any]) -> Any:
+    """`given` is what the zoo passes by position, and `args` what the recipe adds."""
+    cls, setting = find(key), SETTINGS[key.kind]
+    known = options(cls)
+    for name, value in args.items():
+        if name in known:
+            check_type(f"{setting}.{name}", value, known[name].annotation)
+        elif not takes_any(known):
+            raise _not_an_option(key, name)
+    try:
+        inspect.signature(cls).bind(*given.values(), **args)
     except TypeError as error:
-        origin = f"attention '{name}' (from the package {package(name)})"
-        raise ZooError(f"{origin} cannot take a site and attention_args: {error}.") from error
-    return cls(site, **args)
+        wanted = ", ".join(f"a {name}" for name in given)
+        raise ZooError(
+            f"{key} (from {source(key)}) cannot take {wanted} and {setting}: {error}."
+        ) from error
+    if not takes_any(known) and (missing := [k for k in required(known) if k not in args]):
+        raise ZooError(f"{key} (from {source(key)}) needs {setting}.{missing[0]}.")
+    try:
+        return cls(*given.values(), **args)
+    except TypeError as error:  # it took any name, and passed one on to a parent that does not
+        passed_on = re.search(
+            r"__init__\(\) got an unexpected keyword argument '(\w+)'", str(error)
+        )
+        if passed_on and passed_on[1] in args.keys() - known.keys():
+            raise _not_an_option(key, passed_on[1]) from error
+        raise
 
 
-def _check_type(key: str, value: Any, annotation: Any) -> None:
-    """Check plain scalars. Anything richer is the variant's own business."""
-    union = typing.get_origin(annotation) in (typing.Union, types.UnionType)
-    allowed = set(typing.get_args(annotation)) if union else {annotation}
-    if not allowed <= {int, float, bool, str, types.NoneType}:
-        return
-    if type(value) not in allowed and not (type(value) is int and float in allowed):
-        wanted = inspect.formatannotation(annotation)
-        raise ZooError(f"attention_args.{key} must be {wanted}, not {value!r}.")
+def _not_an_option(key: Key, name: str) -> ZooError:
+    section, shared = _SHARED[key.kind]
+    known = [k for k, p in options(find(key)).items() if p.kind is not p.VAR_KEYWORD]
+    hint = f"Set {section}.{name} instead." if name in shared else suggest(name, known)
+    return ZooError(f"{SETTINGS[key.kind]}.{name} is not an option of {key.name}. {hint}")
+
+
+def _require_concrete(cls: Any, named: str) -> None:
+    if inspect.isabstract(cls):
+        raise ZooError(f"{named} does not define {', '.join(sorted(cls.__abstractmethods__))}.")
+
+
+def _path_to(cls: type) -> str:
+    return f"{cls.__module__}.{cls.__qualname__}"
 
 
 @cache
-def _entries() -> dict[str, list[EntryPoint]]:
-    found = defaultdict(list)
-    for entry in entry_points(group=GROUP):
-        found[entry.name].append(entry)
+def _entries() -> dict[Key, list[EntryPoint]]:
+    found, installed = defaultdict(list), entry_points()
+    for kind, group in GROUPS.items():
+        for entry in installed.select(group=group):
+            found[Key(kind, entry.name)].append(entry)
     return dict(found)
 
 

@@ -5,30 +5,37 @@ import inspect
 import torch
 
 from zoo.attention import registry
+from zoo.attention.signatures import required
 from zoo.cli.parser import Parser
 from zoo.cli.tables import show
-from zoo.errors import first_line
+from zoo.errors import ZooError, first_line, suggest
 from zoo.kernels import KERNELS, Call
 from zoo.kernels.selection import obstacle
 from zoo.model import Architecture
 from zoo.model.cost import measure
+from zoo.registered import Key, how_to_get
 from zoo.training import recipes
 
 _SIZE = "Sizes are at d_model 768, with 12 heads of 64. Parameters and cache are per layer."
 
 
 def main(command: str, args: list[str]) -> None:
-    parser = Parser("zoo list", description="Describe the variants, kernels and recipes.")
-    parser.add_argument("name", nargs="?", help="one variant, to describe with its options")
+    parser = Parser("zoo list", description="Describe the variants, routers, kernels and recipes.")
+    parser.add_argument("name", nargs="?", help="a variant or router, to describe with its options")
     name = parser.parse(args).name
     if name is not None:
-        _describe(name)
+        _describe_all_called(name)
         return
     show(
         ["variant", "full name", "paper", ">parameters", ">cache/token", "options"],
-        map(_row, registry.names()),
+        (_row(Key("attention", name)) for name in registry.names()),
     )
     print(f"{_SIZE}\n")
+    show(
+        ["router", "what it chooses", "paper", "options"],
+        (_row(Key("router", name)) for name in registry.router_names()),
+    )
+    print()
     show(["kernel", "what it is", "here"], ((k, what, _status(k)) for k, what in KERNELS.items()))
     print()
     show(
@@ -37,47 +44,69 @@ def main(command: str, args: list[str]) -> None:
     )
 
 
-def _row(name: str) -> list[str]:
+def _row(key: Key) -> list[str]:
+    sized = key.kind == "attention"
     try:
-        cls = registry.variant(name)
-        title = first_line(inspect.getdoc(cls) or "").rstrip(".")
-        return [name, title, cls.paper, *_sizes(name), ", ".join(registry.options(cls))]
+        cls = registry.find(key)
+        sizes = _sizes(key.name) if sized else ()
+        options = ", ".join(map(_shown, registry.options(cls).values()))
+        return [key.name, _title(cls).rstrip("."), cls.paper, *sizes, options]
     except Exception as error:  # one broken plugin must not hide the others
-        return [name, f"unusable: {error}", "", "", "", ""]
+        return [key.name, f"unusable: {error}", "", *(("", "") if sized else ()), ""]
+
+
+def _title(cls: type) -> str:
+    """A parent's docstring would describe another design."""
+    return first_line(cls.__doc__ or f"A subclass of {cls.__bases__[0].__name__}.")
+
+
+def _shown(option: inspect.Parameter) -> str:
+    return f"**{option.name}" if option.kind is option.VAR_KEYWORD else option.name
 
 
 def _sizes(name: str) -> tuple[str, str]:
-    if any(
-        p.default is p.empty and p.kind is not p.VAR_KEYWORD
-        for p in registry.options(registry.variant(name)).values()
-    ):
+    if required(registry.options(registry.variant(name))):
         return "-", "-"
     cost = measure(Architecture(name, d_model=768, n_layers=1, n_heads=12, ffn_dim=8))
     return f"{cost.attention_parameters:,}", f"{cost.cache_per_token:,}"
 
 
-def _describe(name: str) -> None:
-    cls = registry.variant(name)
-    print(f"{name}: {first_line(inspect.getdoc(cls) or '')} {cls.paper}")
-    print(f"{cls.__module__}.{cls.__qualname__}, from the package {registry.package(name)}\n")
-    if about := inspect.getdoc(inspect.getmodule(cls)):
+def _describe_all_called(name: str) -> None:
+    variants, routers = registry.names(), registry.router_names()
+    if name not in variants + routers:
+        nearest, advice = suggest(name, {*variants, *routers}), how_to_get(Key("attention", name))
+        raise ZooError(f"'{name}' is neither a variant nor a router. {nearest} {advice}")
+    if name in variants:
+        _describe(Key("attention", name), about_module=True)
+        parameters, cache = _sizes(name)
+        print(f"\n{parameters} parameters, {cache} cached numbers per token. {_SIZE}")
+    if name in routers:
+        print("\nThe router " if name in variants else "The router ", end="")
+        _describe(Key("router", name), about_module=name not in variants)
+
+
+def _describe(key: Key, about_module: bool) -> None:
+    cls = registry.find(key)
+    print(f"{key.name}: {_title(cls)} {cls.paper}")
+    print(f"{cls.__module__}.{cls.__qualname__}, from {registry.source(key)}\n")
+    if about_module and (about := inspect.getdoc(inspect.getmodule(cls))):
         print(f"{about}\n")
     if options := registry.options(cls):
         help_of = registry.option_help(cls)
+        defaults = {name: p.default for name, p in options.items() if p.default is not p.empty}
+        defaults |= dict.fromkeys(required(options), "required")
         show(
-            ["attention_args", "type", "default", ""],
+            [registry.SETTINGS[key.kind], "type", "default", ""],
             (
                 (
-                    key,
+                    _shown(p),
                     "" if p.annotation is p.empty else inspect.formatannotation(p.annotation),
-                    "required" if p.default is p.empty else p.default,
-                    help_of.get(key, ""),
+                    defaults.get(name, ""),
+                    help_of.get(name, ""),
                 )
-                for key, p in options.items()
+                for name, p in options.items()
             ),
         )
-    parameters, cache = _sizes(name)
-    print(f"\n{parameters} parameters, {cache} cached numbers per token. {_SIZE}")
 
 
 def _status(kernel: str) -> str:

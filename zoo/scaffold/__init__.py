@@ -8,7 +8,7 @@ from pathlib import Path
 from string import Template
 
 from zoo.errors import ZooError
-from zoo.training.recipes import registered
+from zoo.training.recipes import bundled, registered
 
 _TEMPLATE = Path(__file__).with_name("template")
 
@@ -18,6 +18,8 @@ def write_package(name: str, folder: Path) -> None:
         raise ZooError(f"'{name}' must be a lower-case Python name, such as my_attention.")
     if name in registered():
         raise ZooError(f"There is already a variant called {name}. Choose another name.")
+    if name in bundled():
+        raise ZooError(f"There is already a recipe called {name}. Choose another name.")
     taken = find_spec(name)
     if name in sys.stdlib_module_names or (taken is not None and taken.origin is not None):
         raise ZooError(f"There is already a Python module called {name}. Choose another name.")

@@ -19,6 +19,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from zoo import registered
 from zoo.errors import ZooError
 from zoo.files import atomic
 from zoo.model.weights import Rows, is_sharded, whole
@@ -48,6 +49,8 @@ class Checkpoint:
             )
         self.header = filled_header(format_1.header(header) if self._format == 1 else header)
         self.step: int = self._stored["global_step"]
+        if record := self.header["record"]:
+            registered.note_files(record["plugin_files"])
 
     @cached_property
     def contents(self) -> dict[str, Any]:

@@ -61,7 +61,7 @@ def filled_record(record: Mapping[str, Any]) -> dict[str, Any]:
             "source": AS_RELEASED if source == _RELEASED_SOURCE else f"{UNKNOWN} ({source})",
             "initial_weights": weights and f"{UNKNOWN} ({weights})",
         }
-    return with_filled_settings(record)
+    return with_filled_settings({"plugin_files": {}, **record})
 
 
 def with_filled_settings(record: Mapping[str, Any]) -> dict[str, Any]:

@@ -9,7 +9,6 @@ import subprocess
 import sys
 import tempfile
 import threading
-import types
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from multiprocessing import forkserver
@@ -23,6 +22,7 @@ from lightning.pytorch.utilities import rank_zero_only
 from zoo.errors import ZooError
 from zoo.studies.results import ERROR
 from zoo.studies.worker import SWEEP_PIPE, Task, stop_with_the_sweep
+from zoo.training.parcels import without_the_users_script
 
 OUTPUT, JOB = "output.txt", "slurm-job.txt"
 
@@ -57,7 +57,7 @@ def run_here(tasks: Sequence[Task], jobs: int | None, total: int) -> Generator[T
                         process = context.Process(
                             target=_work, args=(task, slots, threads, scratch)
                         )
-                        with _without_the_users_script():
+                        with without_the_users_script():
                             process.start()
                         running[process.sentinel] = process, task, slots
                         waiting.remove(task)
@@ -86,16 +86,6 @@ def _deaf_to_ctrl_c() -> Iterator[None]:
         yield
     finally:
         signal.signal(signal.SIGINT, before)
-
-
-@contextmanager
-def _without_the_users_script() -> Iterator[None]:
-    """Each new process would run the main script again, and with it `zoo.sweep`."""
-    script, sys.modules["__main__"] = sys.modules["__main__"], types.ModuleType("__main__")
-    try:
-        yield
-    finally:
-        sys.modules["__main__"] = script
 
 
 def _slots(tasks: Sequence[Task], jobs: int | None) -> list[str]:

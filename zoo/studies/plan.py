@@ -21,6 +21,7 @@ from zoo.studies.results import reported_design, training_flops
 from zoo.studies.study import Group, Study
 from zoo.training import code, identity, launch, machine, recipes, scoring
 from zoo.training.experiment import Experiment
+from zoo.training.parcels import Parcel
 from zoo.training.recipes import Recipe
 from zoo.training.settings import recipe_parser
 
@@ -37,6 +38,7 @@ class Trial:
     recipe: Recipe
     cost: Cost
     facts: Recipe
+    plugins: Parcel
 
     @property
     def root(self) -> Path:
@@ -144,7 +146,7 @@ class _Planner:
         if searched and recipe["trainer"]["enable_checkpointing"] is False:
             raise ZooError("learning_rates scores the saved weights, so checkpointing must be on.")
         code.require_as_first_seen(recipe)
-        facts = self._facts(experiment)
+        facts, plugins = self._facts(experiment), Parcel.of(recipe)
         if facts["data"]["fingerprint"] == identity.UNREAD:
             vocabulary = known_vocabulary(recipe) or ASSUMED_VOCABULARY
             experiment.architecture = experiment.sized(vocabulary)
@@ -158,7 +160,7 @@ class _Planner:
                 raise ZooError(
                     "learning_rates reports on test text. Set data.test or data.test_share."
                 )
-        return Trial(group, arm, experiment.recipe, experiment.cost, facts)
+        return Trial(group, arm, experiment.recipe, experiment.cost, facts, plugins)
 
     def _facts(self, experiment: Experiment) -> Recipe:
         """A dry run reads the text and the weights only to tell whether earlier runs are stale."""

@@ -30,5 +30,7 @@ def measure(runs: list[Result]) -> None:
                 costs["decode_tokens_per_s"] = 1 / decode_seconds(architecture, context)
             except (ZooError, RuntimeError) as error:  # the rest of the report still stands
                 logging.getLogger("zoo").warning("%s: serving not measured: %s", run.name, error)
+        if "cache_per_device" not in measured[key] and (run.folder / SERVING).exists():
+            continue  # it was measured when its plugin was at hand
         with atomic(run.folder / SERVING) as file:
             file.write(json.dumps(measured[key]).encode())

@@ -30,6 +30,7 @@ _SCALE_KEYS = _GROUP_KEYS | {
     "match": (str,),
     "metric": (str,),
     "figures": (dict,),
+    "plugins": (str, list),
 }
 
 
@@ -84,6 +85,7 @@ def _load(path: Path, scale: str | None, seed_count: int | None) -> Study:
         if scale not in scales:
             raise ZooError(f"there is no scale '{scale}'. {suggest(scale, scales)}")
         spec = _patched(spec, scales[scale], _SCALE_KEYS)
+    _load_plugins(_listed(spec.get("plugins")), path.parent)
     groups = {
         name: reduce(partial(_patched, allowed=_GROUP_KEYS), patches, spec)
         for name, patches in (spec.get("groups") or {"": []}).items()
@@ -104,6 +106,15 @@ def _load(path: Path, scale: str | None, seed_count: int | None) -> Study:
         "axes": [*spec.get("axes", []), *dict.fromkeys(gridded)],
     }
     return Study(**given)
+
+
+def _load_plugins(files: list[Any], folder: Path) -> None:
+    for file in files:
+        if not isinstance(file, str):
+            raise ZooError(f"plugins must be a list of Python files, not of {file!r}.")
+        from zoo.attention import plugin_files  # other studies need not wait for PyTorch
+
+        plugin_files.load(folder / Path(file).expanduser())
 
 
 def _patched(spec: Recipe, patch: Any, allowed: Mapping[str, tuple[type, ...]]) -> Recipe:

@@ -62,6 +62,7 @@ class Task:
         return DelayedSubmission(self)
 
     def _finish(self) -> None:
+        self.trial.plugins.unpack()
         experiment, last = Experiment(self.trial.recipe), self.run.last
         if last.exists():  # its starting weights are behind it
             experiment.initial_weights = self.trial.facts["initial_weights"]

@@ -15,15 +15,18 @@ from zoo.errors import ZooError
 from zoo.storage.checkpoints import Checkpoint
 from zoo.storage.records import Run
 from zoo.training.experiment import Experiment
+from zoo.training.parcels import Parcel
 
 
 def train(experiment: Experiment, checkpoint: Checkpoint | None, run: Run | None) -> Run | None:
     """As `launch.train`."""
+    plugins = Parcel.of(experiment.recipe)
     if run is None and not experiment.recipe["trainer"]["fast_dev_run"]:
         run = Run.create(experiment.root, experiment.name)
     with TemporaryDirectory() as scratch:
         job, refusal = Path(scratch, "job"), Path(scratch, "refusal")
-        job.write_bytes(pickle.dumps((experiment.recipe, checkpoint and checkpoint.path, run)))
+        path = checkpoint and checkpoint.path
+        job.write_bytes(pickle.dumps((experiment.recipe, plugins, path, run)))
         found_here = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
         with subprocess.Popen(
             [sys.executable, "-m", __name__, scratch], env=found_here
@@ -44,8 +47,9 @@ def train(experiment: Experiment, checkpoint: Checkpoint | None, run: Run | None
 def _work(scratch: Path) -> None:
     from zoo.training import launch
 
-    recipe, path, run = pickle.loads((scratch / "job").read_bytes())
+    recipe, plugins, path, run = pickle.loads((scratch / "job").read_bytes())
     try:
+        plugins.unpack()
         launch.train(Experiment(recipe), path and Checkpoint(path), run)
     except ZooError as error:
         (scratch / "refusal").write_text(str(error), encoding="utf-8")

@@ -10,15 +10,17 @@ import hashlib
 import json
 import re
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from zoo import attention, started
-from zoo.attention import registry
+from zoo import started
+from zoo.attention import importing, registry
 from zoo.errors import ZooError
+from zoo.registered import ADDED, Key
 from zoo.storage.history import AS_RELEASED
-from zoo.training import identity, machine
+from zoo.training import identity, machine, parcels
+from zoo.training.in_memory import importable
 from zoo.training.modules import Module, closure
 
 RELEASED = Path(__file__).with_name("released.json")
@@ -26,6 +28,7 @@ _ROOTS = "zoo.lightning.module", "zoo.training.trainers"
 # These cannot change a score, or only through tokens and weights, which have digests of their own.
 _NO_PART = re.compile(
     r"zoo(\.(data|lightning|training))?|zoo(\.(errors|files|progress|interop|storage|testing)(\..*)?)"
+    r"|zoo\.(registered|attention\.(importing|plugin_files|signatures))"
     r"|zoo\.attention\.(history|registry|sharding)"
     r"|zoo\.data\.(?!(batch|datamodule|loader|probes|windows)$).*"
     r"|zoo\.kernels\.(torch_decode|trials|verdicts|triton_backend\.(decoding|factors))"
@@ -43,17 +46,23 @@ def facts(recipe: Mapping[str, Any]) -> dict[str, Any]:
     for name, module in variant.items():
         for file in module.data_files:
             own[f"{name}:{file.name}"] = hashlib.sha256(file.read_bytes()).hexdigest()[:12]
+    added = {key: ADDED[key] for key in registry.used_by(recipe["model"]) if key in ADDED}
+    # The files alone do not say which of their classes was registered, nor what a script's is.
+    own |= {str(key): parcels.value(cls).digest for key, (cls, file) in added.items() if not file}
+    files = {str(key): file for key, (_, file) in added.items() if file}
     return {
         "code": _edits(_against_release(around)),
         "trainer_code": _edits(_against_release(named)),
-        "source": _edits(own),
+        "source": _edits(_unnamed(own, {file.stem for file in files.values()})),
         "modules": own,
+        "plugin_files": {key: str(file) for key, file in files.items()},
     }
 
 
 def written_since_import(recipe: Mapping[str, Any]) -> bool:
     """If so, this process may hold other code than the files do."""
-    files = (m.file for part in _parts(recipe) for n, m in part.items() if n != "__main__")
+    modules = (m for part in _parts(recipe) for n, m in part.items() if n != "__main__")
+    files = (file for module in modules for file in (module.file, *module.data_files))
     return any(file.stat().st_mtime > started.AT for file in files)
 
 
@@ -69,9 +78,17 @@ def require_as_first_seen(recipe: Mapping[str, Any]) -> None:
             raise ZooError(f"{module.file} has changed since it was imported. {advice}")
 
 
+def require_as_loaded(recipe: Mapping[str, Any]) -> None:
+    """Else the record, this process and the other ranks could each hold another plugin file."""
+    for module in _designs(registry.used_by(recipe["model"])).values():
+        if importing.edited(module.file):
+            raise ZooError(f"{module.file} was edited while the run was starting. Start it again.")
+
+
 def built_in() -> dict[str, str]:
-    ours = [name for name in attention.names() if registry.package(name) == "attention-zoo"]
-    found = _closure([*_ROOTS, *(module for name in ours for module in _homes(name))])
+    keys = (Key(kind, name) for kind in registry.BASES for name in registry.names(kind))
+    ours = [key for key in keys if registry.package(key.name, key.kind) == registry.OURS]
+    found = _closure(_ROOTS) | _designs(ours)
     return {name: module.digest for name, module in sorted(found.items())}
 
 
@@ -80,19 +97,30 @@ def _parts(recipe: Mapping[str, Any]) -> list[dict[str, Module]]:
     on_gpu = machine.device_type(recipe["trainer"]["accelerator"]) == "cuda"
     idle = [k for k in ("triton", "xformers") if not on_gpu and k not in recipe["model"]["kernel"]]
     unused = tuple(f"zoo.kernels.{kernel}_backend" for kernel in idle)
-    others = _closure(_named_modules(recipe)), _closure(_homes(recipe["model"]["attention"]))
+    others = _closure(_named_modules(recipe)), _designs(registry.used_by(recipe["model"]))
     return [
         {name: module for name, module in everything.items() if not name.startswith(unused)},
         *({n: m for n, m in part.items() if n not in everything} for part in others),
     ]
 
 
-def _closure(roots: Iterable[str]) -> dict[str, Module]:
-    return closure(roots, _NO_PART.fullmatch)
+def _closure(roots: Iterable[str], imported: Iterable[str] = ()) -> dict[str, Module]:
+    return closure(roots, _NO_PART.fullmatch, imported)
 
 
-def _homes(variant: str) -> list[str]:
-    return [base.__module__ for base in attention.variant(variant).__mro__]
+def _designs(keys: Iterable[Key]) -> dict[str, Module]:
+    """The modules behind some variants and routers."""
+    roots, imported = list[str](), list[str]()
+    for key in keys:
+        bases = registry.find(key).__mro__
+        if key not in ADDED:
+            roots += [base.__module__ for base in bases]
+        elif file := ADDED[key].file:
+            roots += [file.stem, *(base.__module__ for base in bases)]
+        else:
+            roots += [base.__module__ for base in bases if importable(base)]
+            imported += parcels.value(ADDED[key].cls).modules
+    return _closure(roots, imported)
 
 
 def _named_modules(recipe: Mapping[str, Any]) -> list[str]:
@@ -111,6 +139,13 @@ def _against_release(modules: Mapping[str, Module]) -> dict[str, str]:
         name: AS_RELEASED if released.get(name) == module.digest else module.digest
         for name, module in sorted(modules.items())
     }
+
+
+def _unnamed(digests: Mapping[str, str], stems: Collection[str]) -> dict[str, str]:
+    """Plugin files and their data count by content alone, so that a new name retrains nothing."""
+    kept = {name: each for name, each in digests.items() if name.partition(":")[0] not in stems}
+    contents = sorted(each for name, each in digests.items() if name not in kept)
+    return kept | {"the plugin file": " ".join(contents)} if contents else kept
 
 
 def _edits(digests: Mapping[str, str]) -> str:

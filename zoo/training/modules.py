@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from zoo.errors import ZooError, brief
 
 _LIBRARIES = "torch", "lightning"  # a class from these is nobody's own code
-_DATA = ".json", ".yaml", ".yml", ".toml", ".npy", ".pt", ".safetensors"
+DATA = ".json", ".yaml", ".yml", ".toml", ".npy", ".pt", ".safetensors"
 
 
 class Module(NamedTuple):
@@ -26,10 +26,16 @@ class Module(NamedTuple):
     data_files: list[Path]  # beside it, which it mentions by name
 
 
-def closure(roots: Iterable[str], skipped: Callable[[str], object]) -> dict[str, Module]:
-    """The roots, and what they import from their own packages or from outside site-packages."""
+def closure(
+    roots: Iterable[str], skipped: Callable[[str], object], imported: Iterable[str] = ()
+) -> dict[str, Module]:
+    """The roots, and what they import from their own packages or from outside site-packages.
+
+    The modules in `imported` count as if a root imported them.
+    """
     waiting = [root for root in roots if not _is_library(root.partition(".")[0])]
     file_of = _Finder({"zoo", *(root.partition(".")[0] for root in waiting)}).file
+    waiting += imported
     found, followed = dict[str, Module](), set[str]()
     while waiting:
         name = waiting.pop()
@@ -49,7 +55,7 @@ def _module(name: str, file: Path) -> tuple[Module, list[tuple[str, str]]]:
     package = name if file.name == "__init__.py" else name.rpartition(".")[0]
     try:
         digest, imports, mentioned = _read(file.read_bytes(), package)
-    except SyntaxError as error:
+    except (SyntaxError, OSError) as error:
         raise ZooError(f"{file} cannot be read: {brief(error)}") from error
     beside = (file.parent / each for each in mentioned)
     return Module(file, digest, [path for path in beside if path.is_file()]), imports
@@ -105,7 +111,7 @@ def _read(source: bytes, package: str) -> tuple[str, list[tuple[str, str]], list
             with suppress(ImportError):  # a relative import that only a `try` makes harmless
                 whole = resolve_name("." * node.level + (node.module or ""), package)
                 imports += [(whole, f"{whole}.{alias.name}") for alias in node.names]
-        elif isinstance(node, ast.Constant) and str(node.value).endswith(_DATA):
+        elif isinstance(node, ast.Constant) and str(node.value).endswith(DATA):
             mentioned += [str(node.value)] if len(str(node.value)) < 200 else []
     return hashlib.sha256(" ".join(_words(tree)).encode()).hexdigest()[:12], imports, mentioned
 

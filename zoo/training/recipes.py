@@ -13,12 +13,14 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from zoo.errors import ZooError, first_line, suggest
+from zoo.registered import ADDED, GROUPS
 
 Recipe = dict[str, Any]
 
 MAX_BYTES = 2**20
 MAX_NODES = 10_000  # after aliases are expanded
 MAX_DEPTH = 32
+BUNDLED = "zoo:"  # before a name, it asks for the bundled recipe and nothing else
 SECTIONS = "model", "data", "optimizer", "checkpoint", "trainer"
 _OPTIONAL = "model.routing", "model.rope_scaling"  # null turns these off
 SUBSECTIONS = "model.attention_args", *_OPTIONAL
@@ -34,10 +36,13 @@ _REPLACES = {
 
 def bundled(*kinds: str) -> dict[str, Path]:
     """The recipes that ship with the zoo, by name, from the folders of the given kinds."""
-    package = Path(__file__).parents[1]
-    folder = package / "recipes" if (package / "recipes").is_dir() else package.parent / "recipes"
-    kinds = kinds or (".", "sizes", "variants", "options")
+    folder, kinds = _folder(), kinds or (".", "sizes", "variants", "options")
     return {file.stem: file for kind in kinds for file in sorted((folder / kind).glob("*.yaml"))}
+
+
+def _folder() -> Path:
+    package = Path(__file__).parents[1]
+    return package / "recipes" if (package / "recipes").is_dir() else package.parent / "recipes"
 
 
 def headline(path: Path) -> str:
@@ -57,17 +62,37 @@ def locate(name: str, known: Mapping[str, Path], beside: Path = Path()) -> Path:
 
 def registered() -> set[str]:
     """The variants' names, without waiting for PyTorch as `zoo.attention.names` would."""
-    return entry_points(group="zoo.attention").names
+    added = {key.name for key in ADDED if key.kind == "attention"}
+    return added | entry_points(group=GROUPS["attention"]).names
 
 
 def load(name: str, beside: Path = Path()) -> Recipe:
     """A file, a bundled recipe, or a plugin with its defaults."""
+    known = bundled()
+    if name.startswith(BUNDLED) and name.removeprefix(BUNDLED) in known:
+        return read(known[name.removeprefix(BUNDLED)])
+    if name.endswith(".py"):
+        raise ZooError(f"{name} is not a recipe. Give it as --plugin, or in a study's `plugins`.")
+    # A bundled study means the bundled recipes, whatever is installed.
+    ours = name in bundled("variants") or beside == _folder() / "studies"
+    is_plugin = not ours and name in registered()
     try:
-        path = locate(name, bundled(), beside)
-    except ZooError:
-        if name not in registered():
-            raise
-        return {"model": {"attention": name, "routing": "auto"}}
+        path = locate(name, known, beside)
+    except ZooError as error:
+        if is_plugin:
+            return {"model": {"attention": name, "routing": "auto"}}
+        nearest = suggest(Path(name).stem, {*known, *registered()})
+        raise ZooError(
+            f"'{name}' is neither a file nor a bundled name. {nearest} "
+            "A variant from a file needs --plugin FILE."
+        ) from error
+    if is_plugin:
+        spelt = f"{BUNDLED}{name}" if path == known.get(name) else f"./{name}"
+        raise ZooError(
+            f"'{name}' is both a recipe and a plugin's variant. For the recipe, write {spelt}. For "
+            f"the variant, write --model.attention {name}, or {{model.attention: {name}}} in a "
+            "study or in Python."
+        )
     return read(path)
 
 

@@ -18,7 +18,7 @@ from zoo.lightning.module import LanguageModel
 from zoo.lightning.ranks import on_first_rank
 from zoo.storage.checkpoints import Checkpoint
 from zoo.storage.records import METRICS, Run
-from zoo.training import machine, recipes, resuming
+from zoo.training import code, machine, recipes, resuming
 from zoo.training.board import Board
 from zoo.training.experiment import Experiment
 from zoo.training.speed import Speed
@@ -77,6 +77,7 @@ class Recorder(Callback):
 
     def _open(self, trainer: Trainer, module: LanguageModel) -> Run:
         experiment = self.experiment
+        code.require_as_loaded(experiment.recipe)  # by now every rank has loaded its plugins
         run = self.run = self.given or Run.create(experiment.root, experiment.name)
         self._held.enter_context(run.lock())
         if run.last.exists() and Checkpoint(run.last).step > self.first_step:
@@ -107,6 +108,9 @@ class Recorder(Callback):
             resuming.changes(self.earlier, self.first_step, self.experiment) if self.earlier else {}
         )
         step, device = self.first_step, trainer.strategy.root_device
+        packages = (
+            registry.package(name, kind) for kind, name in registry.used_by(shape.to_dict())
+        )
         return {
             "id": before["id"] if before and not branches else uuid.uuid4().hex,
             "name": self.run.name,
@@ -128,7 +132,7 @@ class Recorder(Callback):
             "device": machine.device_name(device),
             "device_type": device.type,
             "devices": trainer.world_size,
-            "versions": machine.versions(registry.package(shape.attention)),
+            "versions": machine.versions(*filter(None, packages)),
             "results": before.get("results", {}),
         }
 

@@ -24,6 +24,7 @@ from zoo.errors import ZooError, one_line, require_positive
 from zoo.lightning.settings import ModelSettings
 from zoo.model.architecture import SUBSECTIONS, RoutingPolicy, default_routing
 from zoo.model.optimizers import Optimization
+from zoo.registered import PLUGIN_HELP
 from zoo.storage.checkpoints import LAST
 from zoo.training import recipes
 from zoo.training.recipes import Recipe
@@ -82,6 +83,7 @@ class RecipeParser:
             allow_abbrev=False,
             description="--config takes a file or a bundled recipe's name, and can be repeated. "
             "Later recipes and flags override earlier ones.",
+            epilog=f"--plugin FILE: {PLUGIN_HELP}.",
         )
         self._add_arguments(self.parser)
         self.defaults = self._as_recipe(self.parser.get_defaults())
@@ -223,7 +225,7 @@ class RecipeParser:
 
     def _nearest(self, key: str) -> str:
         """Prefer a setting of the same last word: it is usually in the wrong section."""
-        known = sorted({*self.known, "model.attention_args", "config", "print_config"})
+        known = sorted({*self.known, "model.attention_args", "config", "print_config", "plugin"})
         word = key.rpartition(".")[2]
         same = [name for name in known if name.rpartition(".")[2] == word]
         near = same or get_close_matches(key.lower(), known, n=1, cutoff=0.75)
