@@ -7,7 +7,7 @@ from zoo import started as started  # notes the time
 
 if TYPE_CHECKING:
     from zoo import attention, kernels, testing
-    from zoo.attention import Attention, Context, RMSNorm, Site, State
+    from zoo.attention import Attention, Context, RMSNorm, Router, Site, State
     from zoo.attention.registry import register
     from zoo.data.datamodule import TextData
     from zoo.errors import ZooError
@@ -27,6 +27,7 @@ __all__ = [
     "Context",
     "LanguageModel",
     "RMSNorm",
+    "Router",
     "Site",
     "State",
     "TextData",
@@ -44,7 +45,7 @@ __all__ = [
 ]
 
 _HOMES = {
-    "zoo.attention": ("Attention", "Context", "RMSNorm", "Site", "State"),
+    "zoo.attention": ("Attention", "Context", "RMSNorm", "Router", "Site", "State"),
     "zoo.attention.registry": ("register",),
     "zoo.data.datamodule": ("TextData",),
     "zoo.errors": ("ZooError",),

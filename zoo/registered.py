@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 Kind = Literal["attention", "router"]
 GROUPS: dict[Kind, str] = {"attention": "zoo.attention", "router": "zoo.routers"}
@@ -26,6 +26,23 @@ class Added(NamedTuple):
 
 ADDED: dict[Key, Added] = {}
 _recorded_files: dict[str, str] = {}
+
+
+def used_by(model: Mapping[str, Any]) -> list[Key]:
+    """All that a recipe's `model` section, or an architecture's dict, names.
+
+    A run's identity, its record and what is sent to other processes all follow from this.
+    """
+    entries = [e if isinstance(e, Mapping) else {"attention": e} for e in model.get("layers") or []]
+    variants = [entry.get("attention", model["attention"]) for entry in entries or [model]]
+    routings = [each.get("routing") for each in (model, *entries)]
+    routers = [
+        each["router"] for each in routings if isinstance(each, Mapping) and "router" in each
+    ]
+    if entries:  # an entry may be routed by its variant's default
+        routers.append("moba")
+    keys = [Key("attention", name) for name in variants] + [Key("router", n) for n in routers]
+    return list(dict.fromkeys(keys))
 
 
 def note_files(files: Mapping[str, str]) -> None:

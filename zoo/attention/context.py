@@ -86,7 +86,7 @@ class Context:
         score_mod: ScoreMod | None = None,
         return_lse: bool = False,
     ) -> Any:
-        """`zoo.kernels.attention`, with this layer's kernel, documents, window, sink and routing."""
+        """`zoo.kernels.attention`, with the layer's documents, window, sink and routing."""
         read = Read(q, (k, v, k_shared), scale, window, self._sink(q), score_mod, return_lse)
         return self.strategy.attend(self._limited(read), self)
 
@@ -171,7 +171,7 @@ class Context:
         return self.strategy.recur(name, initial, run)
 
     def pool(self, name: str, size: int, reduce: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
-        """One entry for each `size` tokens of a document, as `[batch, slots, ...]`, cached ones too.
+        """One entry for each `size` tokens of a document, cached too: `[batch, slots, ...]`.
 
         `reduce` gets each input as `[batch, groups, size, ...]`, and gives `[batch, groups, ...]`.
         Some slots are empty or still to come, so read them by `attend_pooled` or `top_blocks`.

@@ -108,7 +108,7 @@ class Attention(nn.Module, ABC):
         return self.output(heads), state
 
     def __init_subclass__(cls, **options: Any) -> None:
-        """A shortcut from further up than a method that it stands for computes other mathematics."""
+        """Drop inherited shortcuts that would compute a parent's mathematics, not this class's."""
         super().__init_subclass__(**options)
 
         def depth(method: str) -> int:

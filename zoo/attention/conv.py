@@ -19,7 +19,9 @@ class ShortConv(nn.Module):
         super().__init__()
         self.name, bound = name, taps**-0.5
         # Vectors, so that neither weight decay nor Muon takes a filter for a matrix.
-        self.taps = nn.ParameterList(torch.empty(width).uniform_(-bound, bound) for _ in range(taps))
+        self.taps = nn.ParameterList(
+            torch.empty(width).uniform_(-bound, bound) for _ in range(taps)
+        )
 
     def forward(self, x: Tensor, ctx: Context) -> Tensor:
         present, *past = self.taps

@@ -16,13 +16,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from zoo.attention.context import Context
-from zoo.attention.site import Site
-from zoo.attention.strategy import State
-from zoo.attention.sharding import CannotShard
 from zoo.attention.contract import any_order, linear, split_heads
 from zoo.attention.keys import Keys, Take
 from zoo.attention.latent import MLA
+from zoo.attention.sharding import CannotShard
+from zoo.attention.site import Site
 from zoo.attention.sizes import multiple_of_8, option
+from zoo.attention.strategy import State
 from zoo.errors import ZooError
 
 

@@ -14,11 +14,11 @@ import torch
 from torch import Tensor
 
 from zoo.attention.context import Context
-from zoo.attention.site import Site
-from zoo.attention.strategy import State
 from zoo.attention.contract import Attention, any_order, linear, split_heads
 from zoo.attention.sharding import keep_outputs, serving, share
+from zoo.attention.site import Site
 from zoo.attention.sizes import key_heads, rotary_width
+from zoo.attention.strategy import State
 from zoo.errors import ZooError
 
 

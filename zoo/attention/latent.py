@@ -21,12 +21,12 @@ import torch
 from torch import Tensor, nn
 
 from zoo.attention.context import Context
-from zoo.attention.site import Site
-from zoo.attention.strategy import State
 from zoo.attention.contract import Attention, any_order, linear, split_heads
 from zoo.attention.norm import RMSNorm
 from zoo.attention.sharding import keep_outputs, part, serving, share
+from zoo.attention.site import Site
 from zoo.attention.sizes import multiple_of_8, option, rotary_width
+from zoo.attention.strategy import State
 from zoo.errors import ZooError
 
 

@@ -12,13 +12,13 @@ from typing import Self
 from torch import Tensor
 
 from zoo.attention.context import Context
-from zoo.attention.site import Site
-from zoo.attention.strategy import State
 from zoo.attention.contract import Attention, linear, split_heads
 from zoo.attention.norm import RMSNorm
 from zoo.attention.rope import require_even
 from zoo.attention.sharding import keep_outputs, share
+from zoo.attention.site import Site
 from zoo.attention.sizes import multiple_of_8, option
+from zoo.attention.strategy import State
 
 
 class MFA(Attention):

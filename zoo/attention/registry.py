@@ -14,11 +14,12 @@ from importlib.metadata import EntryPoint, entry_points
 from pathlib import Path
 from typing import Any
 
-from zoo.attention.contract import Attention, Site
+from zoo.attention.contract import Attention
 from zoo.attention.router import Router
 from zoo.attention.signatures import check_type, required, takes_any
 from zoo.attention.signatures import option_help as option_help
 from zoo.attention.signatures import options as options
+from zoo.attention.site import Site
 from zoo.errors import ZooError, suggest
 from zoo.kernels import Routing
 from zoo.registered import ADDED, GROUPS, Added, Key, Kind, how_to_get
@@ -28,7 +29,10 @@ BASES: dict[Kind, type] = {"attention": Attention, "router": Router}
 SETTINGS: dict[Kind, str] = {"attention": "attention_args", "router": "routing.router_args"}
 # Settings that are easily taken for a class's own options, and their sections.
 _SHARED: dict[Kind, tuple[str, tuple[str, ...]]] = {
-    "attention": ("model", ("output_gate", "routing", "n_heads", "head_dim")),
+    "attention": (
+        "model",
+        ("output_gate", "routing", "window", "sink", "rope", "conv", "n_heads", "head_dim"),
+    ),
     "router": ("model.routing", ("block_size", "top_k")),
 }
 
@@ -59,14 +63,6 @@ def build_router(
 ) -> Router:
     """One layer's router, with its options checked likewise."""
     return _build(Key("router", name), {"site": site, "routing": routing}, args or {})
-
-
-def used_by(model: Mapping[str, Any]) -> list[Key]:
-    """All that a recipe's `model` section, or an architecture's dict, names.
-
-    A run's identity, its record and what is sent to other processes all follow from this.
-    """
-    return [Key("attention", model["attention"])]
 
 
 def register(name: str, cls: type[Attention] | type[Router]) -> None:
@@ -153,6 +149,10 @@ def origin(cls: type) -> str:
 
 def built_in(cls: type) -> bool:
     return cls.__module__.startswith("zoo.")
+
+
+def built_in_modules() -> set[str]:
+    return {entry.module for entry, *_ in _entries().values() if _package(entry) == OURS}
 
 
 def _build(key: Key, given: Mapping[str, Any], args: Mapping[str, Any]) -> Any:

@@ -1,7 +1,7 @@
 """Rules that derive a variant's default widths from the model's size, and check given ones."""
 
-from zoo.attention.site import Site
 from zoo.attention.rope import require_even
+from zoo.attention.site import Site
 from zoo.errors import ZooError, require_positive
 
 

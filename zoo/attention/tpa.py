@@ -13,12 +13,12 @@ from typing import Self
 from torch import Tensor, nn
 
 from zoo.attention.context import Context
-from zoo.attention.site import Site
-from zoo.attention.strategy import State
 from zoo.attention.contract import Attention, any_order, linear, split_heads
 from zoo.attention.keys import Factored, whole
 from zoo.attention.rope import require_even
 from zoo.attention.sharding import keep_outputs, share
+from zoo.attention.site import Site
+from zoo.attention.strategy import State
 from zoo.errors import require_positive
 
 

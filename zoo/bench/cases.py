@@ -9,7 +9,8 @@ from zoo import kernels
 from zoo.errors import ZooError, first_line
 from zoo.kernels import Kernel
 from zoo.model import Architecture, Transformer, parallel, timing
-from zoo.model.cost import measure
+from zoo.model.cost import bytes_read, measure
+from zoo.model.decoding.cache import row_bytes
 from zoo.model.survey import survey
 
 Row = dict[str, Any]
@@ -36,7 +37,7 @@ class Case:
         """The case's row. One that cannot run says why under `skipped`."""
         row = {key: getattr(self, key) for key in ("work", "length", "batch", "shards")}
         row["kernel"] = self.kernel if isinstance(self.kernel, str) else ", ".join(self.kernel)
-        row |= {"variant": self.architecture.attention, "label": self.architecture.label}
+        row |= {"variant": "-".join(self.architecture.variants), "label": self.architecture.label}
         try:
             model = Transformer(self.architecture, kernel=self.kernel)
             if self.shards > 1:
@@ -79,34 +80,20 @@ class Case:
     def _decode(self, model: Transformer, budget: float) -> Row:
         work, cache = timing.decoding_step(model.eval(), self.batch, self.length)
         seconds = timing.seconds(work, self.device, budget)
-        cache_bytes = cache.state_bytes // cache.capacity * self.length
-        read = sum(
-            layer.buffers[name][:, 0].nbytes * self._tokens_read(index, cache.routed)
-            for index, layer in enumerate(cache.layers)
-            for name in layer.buffers
-        )
-        read += cache.means_bytes
+        layers = [layer.facts for layer in cache.layers]
+        cache_bytes = self.batch * row_bytes(layers, self.length)
+        model.routed = cache.routed  # a step reads as it is routed, whatever the prompt was
+        reading = layers if cache.routed else survey(model)
+        read = self.batch * sum(bytes_read(facts, self.length) for facts in reading)
         weights = sum(weight.nbytes for weight in model.parameters())
         return {
             "seconds": seconds,
             "tokens": self.batch,
-            "peak_bytes": weights
-            + cache_bytes
-            + cache.means_bytes
-            + timing.extra_memory(work, self.device),
-            "cache_bytes": cache_bytes + cache.means_bytes,
+            "peak_bytes": weights + cache_bytes + timing.extra_memory(work, self.device),
+            "cache_bytes": cache_bytes,
             "cache_bytes_per_s": read / seconds,
             "share_of_peak": read / seconds / timing.peak_bandwidth(self.device),
         }
-
-    def _tokens_read(self, layer: int, routed: bool) -> int:
-        """At the least: heads that share a routed key may each read other blocks of it."""
-        rule = self.architecture.routing_in(layer) if routed else None
-        if rule is None:
-            return self.length
-        return min(
-            self.length, (rule.top_k - 1) * rule.block_size + self.length % rule.block_size + 1
-        )
 
     def _ran_on(self, model: Transformer) -> str:
         decoding, documents = self.work == "decode", self.documents and self.work == "train"

@@ -103,11 +103,10 @@ def _cases(
     for kernel in given.kernels or ():
         candidates(kernel)
     asked = launch.resolve("fit", layers).recipe["model"]
-    named = asked["init_from"] or recipes.layer(layers)["model"].get("attention")
-    for name in given.variants or (
-        [asked["attention"]] if named else filter(_usable, attention.names())
-    ):
-        recipe = launch.resolve("fit", [*layers, {"model.attention": name}]).recipe
+    named = asked["init_from"] or asked["layers"] or recipes.layer(layers)["model"].get("attention")
+    names = given.variants or ([] if named else filter(_usable, attention.names()))
+    for variant in [{"model.attention": name} for name in names] or [{}]:
+        recipe = launch.resolve("fit", [*layers, variant]).recipe
         settings, data = ModelSettings(**recipe["model"]), recipe["data"]
         vocabulary = known_vocabulary(recipe) or load_tokenizer(data["tokenizer"]).vocab_size
         sizes = given.lengths or [data["seq_len"]], given.batches, given.shards

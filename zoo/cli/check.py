@@ -1,68 +1,96 @@
 """zoo check."""
 
-from zoo import testing
-from zoo.cli.parser import Parser
-from zoo.errors import ZooError
-from zoo.model.cost import measure
-from zoo.training.recipes import parse_value
+from typing import Any
 
-_LENGTH = 2048
+from zoo import testing
+from zoo.attention import registry
+from zoo.cli.options import ready_device
+from zoo.cli.parser import Parser
+from zoo.errors import ZooError, require_known, require_positive
+from zoo.model import Architecture, Transformer, soundness
+from zoo.model.cost import measure
+from zoo.training import recipes
+
+_TRIED_ANYWAY = "kernel", "compile", "recompute"
 
 
 def main(command: str, args: list[str]) -> None:
+    size = ", ".join(f"{key} {value}" for key, value in testing.SIZE.items())
     parser = Parser(
-        "zoo check", description="Check a variant on a small model with random weights."
+        "zoo check",
+        description="Check a design on a small model with random weights. It takes any "
+        f"--model.KEY VALUE of zoo fit. The sizes start as {size}.",
     )
-    parser.add_argument("name", help="any registered variant")
+    parser.add_argument("name", nargs="?", help="a variant, or a router, which is put on gqa")
+    parser.add_argument("--device", help="cpu, cuda or cuda:N (default: a GPU if there is one)")
     parser.add_argument(
-        "--model.attention_args", metavar="YAML", default="{}", help="such as '{kv_rank: 32}'"
+        "--length",
+        type=int,
+        metavar="N",
+        help="the most tokens to try (default: 2,048, or past the design's own sizes)",
     )
-    for key in ("d_model", "n_layers", "n_heads", "head_dim"):
-        parser.add_argument(
-            f"--model.{key}",
-            type=int,
-            default=testing.SIZE[key],
-            metavar="N",
-            help="default: %(default)s",
-        )
-    given, rest = parser.parse_known_args(args)
-    settings = {key.removeprefix("model."): value for key, value in vars(given).items()}
-    settings["attention_args"] = _options(settings["attention_args"], rest)
-    shape = testing.small(settings.pop("name"), **settings)
-    shape.build_attention(0)  # a wrong option is the user's mistake, and not eleven failures
+    parser.set_defaults(dtype=None)
+    settings, rest = _model_flags(args)
+    given = parser.parse(rest)
+    require_positive(**{"--length": given.length})
+    architecture, (device, _) = _architecture(given.name, settings), ready_device(given)
+    length = given.length or testing.beyond_its_sizes(architecture)
+    try:
+        Transformer(architecture)
+    except ZooError:  # a wrong option is the user's mistake, and not a dozen failures
+        raise
+    except Exception:  # which each check reports, with its line
+        pass
 
     failed = False
     for check in testing.CHECKS:
-        result = testing.run(check, shape)
+        result = testing.run(check, architecture, device, length)
         failed |= result.status == "failed"
         status = "FAILED" if result.status == "failed" else result.status
         print(f"{status:<9} {check:<12} {result.detail}", flush=True)
     if failed:
         raise SystemExit(1)
-    cost = measure(shape, _LENGTH)
+    for note in soundness.slow_paths(architecture, device):
+        print(f"{'slow':<9} {note}")
+    cost = measure(architecture, length)
     print(
-        f"\nWith {shape.n_layers} layers of {shape.n_heads} heads of {shape.head_dim}, "
-        f"d_model {shape.d_model} and {_LENGTH:,} tokens:\n"
+        f"\nWith {architecture.n_layers} layers of {architecture.n_heads} heads of "
+        f"{architecture.head_dim}, d_model {architecture.d_model} and {length:,} tokens:\n"
         f"  {cost.attention_parameters:,} attention parameters, "
         f"and {cost.table_parameters:,} in tables\n"
         f"  {cost.flops_per_token:,.0f} training FLOPs per token\n"
-        f"  {cost.cache_per_token:,} cached numbers per token"
+        f"  {cost.cache_per_token:,} cached numbers per token, and "
+        f"{cost.sequence_cache_bytes:,} bytes in all in bf16"
     )
 
 
-def _options(whole: str, flags: list[str]) -> dict[str, object]:
-    """`--model.attention_args`, with any `--model.attention_args.KEY VALUE` over it."""
-    options, prefix = parse_value(whole, "--model.attention_args"), "--model.attention_args."
-    words = [
-        word for flag in flags for word in (flag.split("=", 1) if flag.startswith("--") else [flag])
-    ]
-    keys, values = words[::2], words[1::2]
-    if (
-        not isinstance(options, dict)
-        or len(keys) > len(values)
-        or not all(k.startswith(prefix) for k in keys)
-    ):
-        raise ZooError(f"Give options as {prefix}KEY VALUE, not as: {' '.join(flags) or whole}")
-    return options | {
-        k.removeprefix(prefix): parse_value(v, k) for k, v in zip(keys, values, strict=True)
-    }
+def _model_flags(args: list[str]) -> tuple[dict[str, Any], list[str]]:
+    """The `model` section that the flags give, and the other words."""
+    layers, rest, words = [], [], iter(args)
+    for word in words:
+        flag, equals, text = word.partition("=")
+        if flag != "--model" and not flag.startswith("--model."):
+            rest.append(word)
+        elif not equals and (text := next(words, "--")).startswith("--"):
+            raise ZooError(f"{flag} needs a value.")
+        else:
+            layers.append((flag.removeprefix("--"), recipes.parse_value(text, flag)))
+    model = recipes.layer([dict(layers)]).get("model")
+    if not isinstance(model, dict):
+        raise ZooError(f"--model takes settings as `key: value`, not {model!r}.")
+    return {key: value for key, value in model.items() if key not in _TRIED_ANYWAY}, rest
+
+
+def _architecture(name: str | None, settings: dict[str, Any]) -> Architecture:
+    require_known("model", Architecture, settings)
+    if name is not None and name not in registry.names() and name in registry.router_names():
+        routing = settings.get("routing")
+        settings["routing"] = (routing if isinstance(routing, dict) else {}) | {"router": name}
+    elif name is not None and settings.setdefault("attention", name) != name:
+        raise ZooError(f"Name one variant, not both {name} and {settings['attention']}.")
+    elif not settings.keys() & {"attention", "layers", "routing"}:
+        raise ZooError("Name a variant or a router, or give --model.layers. `zoo list` has them.")
+    try:
+        return testing.small(settings.pop("attention", "gqa"), **settings)
+    except TypeError as error:
+        raise ZooError(f"model: a value in {settings} has the wrong type: {error}.") from error

@@ -3,7 +3,7 @@
 import json
 import sys
 from contextlib import redirect_stdout
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from itertools import pairwise
 from typing import Any
 
@@ -49,7 +49,7 @@ def main(command: str, args: list[str]) -> None:
     data["mask_documents"] = {"true": True, "false": False, None: saved.mask_documents}[
         given.mask_documents
     ]
-    shape = model.architecture if model.routed else replace(model.architecture, routing=None)
+    shape = model.design
     report = {"source": given.source, "model": shape.label, "seq_len": data["seq_len"]}
     if not given.json:
         print(f"{shape.label}; sequences of {data['seq_len']:,} tokens")

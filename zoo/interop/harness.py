@@ -14,7 +14,6 @@ from torch.nn.utils.rnn import pad_sequence
 from zoo.errors import ZooError, require_positive, suggest
 from zoo.interop.scoring import tokenizer_of
 from zoo.model import Transformer
-from zoo.model.survey import require_masks
 from zoo.progress import progress_bar
 
 try:
@@ -83,8 +82,7 @@ class HarnessModel(TemplateLM):
     def __init__(self, model: Transformer, seq_len: int, batch_size: int = 8) -> None:
         super().__init__()
         require_positive(**{"data.seq_len": seq_len, "data.batch_size": batch_size})
-        if model.routed:
-            require_masks(model, "model.routing")
+        model.require_scoring(seq_len)
         self.model, self.seq_len, self.batch_size = model, seq_len, batch_size
         self._tokenizer, self._device = tokenizer_of(model), model.embedding.weight.device
 
@@ -145,7 +143,7 @@ class HarnessModel(TemplateLM):
         for rows in self._batches(askers, len, "Scoring"):
             # Padding comes last, where no causal model's earlier outputs can see it.
             tokens = pad_sequence([torch.tensor(row) for row in rows], True).to(self._device)
-            hidden = self.model.hidden(tokens, self.model.contexts(tokens))
+            hidden, _ = self.model.hidden(tokens, self.model.contexts(tokens))
             for row, states in zip(rows, hidden, strict=True):
                 for index, answer in askers[row]:
                     wanted = torch.tensor(answer, device=self._device)

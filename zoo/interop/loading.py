@@ -88,9 +88,7 @@ def _overridden(saved: Saved, overrides: dict[str, Any]) -> Saved:
         raise ZooError(f"zoo.load cannot override {', '.join(sorted(unknown))}.")
     shape = saved.architecture.overridden(overrides).resolved(saved.seq_len)
     chosen = "routing" in overrides or shape.routing != saved.architecture.routing
-    return replace(
-        saved, architecture=shape, routed=bool(shape.routing) if chosen else saved.routed
-    )
+    return replace(saved, architecture=shape, routed=shape.routed if chosen else saved.routed)
 
 
 def _build(

@@ -16,7 +16,6 @@ from zoo.data.windows import HeldOutWindows, held_out_batches
 from zoo.errors import ZooError, require_positive
 from zoo.model import Transformer
 from zoo.model.metrics import TokenLoss
-from zoo.model.survey import require_masks
 from zoo.progress import progress_bar
 
 
@@ -51,8 +50,7 @@ def score(
     """Score all of a corpus, or `eval_tokens` of it. The settings are those of `TextData`."""
     sizes = {"seq_len": seq_len, "batch_size": batch_size, "eval_tokens": eval_tokens}
     require_positive(**{f"data.{name}": size for name, size in sizes.items()})
-    if mask_documents or model.routed:
-        require_masks(model, "model.routing" if model.routed else "data.mask_documents")
+    model.require_scoring(seq_len, mask_documents)
     tokenizer, device = tokenizer_of(model), model.embedding.weight.device
     prepared = _prepared(paths_by_split(path), tokenizer, text_field, cache_folder(cache_dir))
     splits = [split for split in prepared.splits.values() if split.tokens >= 2]
@@ -67,7 +65,7 @@ def score(
     with progress_bar() as progress:
         for windows, rows in progress.track(batches, description="Scoring"):
             batch = {key: cast(Tensor, t).to(device) for key, t in windows[rows].items()}
-            _, losses = model(batch["tokens"], batch.get("positions"), batch["targets"])
+            losses = model(batch["tokens"], batch.get("positions"), batch["targets"]).each
             metric.update(losses, batch["targets"], batch["target_bytes"])
     if not metric.text_bytes:
         raise ZooError("data.path has no text to score.")

@@ -39,7 +39,9 @@ def attend_pooled(
     documents = slot.scatter(1, last + slots - recent, first)[:, :slots]
     documents = documents.flip(1).cummin(dim=1).values.flip(1)  # each slot's document's first
     within = slot[:, :slots] - documents
-    out, lse = attention(folded, k, v, scale=scale, positions=within, return_lse=True, kernel=kernel)
+    out, lse = attention(
+        folded, k, v, scale=scale, positions=within, return_lse=True, kernel=kernel
+    )
 
     def unfolded(x: Tensor) -> Tensor:
         x = x.unflatten(2, (kv_heads, size, -1)).transpose(2, 3).flatten(3, 4)

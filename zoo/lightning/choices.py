@@ -3,6 +3,7 @@
 import os
 import shutil
 import sys
+from collections import defaultdict
 from collections.abc import Mapping
 from importlib import metadata
 from typing import Any, Literal
@@ -11,7 +12,7 @@ import torch
 
 from zoo import kernels
 from zoo.errors import ZooError
-from zoo.kernels import Choice, Kernel
+from zoo.kernels import Call, Choice, Kernel
 from zoo.model import Architecture
 from zoo.model.cost import Cost
 
@@ -21,7 +22,7 @@ WORTH_COMPILING = {"cpu": 1e14, "cuda": 3e16}
 
 def choose_kernels(
     kernel: Kernel,
-    shape: Architecture,
+    architecture: Architecture,
     cost: Cost,
     kept: Mapping[str, Choice],
     *,
@@ -29,17 +30,18 @@ def choose_kernels(
     length: int,
     **conditions: Any,
 ) -> dict[str, Choice]:
-    """The back ends of `full` and `routed` layers. `conditions` are fields of their calls."""
-    calls = {call._replace(**conditions) for call in cost.calls}
-    if shape.routing and shape.routing.full_after is not None:
-        calls |= {call._replace(routing=None) for call in calls}
+    """The back end of each kind of layer. `conditions` are fields of their calls."""
+    turns_full = architecture.routing is not None and architecture.routing.full_after is not None
+    kinds: dict[str, set[Call]] = defaultdict(set)
+    for index, calls in enumerate(cost.calls):
+        for call in (call._replace(**conditions) for call in calls):
+            kinds[architecture.kind(index, routed=True)].add(call)
+            if turns_full:
+                kinds[architecture.kind(index, routed=False)].add(call._replace(routing=None))
     choices = {}
-    for kind, routed in (("full", False), ("routed", True)):
-        if alike := [call for call in calls if (call.routing is not None) == routed]:
-            allowed = kept[kind].name if kind in kept else kernel
-            choices[kind] = kept.get(
-                kind, kernels.choose(allowed, alike, batch=batch, length=length)
-            )
+    for kind, alike in sorted(kinds.items()):
+        allowed = kept[kind].name if kind in kept else kernel
+        choices[kind] = kept.get(kind, kernels.choose(allowed, alike, batch=batch, length=length))
     return choices
 
 

@@ -1,5 +1,6 @@
 """The one LightningModule. It runs the same in anyone's Trainer as under `zoo fit`."""
 
+import logging
 from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any
@@ -17,6 +18,7 @@ from zoo.lightning.checkpoint_io import AtomicIO
 from zoo.lightning.ranks import on_first_rank
 from zoo.lightning.scores import HeldOutScores, TrainingLoss
 from zoo.lightning.stored_model import StoredModel
+from zoo.model import soundness
 from zoo.model.cost import measure
 from zoo.model.metrics import TokenLoss
 from zoo.model.optimizers import clip
@@ -39,12 +41,14 @@ class LanguageModel(StoredModel):
         model: The transformer, as `zoo.load` would give it.
         latest: The newest value of each logged scalar.
         loss_by_position: Of the newest validation or test.
-        kernels: The back end for `full` layers and for `routed` ones.
+        kernels: The back end of each kind of layer.
+        decodes: Whether its cache gives the logits of a full pass, so that its size is a cost.
         kept_kernels: Set these before a fit to spare those layers a new choice.
         shows_every_loss: Whether callbacks get `train/loss`, which costs a millisecond a step.
     """
 
     shows_every_loss = True
+    decodes = True
 
     @property
     def compute_dtype(self) -> torch.dtype:
@@ -70,9 +74,10 @@ class LanguageModel(StoredModel):
             self._train_loss, self._kept_warmup = TrainingLoss(self.device), None
             self._step_under_way = self._step_applied = None
             self.latest, self.loss_by_position = {}, []
+            self._auxiliary: dict[str, list[Tensor]] = {}  # of this step's micro-batches
         else:
             data.require_held_out("test" if stage == "test" else "val")
-        keywords.require_sound(shape, data.mask_documents)
+        self._require_sound(fitting)
         if fitting or not self._conditions:
             self._conditions = resuming.conditions(trainer, data, self.steps if fitting else 0)
         self._choose_how_to_run(fitting)
@@ -83,6 +88,24 @@ class LanguageModel(StoredModel):
         saved.require_same_tokenizer("the model", own, data.tokenizer)
         keywords.fitted(self.model.architecture, data.seq_len, data.tokenizer)
         self.model.tokenizer = data.tokenizer
+
+    def _require_sound(self, fitting: bool) -> None:
+        """On the run's own device, which may be the only kind that a plugin supports."""
+        data, architecture = self.data, self.model.architecture
+        where = self.trainer.strategy.root_device, data.seq_len
+        cast = str(self.trainer.precision).endswith("-true")
+        soundness.require_for_scores(
+            architecture, *where, self.compute_dtype, cast=cast, masked=data.mask_documents
+        )
+        if not fitting:
+            return
+        notes = soundness.slow_paths(architecture, where[0], self.compute_dtype)
+        fault = soundness.decoding_fault(architecture, *where, self.compute_dtype)
+        self.decodes = fault is None
+        if fault:
+            notes.append(f"{fault} It will not generate, and reports will give it no cache size.")
+        for note in notes if self.trainer.is_global_zero else ():
+            logging.getLogger("zoo").warning(note)
 
     def _choose_how_to_run(self, fitting: bool) -> None:
         data, model, ranks = self.data, self.model, self.trainer.world_size
@@ -101,13 +124,11 @@ class LanguageModel(StoredModel):
             flops = self.cost.flops_per_token * self.tokens_per_step * self.steps / ranks
             if choices.compiles(self.settings.compile, self.device, flops):
                 model.compile_blocks()
-        names = {kind: choice.name for kind, choice in self.kernels.items()}
-        model.kernel = names.get("full", self.settings.kernel)
-        model.routed_kernel = names.get("routed")
+        model.kernels = {kind: choice.name for kind, choice in self.kernels.items()}
 
     def teardown(self, stage: str) -> None:
         """The choice was for training's shapes, and need not suit decoding."""
-        self.model.kernel, self.model.routed_kernel = self.settings.kernel, None
+        self.model.kernels = {}
 
     # Training
 
@@ -135,9 +156,9 @@ class LanguageModel(StoredModel):
                 config.scheduler.step()
         self._step_under_way = step
         trainer.optimizers[0].zero_grad()
-        if policy := self.model.architecture.routing:
-            last_routed = self.steps * (policy.full_after or 1)
-            self.model.routed = step < round(last_routed)
+        architecture, self._auxiliary = self.model.architecture, {}
+        full_after = architecture.routing and architecture.routing.full_after
+        self.model.routed = architecture.routed and step < round(self.steps * (full_after or 1))
         # A variant with dropout draws the same numbers after a resume, with no state to save.
         seed = hash((self.seed, step, self.global_rank))
         torch.default_generator.manual_seed(seed)
@@ -164,9 +185,11 @@ class LanguageModel(StoredModel):
             yield {key: value[first : first + size] for key, value in batch.items()}
 
     def _total_loss(self, part: Mapping[str, Tensor]) -> Tensor:
-        total, each = self.model(part["tokens"], part.get("positions"), part["targets"])
-        self._train_loss.add(each, part["targets"])
-        return total
+        loss = self.model(part["tokens"], part.get("positions"), part["targets"])
+        self._train_loss.add(loss.each, part["targets"])
+        for name, value in loss.auxiliary.items():
+            self._auxiliary.setdefault(name, []).append(value)
+        return loss.total
 
     def optimizer_zero_grad(self, *args: Any, **kwargs: Any) -> None:
         """Lightning calls this after `training_step`, where it would erase the micro-batches."""
@@ -201,6 +224,9 @@ class LanguageModel(StoredModel):
             "train/tokens": tokens,
             "train/passes": tokens / self.data.train_tokens,
         }
+        for name, values in sorted(self._auxiliary.items()):
+            mean = trainer.strategy.reduce(torch.stack(values).mean())
+            scalars[f"train/auxiliary/{name}"] = float(mean)
         self.report(scalars, step)
         self._show({key: value for key, value in scalars.items() if key != "train/loss"})
         self._show({"loss": scalars["train/loss"]}, prog_bar=True)
@@ -237,7 +263,7 @@ class LanguageModel(StoredModel):
         for part in self._micro_batches(batch):
             # Weights that FSDP2 gathers in inference mode, as under NCCL, could never train again.
             with torch.inference_mode(False), torch.no_grad():
-                losses = self.model(part["tokens"], part.get("positions"), part["targets"])[1]
+                losses = self.model(part["tokens"], part.get("positions"), part["targets"]).each
                 guesses = self.model(part["tokens"]).argmax(dim=-1) if self.data.probe else None
             self._scores.add(dataloader_idx, part, losses, guesses)
 

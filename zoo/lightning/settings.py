@@ -15,9 +15,7 @@ from zoo.data.tokenizer import Tokenizer
 from zoo.errors import ZooError, require_known
 from zoo.kernels.selection import candidates
 from zoo.model import Architecture, RoutingPolicy
-from zoo.model.causality import leak, miniature, randomised
 from zoo.model.optimizers import Optimization
-from zoo.model.survey import require_masks
 
 ARCHITECTURE = [field.name for field in fields(Architecture)]
 
@@ -97,27 +95,14 @@ def fitted(shape: Architecture, seq_len: int, tokenizer: Tokenizer) -> Architect
     return shape.resolved(seq_len, tokenizer.vocab_size)
 
 
-def require_sparse(shape: Architecture, seq_len: int) -> None:
+def require_sparse(architecture: Architecture, seq_len: int) -> None:
     """Routing that keeps every block would be full attention under another name."""
-    if (policy := shape.routing) is None or policy.block_size is None:
-        return
-    blocks = math.ceil(seq_len / policy.block_size)
-    if policy.top_k >= blocks:
-        raise ZooError(
-            f"model.routing keeps every block: top_k is {policy.top_k}, and data.seq_len "
-            f"{seq_len} has {blocks} of block_size {policy.block_size}. Lower either."
-        )
-    if not any(map(shape.routing_in, range(shape.n_layers))):
+    routings = [layer.blocks for layer in architecture.all_layers() if layer.blocks]
+    if architecture.routed and not routings:
         raise ZooError("model.routing.full_layers leaves no layer routed.")
-
-
-def require_sound(shape: Architecture, mask_documents: bool) -> None:
-    """Refuse a variant that would ignore a mask or read the future, from a small copy of it."""
-    model = randomised(miniature(shape))
-    if model.routed or mask_documents:
-        require_masks(model, "model.routing" if model.routed else "data.mask_documents")
-    if reason := leak(model):
-        raise ZooError(
-            f"model.attention: {shape.attention} reads the future, so its loss would mean "
-            f"nothing: {reason}. `zoo check {shape.attention}` tells more."
-        )
+    for routing in routings:
+        if routing.top_k >= (blocks := math.ceil(seq_len / routing.block_size)):
+            raise ZooError(
+                f"model.routing keeps every block: top_k is {routing.top_k}, and data.seq_len "
+                f"{seq_len} has {blocks} of block_size {routing.block_size}. Lower either."
+            )

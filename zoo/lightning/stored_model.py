@@ -126,7 +126,7 @@ class StoredModel(LightningModule):
         shape, init_from = self.settings.architecture(), self.settings.init_from
         source = interop.read(init_from) if init_from else None
         tokenizer = source.tokenizer() if source else None
-        needs_data = not shape.vocab_size or (shape.routing and not shape.routing.block_size)
+        needs_data = not shape.vocab_size or shape.needs_length
         if needs_data or getattr(self._trainer, "datamodule", None):
             if tokenizer:
                 self.data.default_to(tokenizer)
@@ -232,8 +232,7 @@ class StoredModel(LightningModule):
         """Become the model that the header describes, but for the weights and any new routing."""
         stored, model = Architecture.from_dict(header["architecture"]), self.model
         saved.require_same_shape("the checkpoint", stored, model.architecture, ["routing"])
-        layers = range(stored.n_layers)
-        if all(stored.routing_in(n) == model.architecture.routing_in(n) for n in layers):
+        if [layer.blocks for layer in stored.all_layers()] == [x.blocks for x in model.layers]:
             model.routed = header["routed"]
         if model.tokenizer is None and header["tokenizer"]:
             model.tokenizer = restore_tokenizer(header["tokenizer"])

@@ -1,7 +1,7 @@
 """The settings that define a model, and the rules that fill in those left open."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, field, fields, replace
 from functools import cached_property
 from itertools import groupby
@@ -169,6 +169,13 @@ class Architecture:
         except TypeError as error:
             raise ZooError(f"The model cannot take {dict(changes)}: {error}.") from error
 
+    def varied(self, changes: Callable[[Layer], Mapping[str, Any]]) -> "Architecture":
+        """With more settings in each entry of `layers`, given the first layer that it describes."""
+        entries = enumerate(self._entries or [{}])
+        return replace(
+            self, layers=[_merged(entry, changes(self.layer(n))) for n, entry in entries]
+        )
+
     def without_routing(self) -> "Architecture":
         if not self.routed:
             return self
@@ -198,7 +205,9 @@ class Architecture:
 
     @property
     def _entries(self) -> list[dict[str, Any]]:
-        return [{"attention": e} if isinstance(e, str) else e for e in self.to_dict()["layers"] or []]
+        return [
+            {"attention": e} if isinstance(e, str) else e for e in self.to_dict()["layers"] or []
+        ]
 
     @cached_property
     def _pattern(self) -> list["Architecture"]:

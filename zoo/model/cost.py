@@ -105,7 +105,11 @@ def bytes_read(facts: LayerFacts, length: int) -> int:
 def _measure(model: Network, seq_len: int) -> Cost:
     positions = torch.arange(seq_len, dtype=torch.float64)
     products, layers = _flops(model, positions)
-    layers = survey_steps(model, layers) if model.routed else layers
+    calls = tuple(frozenset(facts.calls) for facts in layers)
+    if any(facts.losses for facts in layers):  # what only a loss reads is no cost of serving
+        layers = survey(model)
+    if model.routed:
+        layers = survey_steps(model, layers)
     dense, model.routed = products, False
     if model.architecture.routed:
         dense = _flops(model, positions)[0]
@@ -120,7 +124,7 @@ def _measure(model: Network, seq_len: int) -> Cost:
         flops_per_token=products,
         dense_flops_per_token=dense,
         attended_share=sum(_share(facts, positions) for facts in layers) / len(layers),
-        calls=tuple(frozenset(facts.calls) for facts in layers),
+        calls=calls,
     )
 
 
@@ -134,7 +138,9 @@ def _flops(model: Network, positions: Tensor) -> tuple[float, list[LayerFacts]]:
     for facts in layers:
         for reading in (each for each in facts.readings if not each.masks):
             call = reading.call
-            width = (call.k_dim + call.shared_dim + call.v_dim) * call.heads // (reading.pooled or 1)
+            width = (
+                (call.k_dim + call.shared_dim + call.v_dim) * call.heads // (reading.pooled or 1)
+            )
             flops += 6 * width * keys_read(reading, positions).mean().item()
         for width, size in facts.rankings:  # which have no backward pass
             flops += 2 * width * (positions // size).mean().item()

@@ -115,7 +115,9 @@ def _scores(read: Read, query: Tensor) -> Tensor:
     return read.score_mod(scores, query.new_zeros(()), head[:, None], on_keys, key).float()
 
 
-def _kept_blocks(blocks: Blocks, places: Places, query: Tensor, heads: int) -> tuple[Tensor, Tensor]:
+def _kept_blocks(
+    blocks: Blocks, places: Places, query: Tensor, heads: int
+) -> tuple[Tensor, Tensor]:
     """Which keys each head reads, and the share of heads that read each block."""
     offset = places.positions[0] % blocks.size
     block = torch.arange(len(offset), device=query.device) - offset  # each token's block's start

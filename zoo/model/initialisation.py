@@ -11,11 +11,15 @@ STD = 0.02
 
 
 @contextmanager
-def seeded(seed: int, part: str) -> Iterator[None]:
+def seeded(seed: int, part: str, device: torch.device | None = None) -> Iterator[None]:
     """Give a named part of the model a random stream of its own."""
     digest = hashlib.sha256(f"{seed} {part}".encode()).digest()
-    with torch.random.fork_rng(devices=[]):
+    gpus = [device] if device is not None and device.type == "cuda" else []
+    with torch.random.fork_rng(devices=gpus):
         torch.default_generator.manual_seed(int.from_bytes(digest[:8]))
+        for gpu in gpus:
+            with torch.cuda.device(gpu):
+                torch.cuda.manual_seed(int.from_bytes(digest[:8]))
         yield
 
 

@@ -225,7 +225,7 @@ class Network(nn.Module):
         return contexts
 
     def compile_blocks(self) -> None:
-        """Compile one graph for all blocks of a design, in place, so that weights keep their names."""
+        """One graph for all blocks of a design, in place, so that weights keep their names."""
         for block in self.blocks:
             block.compile(dynamic=False)
         self.compiled = True

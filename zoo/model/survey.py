@@ -33,14 +33,16 @@ class LayerFacts:
     """One layer's findings. Its tensors are examples, for one row.
 
     Attributes:
-        state: What it has for each token. A tensor that it reuses is the very one that it came from.
+        state: What it has for each token. A reused tensor is the very one that it came from.
         own: The names in `state` that nothing earlier holds, and so must be cached.
         fixed: Its recurrences, and the tails that it looks back at.
         pooled: Its entries and its mean keys, with the tokens in each.
         readings: How it reads, in training.
-        rankings: For each call of `top_blocks`, the numbers in a token's queries, and a block's size.
+        rankings: For each `top_blocks`, the numbers in a token's queries, and a block's size.
         looks_at: What `mix` and `decode` take from the context for all the cached tokens.
         ring: How many of the last tokens' states are kept, or None for all.
+        recurrences: Their names.
+        losses: The names of its auxiliary losses, which may have added to its `readings`.
         looped_flops: For each token, of recurrences that have no scan.
     """
 
@@ -53,6 +55,7 @@ class LayerFacts:
     looks_at: set[str] = field(default_factory=set)
     ring: int | None = None
     recurrences: list[str] = field(default_factory=list)
+    losses: list[str] = field(default_factory=list)
     looped_flops: list[int] = field(default_factory=list)
 
     @property
@@ -75,7 +78,7 @@ class LayerFacts:
 
 @torch.no_grad()
 def survey(model: Network, length: int = 1) -> list[LayerFacts]:
-    """The layers' facts. Their matrix products for `length` tokens run, so they can be counted."""
+    """The layers' facts. With a `length`, they run as in training, with their auxiliary losses."""
     layers = [LayerFacts() for _ in model.blocks]
     observers = [_Observer(facts, block.attention) for facts, block in _both(layers, model)]
     _run(model, observers, length, range(len(layers)))
@@ -110,7 +113,8 @@ def _run(model: Network, observers: list["_Observer"], length: int, which: Seque
     contexts = model.contexts(tokens, None, observers, losses={} if length > 1 else None)
     for index in which:
         block, states = model.blocks[index], [observer.state for observer in observers]
-        block.forward(x, contexts[index], *read_by(block, index, states))
+        *_, losses = block.forward(x, contexts[index], *read_by(block, index, states))
+        observers[index].facts.losses = list(losses or {})
 
 
 def _with_rings(model: Network, layers: list[LayerFacts]) -> list[LayerFacts]:

@@ -10,10 +10,10 @@ from itertools import accumulate
 import torch
 
 from zoo.model.architecture import Architecture
-from zoo.model.cache import Cache
+from zoo.model.decoding.cache import Cache
+from zoo.model.decoding.stepping import Stepper
 from zoo.model.linears import linear
 from zoo.model.optimizers import Optimization
-from zoo.model.stepping import Stepper
 from zoo.model.transformer import Transformer
 
 Work = Callable[[], object]
@@ -81,7 +81,7 @@ def training_step(
     model: Transformer, batch: int, length: int, dtype: torch.dtype, documents: bool = False
 ) -> Work:
     """Both passes, clipping and AdamW, in mixed precision, as a bare loop would run them."""
-    device = model.embedding.weight.device
+    device = model.device
     tokens, targets = torch.randint(model.vocab_size, (2, batch, length), device=device)
     positions = None
     if documents:  # the same four in every row, so that all variants get the same work
@@ -92,7 +92,7 @@ def training_step(
 
     def step() -> None:
         with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
-            total, _ = model(tokens, positions, targets)
+            total = model(tokens, positions, targets).total
         (total / targets.numel()).backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0, foreach=True)
         optimizer.step()
@@ -108,16 +108,19 @@ def prefill(model: Transformer, batch: int, length: int) -> Work:
 
 def decoding_step(model: Transformer, batch: int, context: int) -> tuple[Work, Cache]:
     """One more token per row, over a cache that is filled with noise to spare the prefill."""
+    model.require_decoding(context)
     held = Cache(model, batch, (context + 2 * MOST_REPEATS) // 8 * 8)
     for layer in held.layers:
-        for name in layer.own:
-            layer.buffers[name].uniform_(-1, 1)
-    noise = torch.rand(held.tokens.shape, device=held.tokens.device)
-    held.tokens.copy_(model.vocab_size**noise - 1)  # Zipf's law, as in text
+        for name in layer.facts.own:
+            if layer.buffers[name].is_floating_point():
+                layer.buffers[name].uniform_(-1, 1)
+    noise = torch.rand(batch, held.capacity, device=model.device)
+    ids = (model.vocab_size**noise - 1).long()  # Zipf's law, as in text
+    if held.ids is not None:
+        held.ids.copy_(ids)
     held.advance(context)
-    if policy := model.architecture.routing:
-        held.routed = policy.decode == "routed"
-    step, tokens = Stepper(model, held), held.tokens[:, 0].long()
+    held.finish_prompt(model)
+    step, tokens = Stepper(model, held), ids[:, 0]
     return torch.inference_mode()(lambda: step(tokens).argmax(dim=-1).tolist()), held
 
 
@@ -126,5 +129,5 @@ def decode_seconds(architecture: Architecture, context: int, batch: int = 1) -> 
     model = Transformer(architecture).eval()
     if torch.cuda.is_available():
         model.to("cuda", torch.bfloat16)
-    device = model.embedding.weight.device
+    device = model.device
     return seconds(decoding_step(model, batch, context)[0], device, budget=0.05)

@@ -25,7 +25,11 @@ def whole(stored: Tensor | Rows) -> Tensor:
 def load_weights(module: torch.nn.Module, tensors: Iterable[tuple[str, Tensor]]) -> None:
     """Copy whole tensors into a module that may be sharded."""
     missing = module.state_dict()
+    routers = {name.partition(".router.")[0] for name in missing if ".router." in name}
     for name, stored in tensors:
+        block, in_router, _ = name.partition(".router.")
+        if in_router and block.rpartition(".")[2].isdigit() and block not in routers:
+            continue  # its routing is off, or has no weights now
         if name not in missing or missing[name].shape != stored.shape:
             raise ZooError(
                 f"The saved weight {name} does not fit this model. Has the plugin changed?"

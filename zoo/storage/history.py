@@ -15,6 +15,13 @@ _RELEASED_SOURCE = "d5f19a820be57121"  # what 0.2.0 recorded for its own variant
 _RELEASED_VARIANTS = "eg_mla", "grouped", "gta", "latent", "mfa", "moba", "tpa"
 BEFORE_IT_EXISTED: dict[str, Any] = {
     "data.split_rules": 1,
+    "model.conv": None,
+    "model.layers": None,
+    "model.rope": True,
+    "model.routing.router": "moba",
+    "model.routing.router_args": {},
+    "model.sink": False,
+    "model.window": None,
     "optimizer.cooldown": None,
     "trainer.accumulate_grad_batches": 1,
     "trainer.check_val_every_n_epoch": None,
@@ -61,7 +68,7 @@ def filled_record(record: Mapping[str, Any]) -> dict[str, Any]:
             "source": AS_RELEASED if source == _RELEASED_SOURCE else f"{UNKNOWN} ({source})",
             "initial_weights": weights and f"{UNKNOWN} ({weights})",
         }
-    return with_filled_settings({"plugin_files": {}, **record})
+    return with_filled_settings({"plugin_files": {}, "decodes": True, **record})
 
 
 def with_filled_settings(record: Mapping[str, Any]) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Callable, Collection, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -13,7 +13,10 @@ from zoo.model import Architecture
 from zoo.storage.checkpoints import Checkpoint
 
 # What fine-tuning may change. Another variant can have the same weights, as moba has mha's.
-TUNABLE = "routing", "rope_base", "rope_scaling", "zero_init", "attention", "attention_args"
+TUNABLE = (
+    *("routing", "window", "rope", "rope_base", "rope_scaling", "zero_init"),
+    *("attention", "attention_args", "layers"),
+)
 
 
 @dataclass(frozen=True)
@@ -31,7 +34,7 @@ class Saved:
     @property
     def as_it_ended(self) -> Architecture:
         """A hybrid run ends with its routing off."""
-        return self.architecture if self.routed else replace(self.architecture, routing=None)
+        return self.architecture if self.routed else self.architecture.without_routing()
 
     def digest(self) -> str:
         """Of the weights' values, whatever their file, format or order."""

@@ -136,8 +136,8 @@ def _by_conditions(runs: list[Result]) -> Iterator[tuple[str, list[Result]]]:
         yield apart or _clash(alike, ordered[0]), alike
 
 
-def _code(run: Result) -> tuple[str, str]:
-    return run.record["architecture"]["attention"], run.record["source"]
+def _code(run: Result) -> tuple[tuple[str, ...], str]:
+    return run.variants, run.record["source"]
 
 
 def _clash(runs: list[Result], others: list[Result]) -> str:

@@ -7,7 +7,13 @@ from zoo.studies.results import Result
 from zoo.training import identity
 from zoo.training.identity import TEXT
 
-DESIGN = "model.attention", "model.attention_args", "model.routing", "model.output_gate"
+DESIGN = tuple(
+    f"model.{key}"
+    for key in (
+        *("attention", "attention_args", "layers", "routing"),
+        *("output_gate", "window", "sink", "rope", "conv"),
+    )
+)
 _FREE = *DESIGN, identity.VARIANT, "model.kernel", "seed_everything"
 _LENGTH = "trainer.max_steps", "data.batch_size", "data.seq_len"
 _DERIVED = {"model.head_dim": ("model.d_model", "model.n_heads"), "model.vocab_size": TEXT}
@@ -53,8 +59,8 @@ def clash(run: Result, other: Result) -> str:
     """A file that two variants both use is no part of what sets them apart."""
     ours, theirs = run.record["modules"], other.record["modules"]
     edited = [name for name in ours if theirs.get(name, ours[name]) != ours[name]]
-    variants = {each.record["architecture"]["attention"] for each in (run, other)}
-    return f"{edited[0]} changed between the runs" if edited and len(variants) > 1 else ""
+    differ = run.variants != other.variants
+    return f"{edited[0]} changed between the runs" if edited and differ else ""
 
 
 def within(key: str, sections: Collection[str]) -> bool:

@@ -58,7 +58,7 @@ class Canvas:
         places = {arm: x for arm in marked if np.isfinite(x := arm.mean(panel.x))}
         aside = places if panel.join else _spread(places, "x" in panel.log)
         # A joined series of one variant is told apart by `x`, and keeps that variant's look.
-        variant, *others = {arm.architecture["attention"] for arm in places} or {""}
+        variant, *others = {"-".join(arm.runs[0].variants) for arm in places} or {""}
         series = variant if panel.join and not others and variant in self.looks else None
         for arm in arms:
             values = np.array(list(arm.by_seed(tag).values()))

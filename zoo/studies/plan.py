@@ -7,13 +7,15 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
+import torch
+
 from zoo import attention
 from zoo.attention import registry
 from zoo.attention.sizes import multiple_of_8
 from zoo.data.datamodule import TextData
 from zoo.errors import ZooError
-from zoo.lightning.settings import require_sound
 from zoo.model.cost import Cost
+from zoo.model.soundness import require_for_scores
 from zoo.storage.records import RECORD, read_record
 from zoo.studies import values
 from zoo.studies.names import as_folder
@@ -153,7 +155,7 @@ class _Planner:
         if not self.dry:
             data = experiment.data
             scoring.require_unseen_at_the_start(experiment)
-            require_sound(experiment.architecture, data.mask_documents)
+            _require_sound(experiment)
             if not data.val_names or not data.val_dataloader():
                 raise ZooError("a study ranks on validation text. Set data.val or data.val_share.")
             if searched and not (data.test_names and data.test_dataloader()):
@@ -195,21 +197,44 @@ class _Planner:
         return layer
 
 
+def _require_sound(experiment: Experiment) -> None:
+    """Before any arm trains. Each run checks again, on its own device and in its own precision."""
+    given = experiment.architecture, torch.device("cpu"), experiment.seq_len, torch.float32
+    try:
+        require_for_scores(*given, cast=False, masked=experiment.data.mask_documents)
+    except ZooError:
+        raise
+    except Exception:  # it may need a GPU, which this process does not take
+        return
+
+
 def _with_base_options(group: Group) -> dict[str, list[Recipe]]:
     """Each arm's layers, with those of the base's `attention_args` that its variant takes."""
     base = recipes.layer(group.base)
     options = base.setdefault("model", {}).pop("attention_args", None) or {}
     stacks, taken = {}, set[str]()
-    for arm, layers in group.arms.items():
-        model = recipes.layer([base, *layers])["model"]
-        if model.get("attention") in attention.names():
-            known = registry.options(attention.variant(model["attention"]))
+
+    def with_options(variant: str | None, settings: Recipe) -> Recipe:
+        reaching = options  # if the variant follows from model.init_from, or is the default
+        if variant is not None and variant in attention.names():
+            known = registry.options(attention.variant(variant))
             takes_any = any(option.kind is option.VAR_KEYWORD for option in known.values())
             reaching = {k: v for k, v in options.items() if takes_any or k in known}
-        else:  # it follows from model.init_from, or is the default
-            reaching = options
-        taken |= reaching.keys()
-        own = {"model.attention_args": reaching | model.get("attention_args", {})}
+        taken.update(reaching)
+        return reaching | (settings.get("attention_args") or {})
+
+    for arm, layers in group.arms.items():
+        model = recipes.layer([base, *layers])["model"]
+        top = model.get("attention")
+        entries = [{"attention": e} if isinstance(e, str) else e for e in model.get("layers") or []]
+        own: Recipe = {"model.attention_args": with_options(top, model)}
+        if entries and options:  # an entry that names another variant starts from no options
+            own["model.layers"] = [
+                entry | {"attention_args": with_options(entry["attention"], entry)}
+                if isinstance(entry, dict) and entry.get("attention", top) != top
+                else entry
+                for entry in entries
+            ]
         stacks[arm] = [base, *layers, own]
     if unused := options.keys() - taken:
         raise ZooError(f"base: no arm takes the option model.attention_args.{min(unused)}.")

@@ -136,7 +136,8 @@ def rank(
 
 def _as_baseline(arm: Arm) -> tuple[bool, bool, float]:
     """The one that reads the most. Never by score, which would bias every difference."""
-    return not arm.architecture["routing"], not arm.is_control, arm.mean("cache_bytes")
+    reads_all = not (arm.architecture["routing"] or arm.mean("attended_share") < 1 - 1e-9)
+    return reads_all, not arm.is_control, arm.mean("cache_bytes")
 
 
 def _on_failures(ranking: Ranking) -> list[str]:

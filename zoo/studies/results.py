@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from zoo.errors import ZooError
+from zoo.registered import used_by
 from zoo.storage.records import RECORD, read_metrics, read_record
 from zoo.training import recipes
 
@@ -116,8 +117,16 @@ class Result:
         """Block-local throughout, so it shows what a model scores without distant context."""
         if not self.record:
             return self.arm == CONTROL
-        policy = self.record["architecture"]["routing"] or {}
-        return policy.get("top_k") == 1 and not (policy["full_layers"] or policy["full_after"])
+        design = self.record["architecture"]
+        policy = design["routing"] or {}
+        exceptions = design["layers"] or policy.get("full_layers") or policy.get("full_after")
+        return policy.get("top_k") == 1 and not exceptions
+
+    @property
+    def variants(self) -> tuple[str, ...]:
+        """The names of its layers' variants."""
+        keys = used_by(self.record["architecture"])
+        return tuple(key.name for key in keys if key.kind == "attention")
 
     @property
     def tokens_per_step(self) -> int:
@@ -151,6 +160,13 @@ class Result:
         shape, serving = record["architecture"], self.folder / SERVING
         tokens = max(self.curve("val/loss"), default=record["step"] * self.tokens_per_step)
         so_far = (at for step, at in self.logged.items() if step * self.tokens_per_step <= tokens)
+        cache = {"cache_bytes": cost["cache_per_token"] * CACHE_BYTES}
+        if "sequence_cache_bytes" in cost:
+            cache["cache_bytes"] = (
+                cost["sequence_cache_bytes"] / record["recipe"]["data"]["seq_len"]
+            )
+        if not record["decodes"]:  # what it keeps is not enough to generate from
+            cache = dict.fromkeys(("cache_bytes", "cache_per_token", "cache_per_device"), math.nan)
         return {
             # The record's results lack what a user's callback logs.
             **{tag: value for scalars in so_far for tag, value in scalars.items()},
@@ -161,7 +177,7 @@ class Result:
             **(json.loads(serving.read_bytes()) if serving.exists() else {}),
             "tokens": tokens,
             "total_parameters": cost["parameters"] + cost["table_parameters"],
-            "cache_bytes": cost["cache_per_token"] * CACHE_BYTES,
+            **cache,
             "flops": training_flops(cost, shape["routing"], tokens),
             "dense_flops": cost["dense_flops_per_token"] * tokens,
         }

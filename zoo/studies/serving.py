@@ -20,13 +20,13 @@ def measure(runs: list[Result]) -> None:
     measured: dict[str, dict[str, Any]] = {}
     for run in tracked([run for run in runs if run.status == "finished"], "Timing decoding"):
         shape, context = run.record["architecture"], run.record["recipe"]["data"]["seq_len"]
-        if (shape["routing"] or {}).get("full_after"):  # a hybrid ends with full attention
-            shape = shape | {"routing": None}
         if (key := json.dumps([shape, context])) not in measured:
             costs = measured[key] = {"cache_devices": DEVICES, "decode_context": context}
             try:
                 architecture = Architecture.from_dict(shape)
-                costs["cache_per_device"] = cache_per_device(architecture, DEVICES)
+                if architecture.routing and architecture.routing.full_after:  # as it ended
+                    architecture = architecture.without_routing()
+                costs["cache_per_device"] = cache_per_device(architecture, DEVICES, context)
                 costs["decode_tokens_per_s"] = 1 / decode_seconds(architecture, context)
             except (ZooError, RuntimeError) as error:  # the rest of the report still stands
                 logging.getLogger("zoo").warning("%s: serving not measured: %s", run.name, error)

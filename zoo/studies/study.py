@@ -167,8 +167,9 @@ def _group(name: str, spec: Recipe, folder: Path) -> Group:
     if "control" in spec:
         if CONTROL in arms:
             raise ZooError(f"control adds an arm named {CONTROL}, and there is one already.")
+        plain = dict.fromkeys(("model.routing", "model.window", "model.layers"))
         local = {"model.routing": {"block_size": spec["control"], "top_k": 1}}
-        arms[CONTROL] = [*arms[baseline], {"model.routing": None}, local]
+        arms[CONTROL] = [*arms[baseline], plain, local]
     return Group(name, arms, baseline, base)
 
 

@@ -60,7 +60,7 @@ def styles(arms: Iterable[Arm]) -> dict[str, dict[str, Any]]:
     looks = {arm.name: _CONTROL for arm in [arm for arm in ordered if arm.is_control][:1]}
     free = list(range(len(_COLOURS)))
     for arm in ordered:
-        variant = arm.architecture["attention"]
+        variant = "" if arm.architecture["layers"] else arm.architecture["attention"]
         if arm.name not in looks and variant in variants and variants.index(variant) in free:
             free.remove(variants.index(variant))
             looks[arm.name] = look(variants.index(variant))

@@ -12,14 +12,16 @@ from typing import Any, Literal
 
 import torch
 
+from zoo.attention import registry
 from zoo.errors import ZooError, brief, suggest
 from zoo.model import Architecture
-from zoo.model.initialisation import seeded
-from zoo.testing.checks import CHECKS, Declined, Failed
+from zoo.model.subject import Declined, Failed, Subject
+from zoo.testing.checks import CHECKS
 
 __all__ = ["CHECKS", "Result", "require", "run", "small"]
 
-SIZE = {"d_model": 64, "n_layers": 2, "n_heads": 8, "head_dim": 16, "ffn_dim": 32, "vocab_size": 64}
+SIZE = {"d_model": 64, "n_layers": 4, "n_heads": 8, "head_dim": 16, "ffn_dim": 32, "vocab_size": 64}
+LENGTH, _LONGEST = 2048, 8192
 
 
 @dataclass(frozen=True)
@@ -31,15 +33,37 @@ class Result:
 
 def small(attention: str, **settings: Any) -> Architecture:
     """The model that is checked. `settings` are those of a recipe's `model` section."""
-    return Architecture.from_dict(SIZE | settings | {"attention": attention}).resolved()
+    size = SIZE | {"n_layers": max(SIZE["n_layers"], len(settings.get("layers") or []))}
+    return Architecture.from_dict(size | settings | {"attention": attention}).resolved(seq_len=128)
 
 
-def run(check: str, architecture: Architecture) -> Result:
+def beyond_its_sizes(architecture: Architecture) -> int:
+    """A length past any number among the design's settings, which may be a count of tokens."""
+    sizes: list[object] = []
+    for layer in architecture.all_layers():
+        given = [layer.attention_args, layer.routing.router_args if layer.routing else {}]
+        for cls, args in zip(layer.plugins, given, strict=False):
+            options = {name: each.default for name, each in registry.options(cls).items()}
+            sizes += (options | args).values()
+        blocks = layer.blocks
+        sizes += [layer.site.window, blocks and blocks.block_size * blocks.top_k]
+    return max([LENGTH, *(n + n // 4 for n in sizes if type(n) is int and n <= _LONGEST)])
+
+
+def run(
+    check: str,
+    architecture: Architecture,
+    device: torch.device | None = None,
+    length: int | None = None,
+) -> Result:
+    """On a GPU if there is one, and up to `beyond_its_sizes`, unless told otherwise."""
     if check not in CHECKS:
         raise ZooError(f"There is no check '{check}'. {suggest(check, CHECKS)}")
+    device = device or torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    subject = Subject(architecture, device, length or beyond_its_sizes(architecture))
     try:
-        with seeded(0, check), torch.enable_grad():
-            return Result(check, "passed", CHECKS[check](architecture))
+        with subject.conditions(check):
+            return Result(check, "passed", CHECKS[check](subject))
     except Declined as reason:
         return Result(check, "declined", str(reason))
     except Failed as reason:

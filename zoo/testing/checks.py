@@ -1,106 +1,115 @@
-"""What every variant must do. Each check says what it saw, or raises `Failed` or `Declined`."""
+"""What every design must do. Each check says what it saw, or raises `Failed` or `Declined`."""
 
 import io
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from zoo.attention.contract import CannotShard
 from zoo.errors import ZooError
 from zoo.kernels import KERNELS
 from zoo.kernels.selection import obstacle
-from zoo.model import Architecture, Cache, RoutingPolicy, Transformer
-from zoo.model.causality import SHORT_BLOCKS, leak, randomised
-from zoo.model.survey import honours_masks, survey
+from zoo.model import Architecture, soundness
+from zoo.model.abilities import require_options_in_effect
+from zoo.model.layer import Layer
+from zoo.model.network import Network
+from zoo.model.soundness import Check
+from zoo.model.subject import SHORT, Declined, Failed, Subject, by_layer, in_pieces
+from zoo.model.survey import survey
 from zoo.model.weights import load_weights
 
-
-class Failed(Exception):
-    pass
-
-
-class Declined(Exception):
-    """The variant does without an optional ability, and the zoo will refuse to use it so."""
+_DEEP = 13  # layers: past the periods of 2, 3, 4, 6 and 12 that designs have
+_FAR = 32  # tokens: past what a shift or a short convolution reaches
 
 
-def causality(shape: Architecture) -> str:
-    for model, how in _full_and_routed(shape):
-        if reason := leak(model):
-            raise Failed(f"{reason}{how}")
-    return "later tokens change no earlier output"
+def _also_routed(check: Check) -> Check:
+    """On the design as it is, and then with MoBA's routing in the layers that take it."""
+
+    def both(subject: Subject) -> str:
+        detail = check(subject)
+        try:
+            routed = _with(subject, routing={"block_size": 4, "top_k": 3})
+        except Declined:
+            return detail
+        try:
+            check(routed)
+        except Failed as reason:
+            raise Failed(f"with routing, {reason}") from reason
+        return detail
+
+    return both
 
 
-def batch_rows(shape: Architecture) -> str:
-    model, tokens = _model(shape), _tokens(shape, 3, 21)
-    alone = torch.cat([model(row[None]) for row in tokens])
-    return _same(model(tokens), alone, "a row's logits in a batch and alone")
+def gradients(subject: Subject) -> str:
+    unreached: list[str] | None = None
+    for model, length in subject.cases():  # some weights serve only long sequences
+        grads = _gradients(model.train(), subject.tokens(2 if length == SHORT else 1, length))
+        for name, grad in grads.items():
+            if not grad.isfinite().all():
+                raise Failed(f"the gradient of {name} is not finite")
+        if length == SHORT:
+            _require_recomputable(subject, model)
+        unreached = [name for name in unreached or grads if not grads[name].any()]
+        if not unreached:
+            return f"all {len(grads)} parameters get one"
+    assert unreached
+    hint = " A router learns through ctx.add_loss." if ".router." in unreached[0] else ""
+    raise Failed(f"{unreached[0]} gets no gradient" + (hint and f".{hint}"))
 
 
-def gradients(shape: Architecture) -> str:
-    grads = _gradients(_model(shape).train(), _tokens(shape, 2, 21))
-    for name, grad in grads.items():
-        if not grad.isfinite().all():
-            raise Failed(f"the gradient of {name} is not finite")
-        if not grad.any():
-            raise Failed(f"{name} gets no gradient")
-    return f"all {len(grads)} parameters get one"
+def _require_recomputable(subject: Subject, model: Network) -> None:
+    tokens, grads = subject.tokens(1, 13), []
+    for model.recompute in (False, True):
+        grads.append(_gradients(model.eval(), tokens))
+    for name, kept in grads[0].items():
+        what = f"gradients of {name} with and without activation checkpointing"
+        subject.same(grads[1][name], kept, what, "Does a layer keep state between calls?")
 
 
-def decoding(shape: Architecture) -> str:
-    tokens = _tokens(shape, 2, 21)
-    for model, how in _full_and_routed(shape):
-        whole = model(tokens)
-        _same(_in_pieces(model, tokens, [9, 5, 7]), whole, f"chunked and whole prompts{how}")
-        _same(_in_pieces(model, tokens, [5, *[1] * 16]), whole, f"decoded and full logits{how}")
-        if honours_masks(model):
-            padded = _in_pieces(model, tokens, [9, *[1] * 12], padding=[0, 6])[1:, 6:]
-            _same(padded, model(tokens[1:, 6:]), f"a short prompt in a batch and alone{how}")
-    return "cached logits equal the full pass"
-
-
-def documents(shape: Architecture) -> str:
-    _require_masks(shape)
-    lengths, tokens = [5, 15, 1], _tokens(shape, 1, 21)
-    positions = torch.cat([torch.arange(n) for n in lengths])[None]
-    for model, how in _full_and_routed(shape):
-        separate = torch.cat([model(part) for part in tokens.split(lengths, dim=1)], dim=1)
-        _same(model(tokens, positions), separate, f"packed and separate documents{how}")
-    return "packed documents equal separate ones"
-
-
-def routing(shape: Architecture) -> str:
-    _require_masks(shape)
-    tokens = _tokens(shape, 1, 16)
-    everything = _model(shape, RoutingPolicy(4, 4))(tokens)
-    _same(everything, _model(shape)(tokens), "routing to every block and full attention")
-    local, changed = _model(shape, RoutingPolicy(4, 1)), tokens.clone()
-    changed[:, :4] = (changed[:, :4] + 1) % local.vocab_size
-    what = "with top_k 1, later blocks' logits before and after changing the first block"
-    _same(local(tokens)[:, 4:], local(changed)[:, 4:], what)
+def routing(subject: Subject) -> str:
+    plain = replace(subject, architecture=subject.architecture.without_routing())
+    model, tokens = _with(plain, routing={"block_size": 4, "top_k": 4}).model(), plain.tokens(1, 16)
+    everything, model.routed = model(tokens), False
+    subject.same(everything, model(tokens), "routing to every block and full attention")
+    local = _with(plain, routing={"block_size": _FAR, "top_k": 1})
+    _require_local(local, "with top_k 1", lambda layer: layer.routing)
     return "only the chosen blocks are read"
 
 
-def bf16(shape: Architecture) -> str:
-    model, tokens = _model(shape), _tokens(shape, 2, 21)
-    exact = model(tokens)
-    with torch.autocast("cpu", torch.bfloat16):
-        mixed, total = model(tokens), model(tokens, targets=tokens)[0]
+def window(subject: Subject) -> str:
+    windowed = _with(subject, window=5)
+    _require_local(windowed, "with a window of 5", lambda layer: layer.site.window == 5)
+    try:
+        soundness.decoding(windowed)
+    except Failed as reason:  # as when `mix` looks at the neighbours of the keys that it reads
+        raise Declined(f"it trains with a window, and cannot decode: {reason}") from reason
+    return "only the window is read and cached"
+
+
+def bf16(subject: Subject) -> str:
+    model, tokens = subject.model(subject.shrunk()), subject.tokens(2, 21)
+    with torch.autocast(subject.device.type, torch.bfloat16), torch.enable_grad():
+        total = model(tokens, targets=tokens).total
     if not all(grad.isfinite().all() for grad in _gradients_of(total, model).values()):
         raise Failed("a gradient is not finite under autocast")
-    cast = _in_pieces(model.bfloat16(), tokens, [20, 1])
-    worst = max(
-        ((logits - exact).norm() / exact.norm()).nan_to_num(torch.inf).item()
-        for logits in (mixed, cast)
-    )
-    if worst > 0.08:
-        raise Failed(f"logits are {worst:.0%} away from float32's")
-    return f"logits within {worst:.1%} of float32's"
+    if not in_pieces(model.bfloat16(), tokens, [19, 1, 1]).isfinite().all():
+        raise Failed("decoded logits are not finite in a cast model")
+    worst = max(soundness.half_precision(subject, torch.bfloat16, cast) for cast in (False, True))
+    return f"logits within {worst:.1%} of float32's, up to {max(subject.length, SHORT):,} tokens"
 
 
-def compilation(shape: Architecture) -> str:
-    model, tokens = _model(shape), _tokens(shape, 2, 21)
+def depth(subject: Subject) -> str:
+    layers = max(subject.architecture.n_layers, _DEEP)
+    model = subject.model(replace(subject.architecture, n_layers=layers))
+    tokens = subject.tokens(1, 4)
+    model(tokens[:, :1])
+    what = f"decoded and full logits of {layers} layers"
+    return subject.same(in_pieces(model, tokens, [1, 2, 1]), model(tokens), what)
+
+
+def compilation(subject: Subject) -> str:
+    model, tokens = subject.model(subject.shrunk()), subject.tokens(2, 13)
     eager = _gradients(model, tokens)
     torch.compiler.reset()
     for block in model.blocks:  # the graph is what is checked: generating C++ would take a minute
@@ -110,28 +119,27 @@ def compilation(shape: Architecture) -> str:
     finally:
         torch.compiler.reset()
     for name in eager:
-        _same(compiled[name], eager[name], f"compiled and eager gradients of {name}")
+        subject.same(compiled[name], eager[name], f"compiled and eager gradients of {name}")
     return "one graph per block, with the same gradients"
 
 
-def checkpoint(shape: Architecture) -> str:
-    model, tokens, file = _model(shape), _tokens(shape, 1, 21), io.BytesIO()
-    torch.save({"shape": model.architecture.to_dict(), "weights": model.state_dict()}, file)
+def checkpoint(subject: Subject) -> str:
+    model, tokens, file = subject.model(), subject.tokens(1, SHORT), io.BytesIO()
+    torch.save({"design": model.architecture.to_dict(), "weights": model.state_dict()}, file)
     file.seek(0)
     saved = torch.load(file, weights_only=True)
-    loaded = Transformer(Architecture.from_dict(saved["shape"]), seed=1, kernel="torch").eval()
-    load_weights(loaded, saved["weights"].items())
-    loaded.routed = model.routed
-    hint = " Is a tensor neither a parameter nor a persistent buffer?"
-    return _same(loaded(tokens), model(tokens), "logits before saving and after loading", hint)
+    loaded = Network(Architecture.from_dict(saved["design"]), seed=1, kernel="torch")
+    load_weights(loaded.to(subject.device).eval(), saved["weights"].items())
+    hint = "Is a tensor neither a parameter nor a persistent buffer?"
+    what = "logits before saving and after loading"
+    return subject.same(loaded(tokens), model(tokens), what, hint)
 
 
-def kernels(shape: Architecture) -> str:
-    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    model, tokens = _model(shape).to(device), _tokens(shape, 1, 21).to(device)
+def kernels(subject: Subject) -> str:
+    model, tokens = subject.model(subject.shrunk()), subject.tokens(1, 21)
     calls = {call for layer in survey(model) for call in layer.calls}
     if not calls:
-        raise Declined("it does its own scoring")
+        raise Declined("it uses no attention kernel")
     usable = [name for name in KERNELS if not any(obstacle(name, call) for call in calls)]
     grads = {}
     for kernel in usable:
@@ -139,78 +147,72 @@ def kernels(shape: Architecture) -> str:
         grads[kernel] = _gradients(model, tokens)
     for kernel in usable:
         for name, exact in grads["reference"].items():
-            _same(grads[kernel][name], exact, f"gradients of {name} on {kernel} and on reference")
+            what = f"gradients of {name} on {kernel} and on reference"
+            subject.same(grads[kernel][name], exact, what)
     return f"{', '.join(usable)} agree"
 
 
-def shards(shape: Architecture) -> str:
-    model = _model(replace(shape, output_gate=True))
-    layer, ctx = model.blocks[0].attention, model.contexts(_tokens(shape, 2, 21))[0]
-    x, degrees = torch.randn(2, 21, shape.d_model), []
-    for ranks in (2, 4):
-        try:
-            parts = [layer.shard(rank, ranks) for rank in range(ranks)]
-        except CannotShard as reason:
-            raise Declined(str(reason)) from reason
-        except ZooError:  # this degree does not divide
-            continue
-        total = torch.stack([part(x, ctx)[0] for part in parts]).sum(dim=0)
-        _same(total, layer(x, ctx)[0], f"the sum of {ranks} shards and the whole layer")
-        degrees.append(str(ranks))
-    if not degrees:
-        raise Declined("it divides by neither 2 nor 4 at this size")
-    return f"{' and '.join(degrees)} shards sum to the whole"
+def shards(subject: Subject) -> str:
+    gated = subject.architecture.varied(lambda _: {"output_gate": True})
+    return soundness.shards(replace(subject, architecture=gated))
 
 
-CHECKS: dict[str, Callable[[Architecture], str]] = {
-    check.__name__: check
-    for check in (
-        *(causality, batch_rows, gradients, decoding, documents, routing),
-        *(bf16, compilation, checkpoint, kernels, shards),
-    )
+CHECKS: dict[str, Check] = {
+    "causality": _also_routed(soundness.causality),
+    "batch_rows": soundness.batch_rows,
+    "gradients": gradients,
+    "decoding": _also_routed(soundness.decoding),
+    "documents": _also_routed(soundness.documents),
+    **{check.__name__: check for check in (routing, window, bf16, depth)},
+    **{check.__name__: check for check in (compilation, checkpoint, kernels, shards)},
 }
 
 
-def _model(shape: Architecture, policy: RoutingPolicy | None = None) -> Transformer:
-    model = randomised(replace(shape, routing=policy)).eval()
-    model.routed = policy is not None  # even for a variant that is routed by default
-    return model
+def _with(subject: Subject, **option: object) -> Subject:
+    """For short sequences, with one more option in each layer that reads all earlier tokens."""
+    layers = survey(subject.model())
+
+    def changes(layer: Layer) -> dict[str, object]:
+        readings = [each for each in layers[layer.site.layer].readings if not each.pooled]
+        limited = any(each.call.window or each.call.routing for each in readings)
+        attends = readings or layers[layer.site.layer].scores_itself
+        return option if attends and not limited else {}
+
+    if not any(map(changes, subject.architecture.all_layers())):
+        raise Declined("none of its layers reads all earlier tokens")
+    varied = replace(subject, architecture=subject.architecture.varied(changes), length=SHORT)
+    try:
+        model = varied.model()
+        require_options_in_effect(model, survey(model))
+    except ZooError as reason:
+        raise Declined(str(reason).partition(" Its `mix`")[0]) from reason
+    return varied
 
 
-def _full_and_routed(shape: Architecture) -> list[tuple[Transformer, str]]:
-    full = _model(shape)
-    routed = [(_model(shape, SHORT_BLOCKS), ", with routing")] if honours_masks(full) else []
-    return [(full, ""), *routed]
+def _require_local(subject: Subject, how: str, applies: Callable[[Layer], object]) -> None:
+    """Layer by layer, since a shift or a convolution may carry a change on in the next."""
+    model, tokens, x = subject.model(), subject.tokens(1, 2 * _FAR), subject.inputs(1, 2 * _FAR)
+    changed = torch.cat([subject.inputs(1, 4), x[:, 4:]], dim=1)
+    layers = zip(model.layers, survey(model), by_layer(model, tokens, x), strict=True)
+    for layer, facts, (block, ctx, before) in layers:
+        if not applies(layer):
+            continue
+        after, whole = block.attention(changed, ctx)[0], f"layer {layer.site.layer}'s outputs"
+        try:
+            what = f"{how}, {whole} before and after changing far tokens"
+            subject.same(after[:, _FAR:], before[:, _FAR:], what)
+        except Failed:
+            if not (facts.recurrences or facts.pooled):  # which may see any distance
+                raise
 
 
-def _require_masks(shape: Architecture) -> None:
-    if not honours_masks(_model(shape)):
-        raise Declined("it does its own scoring, and does not set honours_masks")
+@torch.enable_grad()
+def _gradients(model: Network, tokens: Tensor) -> dict[str, Tensor]:
+    return _gradients_of(model(tokens, targets=tokens.roll(1)).total / tokens.numel(), model)
 
 
-def _tokens(shape: Architecture, rows: int, length: int) -> Tensor:
-    return torch.randint(shape.site(0).vocab_size, (rows, length))
-
-
-def _in_pieces(
-    model: Transformer, tokens: Tensor, sizes: list[int], padding: Sequence[int] | None = None
-) -> Tensor:
-    cache = Cache(model, len(tokens), tokens.size(1), padding)
-    return torch.cat([model.extend(piece, cache) for piece in tokens.split(sizes, dim=1)], dim=1)
-
-
-def _gradients(model: Transformer, tokens: Tensor) -> dict[str, Tensor]:
-    return _gradients_of(model(tokens, targets=tokens.roll(1))[0] / tokens.numel(), model)
-
-
-def _gradients_of(loss: Tensor, model: Transformer) -> dict[str, Tensor]:
+def _gradients_of(loss: Tensor, model: Network) -> dict[str, Tensor]:
     weights = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
-    grads = torch.autograd.grad(loss, list(weights.values()), materialize_grads=True)
+    with torch.enable_grad():
+        grads = torch.autograd.grad(loss, list(weights.values()), materialize_grads=True)
     return dict(zip(weights, grads, strict=True))
-
-
-def _same(got: Tensor, want: Tensor, what: str, hint: str = "") -> str:
-    error = (got - want).abs().max().item()
-    if not error <= 1e-4 * max(want.abs().max().item(), 0.01):
-        raise Failed(f"{what} differ by {error:.2g}" + (hint and f".{hint}"))
-    return f"{what} agree"

@@ -17,7 +17,7 @@ from typing import Any
 from zoo import started
 from zoo.attention import importing, registry
 from zoo.errors import ZooError
-from zoo.registered import ADDED, Key
+from zoo.registered import ADDED, Key, used_by
 from zoo.storage.history import AS_RELEASED
 from zoo.training import identity, machine, parcels
 from zoo.training.in_memory import importable
@@ -29,11 +29,11 @@ _ROOTS = "zoo.lightning.module", "zoo.training.trainers"
 _NO_PART = re.compile(
     r"zoo(\.(data|lightning|training))?|zoo(\.(errors|files|progress|interop|storage|testing)(\..*)?)"
     r"|zoo\.(registered|attention\.(importing|plugin_files|signatures))"
-    r"|zoo\.attention\.(history|registry|sharding)"
+    r"|zoo\.attention\.(registry|sharding)"
     r"|zoo\.data\.(?!(batch|datamodule|loader|probes|windows)$).*"
     r"|zoo\.kernels\.(torch_decode|trials|verdicts|triton_backend\.(decoding|factors))"
     r"|zoo\.lightning\.(checkpoint_io|choices|ranks|refusals|resuming)"
-    r"|zoo\.model\.(cache|causality|cost|generation|parallel|stepping|survey)"
+    r"|zoo\.model\.(abilities|cost|decoding(\..*)?|parallel|soundness|subject|survey)"
     r"|zoo\.training\.(?!(experiment|trainers)$).*"
 )
 _first_seen: dict[str, tuple[object, str]] = {}
@@ -46,7 +46,7 @@ def facts(recipe: Mapping[str, Any]) -> dict[str, Any]:
     for name, module in variant.items():
         for file in module.data_files:
             own[f"{name}:{file.name}"] = hashlib.sha256(file.read_bytes()).hexdigest()[:12]
-    added = {key: ADDED[key] for key in registry.used_by(recipe["model"]) if key in ADDED}
+    added = {key: ADDED[key] for key in used_by(recipe["model"]) if key in ADDED}
     # The files alone do not say which of their classes was registered, nor what a script's is.
     own |= {str(key): parcels.value(cls).digest for key, (cls, file) in added.items() if not file}
     files = {str(key): file for key, (_, file) in added.items() if file}
@@ -80,7 +80,7 @@ def require_as_first_seen(recipe: Mapping[str, Any]) -> None:
 
 def require_as_loaded(recipe: Mapping[str, Any]) -> None:
     """Else the record, this process and the other ranks could each hold another plugin file."""
-    for module in _designs(registry.used_by(recipe["model"])).values():
+    for module in _designs(used_by(recipe["model"])).values():
         if importing.edited(module.file):
             raise ZooError(f"{module.file} was edited while the run was starting. Start it again.")
 
@@ -88,20 +88,26 @@ def require_as_loaded(recipe: Mapping[str, Any]) -> None:
 def built_in() -> dict[str, str]:
     keys = (Key(kind, name) for kind in registry.BASES for name in registry.names(kind))
     ours = [key for key in keys if registry.package(key.name, key.kind) == registry.OURS]
-    found = _closure(_ROOTS) | _designs(ours)
+    found = _shared() | _designs(ours)
     return {name: module.digest for name, module in sorted(found.items())}
 
 
 def _parts(recipe: Mapping[str, Any]) -> list[dict[str, Module]]:
-    everything = _closure(_ROOTS)
+    everything = _shared()
     on_gpu = machine.device_type(recipe["trainer"]["accelerator"]) == "cuda"
     idle = [k for k in ("triton", "xformers") if not on_gpu and k not in recipe["model"]["kernel"]]
     unused = tuple(f"zoo.kernels.{kernel}_backend" for kernel in idle)
-    others = _closure(_named_modules(recipe)), _designs(registry.used_by(recipe["model"]))
+    others = _closure(_named_modules(recipe)), _designs(used_by(recipe["model"]))
     return [
         {name: module for name, module in everything.items() if not name.startswith(unused)},
         *({n: m for n, m in part.items() if n not in everything} for part in others),
     ]
+
+
+def _shared() -> dict[str, Module]:
+    """`zoo.attention` offers the built-in designs, but a run uses only those that it names."""
+    designs = registry.built_in_modules()
+    return closure(_ROOTS, lambda name: name in designs or _NO_PART.fullmatch(name))
 
 
 def _closure(roots: Iterable[str], imported: Iterable[str] = ()) -> dict[str, Module]:

@@ -13,8 +13,8 @@ from zoo.data.datamodule import TextData
 from zoo.errors import ZooError, require_positive
 from zoo.lightning.settings import ModelSettings, fitted, require_sparse
 from zoo.model import Architecture
-from zoo.model.architecture import default_routing
 from zoo.model.cost import Cost, measure
+from zoo.model.layer import default_routing
 from zoo.model.optimizers import Optimization
 from zoo.storage.records import Run
 from zoo.training import cluster, code
@@ -41,9 +41,10 @@ class Experiment:
         self.root = Path(trainer["default_root_dir"] or ".").expanduser()
         sketch = self.sized(256)  # a wrong option is reported before hours of tokenising
         with torch.device("meta"):
-            sketch.build_attention(0)
-        added = sketch.routing and not default_routing(sketch.attention)
-        self.name: str = recipe["name"] or sketch.attention + ("-routed" if added else "")
+            for layer in sketch.all_layers()[: len(sketch.layers) if sketch.layers else 1]:
+                layer.build_attention()
+                layer.build_router()
+        self.name: str = recipe["name"] or _default_name(sketch)
         Run(self.root, self.name, 0)
         self._restate_accumulation()
         self._restate_epochs()
@@ -89,8 +90,14 @@ class Experiment:
     def require_sparse(self) -> None:
         shape, resumed = self.sized(256), self.recipe["ckpt_path"] not in (None, "last")
         require_sparse(shape, self.seq_len)
-        from_nothing = not (resumed or self.settings.init_from)
-        if from_nothing and default_routing(shape.attention) and not shape.routing:
+        if resumed or self.settings.init_from:
+            return
+        if (window := max(layer.site.window or 0 for layer in shape.all_layers())) >= self.seq_len:
+            raise ZooError(
+                f"model.window is {window}, and data.seq_len only {self.seq_len}, which would be "
+                "full attention under another name. Lower the window."
+            )
+        if not shape.layers and default_routing(shape.attention) and not shape.routing:
             raise ZooError(
                 f"model.routing is null, which would make {shape.attention} full attention under "
                 "another name. Set it to auto."
@@ -134,3 +141,9 @@ class Experiment:
         if limit is None:
             return whole
         return min(whole, limit) if isinstance(limit, int) else int(whole * limit)
+
+
+def _default_name(architecture: Architecture) -> str:
+    name, layers = "-".join(architecture.variants), architecture.all_layers()
+    added = any(layer.routing and not default_routing(layer.attention) for layer in layers)
+    return f"{name}-routed" if added else name

@@ -13,7 +13,7 @@ import cloudpickle
 
 from zoo.attention import importing, plugin_files, registry
 from zoo.errors import ZooError, brief
-from zoo.registered import ADDED, Key
+from zoo.registered import ADDED, Key, used_by
 from zoo.training.in_memory import Value, value_of
 
 _as_sent: dict[type, Value] = {}
@@ -33,7 +33,7 @@ class Parcel:
 
     @classmethod
     def of(cls, recipe: Mapping[str, Any]) -> Self:
-        used = {key: ADDED[key] for key in registry.used_by(recipe["model"]) if key in ADDED}
+        used = {key: ADDED[key] for key in used_by(recipe["model"]) if key in ADDED}
         files = list(dict.fromkeys(each.file for each in used.values() if each.file))
         classes = {
             key: (_pickled(key, each.cls), value(each.cls))

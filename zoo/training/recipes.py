@@ -23,7 +23,7 @@ MAX_DEPTH = 32
 BUNDLED = "zoo:"  # before a name, it asks for the bundled recipe and nothing else
 SECTIONS = "model", "data", "optimizer", "checkpoint", "trainer"
 _OPTIONAL = "model.routing", "model.rope_scaling"  # null turns these off
-SUBSECTIONS = "model.attention_args", *_OPTIONAL
+SUBSECTIONS = "model.attention_args", "model.routing.router_args", *_OPTIONAL
 MERGED_BY_KEY = *SECTIONS, *SUBSECTIONS
 # Setting one of these unsets an earlier layer's other way of saying the same.
 _REPLACES = {
@@ -156,11 +156,7 @@ def layer(layers: Iterable[Mapping[str, Any]]) -> Recipe:
     recipe: Recipe = {}
     for settings in (list(leaves(each)) for each in layers):
         model = recipe.setdefault("model", {})
-        named = dict(settings).get("model.attention")
-        if named is not None and model.get("attention", named) != named:
-            model.pop("attention_args", None)
-            if model.get("routing", "auto") is None:
-                model["routing"] = "auto"
+        _make_way(model, dict(settings))
         unset = [_REPLACES[k] for k, v in settings if k in _REPLACES and v not in (None, -1)]
         for name, value in unset + settings:
             *parents, key = name.split(".")
@@ -172,6 +168,23 @@ def layer(layers: Iterable[Mapping[str, Any]]) -> Recipe:
             if not (name == "model.routing" and value == {} and isinstance(section.get(key), dict)):
                 section[key] = copy.deepcopy(value)
     return recipe
+
+
+def _make_way(model: Recipe, settings: Mapping[str, Any]) -> None:
+    """Drop what belonged to the variant or the router that the new settings replace."""
+    if (named := settings.get("model.attention")) is not None:
+        entries = model.get("layers")
+        if isinstance(entries, list) and all(
+            not isinstance(entry, dict) or "attention" in entry for entry in entries
+        ):
+            model["layers"] = None  # or no layer would be the one that is named
+        if model.get("attention", named) != named:
+            model.pop("attention_args", None)
+            if model.get("routing", "auto") is None:
+                model["routing"] = "auto"
+    router, routing = settings.get("model.routing.router"), model.get("routing")
+    if router is not None and isinstance(routing, dict) and routing.get("router", router) != router:
+        routing.pop("router_args", None)
 
 
 def interpolate(recipe: Recipe) -> Recipe:

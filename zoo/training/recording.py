@@ -16,6 +16,7 @@ from zoo.errors import ZooError
 from zoo.files import atomic
 from zoo.lightning.module import LanguageModel
 from zoo.lightning.ranks import on_first_rank
+from zoo.registered import used_by
 from zoo.storage.checkpoints import Checkpoint
 from zoo.storage.records import METRICS, Run
 from zoo.training import code, machine, recipes, resuming
@@ -108,9 +109,7 @@ class Recorder(Callback):
             resuming.changes(self.earlier, self.first_step, self.experiment) if self.earlier else {}
         )
         step, device = self.first_step, trainer.strategy.root_device
-        packages = (
-            registry.package(name, kind) for kind, name in registry.used_by(shape.to_dict())
-        )
+        packages = (registry.package(name, kind) for kind, name in used_by(shape.to_dict()))
         return {
             "id": before["id"] if before and not branches else uuid.uuid4().hex,
             "name": self.run.name,
@@ -125,6 +124,7 @@ class Recorder(Callback):
             + [{"step": step, "setting": k, "from": a, "to": b} for k, (a, b) in changes.items()],
             "architecture": shape.to_dict(),
             "cost": {k: v for k, v in asdict(module.cost).items() if k != "calls"},
+            "decodes": module.decodes,
             "data": module.data.summary(),
             "kernels": {kind: asdict(choice) for kind, choice in module.kernels.items()},
             "precision": str(trainer.precision),

@@ -38,6 +38,8 @@ def stored_layer(checkpoint: Checkpoint, scoring: bool) -> tuple[Recipe, list[st
         layer["data.tokenizer"] = recipes.literal(setting)
     if scoring and (routing := header["architecture"]["routing"]):
         layer["model.routing.block_size"] = routing["block_size"]  # or it would follow seq_len
+    if scoring:
+        layer["model.layers"] = recipes.literal(header["architecture"]["layers"])  # likewise
     if run := run_around(checkpoint):
         layer["trainer.default_root_dir"] = recipes.literal(str(run.root))
     return layer, left_out

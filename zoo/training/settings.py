@@ -22,7 +22,8 @@ from lightning.pytorch.cli import LightningArgumentParser
 from zoo.data.datamodule import TextData
 from zoo.errors import ZooError, one_line, require_positive
 from zoo.lightning.settings import ModelSettings
-from zoo.model.architecture import SUBSECTIONS, RoutingPolicy, default_routing
+from zoo.model.architecture import SUBSECTIONS
+from zoo.model.layer import RoutingPolicy, default_routing
 from zoo.model.optimizers import Optimization
 from zoo.registered import PLUGIN_HELP
 from zoo.storage.checkpoints import LAST
@@ -205,7 +206,7 @@ class RecipeParser:
         """A flag's value. The parser knows most settings' types, so a name can be `007`."""
         if key in recipes.SECTIONS and not text.lstrip().startswith("{"):
             return recipes.read(recipes.locate(text, {}))
-        if key.startswith(recipes.SUBSECTIONS) or key in recipes.SECTIONS:
+        if key.startswith((*recipes.SUBSECTIONS, "model.layers")) or key in recipes.SECTIONS:
             return recipes.parse_value(text, f"--{key}")
         if "${" in text or key not in self.known:
             return text
@@ -218,7 +219,7 @@ class RecipeParser:
 
     def _check_key(self, key: str, place: str) -> None:
         if key in self.known or key.startswith(
-            ("model.attention_args.", "data.val.", "data.test.")
+            ("model.attention_args.", "model.routing.router_args.", "data.val.", "data.test.")
         ):
             return
         raise ZooError(f"{place}{key} is not a setting. {_INSTEAD.get(key) or self._nearest(key)}")
@@ -231,6 +232,8 @@ class RecipeParser:
         near = same or get_close_matches(key.lower(), known, n=1, cutoff=0.75)
         if near:
             return f"Did you mean '{near[0]}'?"
+        if key.startswith("model.routing."):
+            return "A router's own options go under model.routing.router_args."
         if key.startswith("model."):
             return "A variant's own options go under model.attention_args."
         return "`zoo fit --help` lists them."

@@ -26,16 +26,17 @@ def describe(record: Mapping[str, Any], logs: Path) -> str:
         recipe["trainer"]["max_steps"] * recipe["data"]["batch_size"] * recipe["data"]["seq_len"]
     )
     passes = tokens / record["data"]["splits"]["train"]["tokens"]
+    cache = f"{cost['cache_per_token']:,} cached numbers per token"
     lines = [
         f"{record['label']}: {cost['parameters']:,} parameters{tables}, ffn_dim "
-        f"{shape['ffn_dim']}, {cost['cache_per_token']:,} cached numbers per token",
+        f"{shape['ffn_dim']}, {cache if record['decodes'] else 'no working cache'}",
         f"  data     {tokens:,} tokens, {passes:.2f} passes over the training text",
         f"  device   {record['devices']} × {record['device']}, {record['precision']}"
         + (", compiled" if record["compiled"] else ""),
     ]
     for kind, choice in record["kernels"].items():
         others = "; ".join(f"not {name}: {why}" for name, why in choice["passed_over"].items())
-        layers = " for routed layers" if kind == "routed" else ""
+        layers = {"full": "", "routed": " for routed layers"}.get(kind, f" for {kind}")
         lines.append(f"  kernel   {choice['name']}{layers}" + (others and f" ({others})"))
     resumed = f", from step {record['step']}" if record["step"] else ""
     return "\n".join([*lines, f"  run      {logs}{resumed}"])

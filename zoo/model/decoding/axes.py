@@ -119,7 +119,8 @@ class Growing(Axis):
     def index(self) -> Tensor:
         return self.now.arange(self.length)
 
-    of_ids = read
+    def of_ids(self, ids: Tensor) -> Tensor:
+        return self.read(ids)
 
 
 class Ring(Axis):

@@ -74,6 +74,11 @@ class Cache:
         hidden = self.run(model, tokens)
         return model.logits(hidden[:, -1:] if last_only else hidden)
 
+    def finish_prompt(self, model: Network) -> None:
+        """From here on, tokens are generated, and may read everything."""
+        if (policy := model.architecture.routing) and policy.decode == "full":
+            self.routed = False
+
     def advance(self, count: int) -> None:
         """Count tokens that are about to be written. This is the part that runs on the host."""
         if self.length + count > self.capacity:

@@ -73,9 +73,7 @@ def stream(
 class _Batch:
     """Prompts that share a cache."""
 
-    def __init__(
-        self, model: Network, rows: list[list[int]], new: int, sampling: Sampling
-    ) -> None:
+    def __init__(self, model: Network, rows: list[list[int]], new: int, sampling: Sampling) -> None:
         longest = max(map(len, rows))
         padding = [longest - len(row) for row in rows]
         self.model, self.chunk = model, sampling.prefill_chunk
@@ -90,8 +88,7 @@ class _Batch:
     def prefill(self) -> Tensor:
         for chunk in self.prompt.split(self.chunk, dim=1):
             last = self.cache.extend(self.model, chunk, last_only=True)
-        if policy := self.model.architecture.routing:
-            self.cache.routed = policy.decode == "routed"
+        self.cache.finish_prompt(self.model)
         return last[:, 0]
 
 
