@@ -14,7 +14,7 @@ from zoo.attention.grouped import GQA, MQA
 from zoo.attention.latent import MLA
 from zoo.attention.router import Router
 from zoo.kernels import Routing
-from zoo.studies import executors, plan, study, sweep
+from zoo.studies import executors, plan, results, study, sweep
 from zoo.training import code, launch, recipes
 
 SHORT = "--trainer.max_steps=2"
@@ -33,8 +33,12 @@ import torch
 
 GAIN, TABLE = 2.0, torch.ones(2)
 
+class Backward(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, q: q.clone())
+    backward = staticmethod(lambda ctx, grad: grad / 2)
+
 def scaled(q):
-    return q.clamp(max=9) * GAIN * TABLE[0]
+    return Backward.apply(q).clamp(max=9) * GAIN * TABLE[0]
 
 class Mine(MQA):
     shift = 0
@@ -190,7 +194,7 @@ def test_a_registered_class_counts_by_what_it_is_now(lab, install):
     first = source_of(CELL)
     reworded = CELL.replace("ctx):\n", "ctx):\n        '''Prose.'''\n\n") + "unrelated = 1"
     assert source_of(reworded) == first
-    changes = [("2.0", "3.0"), ("ones", "zeros"), ("max=", "min="), ("+ self", "- self")]
+    changes = [("2.0", "3.0"), ("ones", "zeros"), ("max=", "min="), ("/ 2", "* 2")]
     edited = [CELL.replace(*change) for change in changes]
     edited += [CELL + "GAIN = 4.0", CELL + "Mine.shift = 1", CELL.replace("MQA", "GQA")]
     assert len({first, *map(source_of, edited)}) == 1 + len(edited)
@@ -230,7 +234,7 @@ def test_a_study_takes_files_and_registered_classes_to_its_workers(lab):
     assert timed.read_text() == measured
 
 
-def test_a_plugin_file_reaches_a_submitit_worker(lab):
+def test_a_plugin_file_reaches_a_submitit_worker_as_it_was_planned(lab):
     write("ideas/gains.py", "GAIN = 2"), write("ideas/file.py", SCALED)
     write("s.yaml", "plugins: ideas/file.py\nbase: small.yaml\narms: [scaled_mqa]\nseeds: 1")
     loaded = study.load("s.yaml")
@@ -238,6 +242,10 @@ def test_a_plugin_file_reaches_a_submitit_worker(lab):
     with sweep.claimed(loaded, trials, keep_optimizer=True) as (tasks, _):
         executors.submit(tasks, Path("logs/s"), {}, cluster="local")[0].result()
     assert tasks[0].done()
+    write("ideas/gains.py", "GAIN = 3")
+    with pytest.raises(SystemExit):
+        tasks[0]()
+    assert "Since the sweep began" in (tasks[0].run.logs / results.ERROR).read_text()
 
 
 def test_a_class_that_cannot_reach_another_process_is_refused_before_any_work(lab):

@@ -4,6 +4,7 @@ Such a class counts by what it is now: its code, and every value that this code 
 script's text would not do, as one script can make a different class each time round a loop.
 """
 
+import copyreg
 import dis
 import hashlib
 import sys
@@ -19,12 +20,14 @@ import torch
 from zoo import started
 from zoo.training.modules import DATA
 
-# Prose, positions, and what Python notes on a class as it is used.
+# Prose, positions, and what Python and PyTorch note on a class.
 _NO_PART = {
     *("__doc__", "__module__", "__firstlineno__", "__annotations__", "__annotate_func__"),
     *("__annotations_cache__", "__dict__", "__weakref__", "__slotnames__", "_abc_impl"),
+    "_backward_cls",
 }
 _PLAIN = str, bytes, int, float, complex, bool, NoneType, EllipsisType
+_opaque: dict[int, Any] = {}  # kept, so that no later object has the id of one
 
 
 class Value(NamedTuple):
@@ -79,6 +82,7 @@ class _Walk:
         try:
             parts = self._parts(value)
         except Exception:  # an open file, say. It has no value that another session could match
+            _opaque[id(value)] = value
             return [started.AT, id(value)]
         return [self.digest(part) for part in parts]
 
@@ -91,6 +95,8 @@ class _Walk:
             own = {name: each for name, each in vars(value).items() if name not in _NO_PART}
             return [value.__name__, value.__bases__, own]
         if isinstance(value, FunctionType):
+            if value.__globals__.get("__name__", "").startswith("torch._dynamo."):
+                return [vars(value)["__wrapped__"]]  # compiling changes only the speed
             cells = [cell.cell_contents for cell in value.__closure__ or ()]
             defaults = value.__defaults__, value.__kwdefaults__
             return [value.__code__, defaults, cells, vars(value), self._globals(value)]
@@ -106,7 +112,8 @@ class _Walk:
             return [value.func]
         if isinstance(value, staticmethod | classmethod) or hasattr(value, "cache_info"):
             return [value.__wrapped__]
-        pickled = value.__reduce_ex__(4)
+        special = copyreg.dispatch_table.get(type(value))
+        pickled = special(value) if special else value.__reduce_ex__(4)
         if isinstance(pickled, str):
             return [getattr(value, "__module__", None), pickled]
         return [list(each) if isinstance(each, Iterator) else each for each in pickled]
