@@ -32,7 +32,7 @@ def ours(shape: Architecture, batch: int, context: int, dtype: torch.dtype) -> W
 def theirs(shape: Architecture, batch: int, context: int, dtype: torch.dtype, static: bool) -> Work:
     import transformers
 
-    site, args = shape.site(0), shape.attention_args
+    site, args = shape.layer(0).site, shape.attention_args
     size = {
         "hidden_size": shape.d_model,
         "num_hidden_layers": shape.n_layers,

@@ -36,7 +36,7 @@ def litgpt_step(shape: Architecture, batch: int, length: int, chunk: int) -> Wor
     from litgpt import GPT, Config
     from litgpt.utils import chunked_cross_entropy
 
-    site, latent = shape.site(0), None
+    site, latent = shape.layer(0).site, None
     if args := shape.attention_args:
         latent = {
             "q_lora_rank": args["q_rank"],
@@ -98,9 +98,9 @@ def steps(part: str, given: Namespace) -> None:
             "zoo, not compiled": zoo_step(shape, batch, length, compiled=False),
             "litgpt": litgpt_step(shape, batch, length, chunk=0),
         }
-        if shape.site(0).vocab_size > 10_000:
+        if shape.layer(0).site.vocab_size > 10_000:
             contenders["litgpt, chunked loss"] = litgpt_step(shape, batch, length, chunk=256)
-        size = f"{shape.n_layers} × {shape.d_model}, vocabulary {shape.site(0).vocab_size:,}"
+        size = f"{shape.n_layers} × {shape.d_model}, vocabulary {shape.layer(0).site.vocab_size:,}"
         title = f"{shape.attention}, {size}, {batch} × {length:,} tokens"
         race(title, contenders, given, rates={"tokens/s": batch * length})
 

@@ -47,7 +47,9 @@ class AlibiOnLatents(MLA):
         positions, ids = ctx.positions.expand(len(q), -1), ctx.tokens
 
         def penalty(score, batch, head, query, key):
-            return score - (positions[batch, query] - positions[batch, key]) / 9 + ids[batch, key] % 3
+            return (
+                score - (positions[batch, query] - positions[batch, key]) / 9 + ids[batch, key] % 3
+            )
 
         def rebuild(take):
             k, v = split_heads(self.expand(take(state["z"])), 2 * self.head_dim).chunk(2, -1)

@@ -2,9 +2,8 @@
 
 import pytest
 
-from zoo.kernels import Routing
 from zoo.model import Architecture, RoutingPolicy
-from zoo.model.cost import keys_read, measure
+from zoo.model.cost import measure
 
 H, h = 24, 128
 PAPER = {
@@ -65,4 +64,5 @@ def test_routed_flops_follow_top_k():
     )
     assert two.flops_per_token < four.flops_per_token < two.dense_flops_per_token
     assert everything.flops_per_token == pytest.approx(two.dense_flops_per_token, rel=2e-3)
-    assert keys_read(8, Routing(2, 2)) == (1 + 2 + 3 * (3 + 4)) / 8
+    tiny = measure(Architecture("mha", routing=RoutingPolicy(2, 2), **BASE), 8)
+    assert tiny.attended_share == (1 + 2 + 3 * (3 + 4)) / 36

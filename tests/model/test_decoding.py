@@ -3,10 +3,10 @@ import torch
 
 import zoo
 from tests.helpers import every_variant, random_model, random_tokens
-from zoo.attention import history
-from zoo.model import Cache, cache, stepping
+from zoo.model import Cache
+from zoo.model.decoding import cache, reading, stepping
 from zoo.model.cost import measure
-from zoo.model.generation import Sampling
+from zoo.model.decoding.generation import Sampling
 
 ROUTED = {"block_size": 4, "top_k": 2}
 with_and_without_routing = pytest.mark.parametrize(
@@ -19,7 +19,11 @@ CLOSE = {"atol": 2e-5, "rtol": 1e-5}
 def _unwritten_cache_is_loud(monkeypatch):
     """Reading what was never written must change the result, whatever the allocator returns."""
     buffer = cache._buffer
-    monkeypatch.setattr(cache, "_buffer", lambda *args: buffer(*args).fill_(99))
+
+    def loud(facts, name, *rest):
+        return buffer(facts, name, *rest).fill_(0 if name in facts.fixed else 99)
+
+    monkeypatch.setattr(cache, "_buffer", loud)
 
 
 def in_pieces(model, tokens, sizes, padding=None):
@@ -63,7 +67,7 @@ def test_cached_logits_equal_the_full_pass(name, routing, kernel, device):
     ],
 )
 def test_long_ragged_rows_in_several_tiles(monkeypatch, name, args, routing):
-    monkeypatch.setitem(history._TOKENS_AT_ONCE, "cpu", 1)
+    monkeypatch.setitem(reading._TOKENS_AT_ONCE, "cpu", 1)
     model = random_model(name, attention_args=args, routing=routing, n_layers=3)
     tokens, sizes = random_tokens(2, 150), [120, *[1] * 9, 18, 1, 1, 1]
     got = in_pieces(model, tokens, sizes, padding=[0, 77])
@@ -107,22 +111,22 @@ def test_the_cache_holds_what_the_formula_says(name):
         for layer in held.layers
         for b in layer.buffers.values()
     }
-    assert sum(storages.values()) == held.state_bytes == 3 * 100 * numbers * 2
-    assert measure(model.architecture).cache_per_token == numbers
-    assert held.tokens.nbytes == 3 * 100 * 4  # the ids, once for all layers
+    ids = 3 * 100 * 4 * (name == "eg_mla")  # once for all layers
+    means = 3 * 2 * (100 // 16 + 1) * heads * h * 4 * (name == "moba")
+    assert sum(storages.values()) + ids == held.nbytes == 3 * 100 * numbers * 2 + ids + means
+    cost = measure(model.architecture, 100)
+    assert (cost.cache_per_token, 3 * cost.sequence_cache_bytes) == (numbers, held.nbytes)
 
 
 def test_layer_groups_share_a_cache_and_routing_adds_one_mean_per_block():
     grouped, plain = (
         random_model("eg_mla", n_layers=4, attention_args={"layer_group": n}) for n in (4, 0)
     )
-    assert Cache(grouped, 1, 10).state_bytes * 4 == Cache(plain, 1, 10).state_bytes
-    for name, key_heads in ("gqa", 2), ("moba", 8):
-        model = random_model(name, routing=ROUTED)
-        held = Cache(model, 1, 40)
-        for piece in random_tokens(1, 10).split([9, 1], dim=1):
-            model.extend(piece, held)
-        assert held.means_bytes == 2 * 10 * (key_heads * 8) * 4
+    ids = 10 * 4
+    assert (Cache(grouped, 1, 10).nbytes - ids) * 4 == Cache(plain, 1, 10).nbytes - ids
+    for name, width in ("gqa", 2 * 8), ("mla", 32 + 4):
+        routed, full = (Cache(random_model(name, routing=r), 1, 40) for r in (ROUTED, None))
+        assert routed.nbytes - full.nbytes == 2 * (10 + 1) * width * 4  # one slot is spare
 
 
 def test_a_routed_step_reads_only_its_means_and_chosen_blocks():
@@ -133,11 +137,12 @@ def test_a_routed_step_reads_only_its_means_and_chosen_blocks():
     want, intact = model(tokens)[:, -1:], 0
     for block in range(9):
         kept = {name: buffer.clone() for name, buffer in held.layers[0].buffers.items()}
-        for buffer in held.layers[0].buffers.values():
+        for buffer in held.layers[0].state.values():
             buffer[:, 4 * block : 4 * block + 4] = torch.nan
         intact += torch.allclose(model.extend(tokens[:, 38:], held), want, **CLOSE)
         held.length -= 1
-        held.layers[0].buffers = kept
+        for name, buffer in held.layers[0].buffers.items():
+            buffer.copy_(kept[name])
     assert intact == 8
 
 

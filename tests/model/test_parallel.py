@@ -4,7 +4,7 @@ import torch
 from tests.helpers import ROOT, every_variant, python, random_model, random_tokens
 from tests.training.test_distributed import free_port, torchrun
 from zoo import ZooError
-from zoo.attention.contract import CannotShard
+from zoo.attention import CannotShard
 from zoo.model import Architecture, Cache, parallel
 from zoo.model.cost import cache_per_device
 
@@ -41,7 +41,7 @@ def test_the_papers_cache_per_device(name, args, published):
         model = random_model(name, attention_args=args, n_heads=64, n_layers=1)
         assert cache_per_device(model.architecture, ranks) == widths * 8
         parallel.shard(model, ranks - 1, ranks)
-        assert Cache(model, 1, 10).state_bytes == 10 * widths * 8 * 4
+        assert Cache(model, 1, 10).nbytes == 10 * widths * 8 * 4
 
 
 @pytest.mark.parametrize(

@@ -20,10 +20,9 @@ def _without_the_interpreter(monkeypatch, request):
 @every_variant
 @pytest.mark.parametrize("check", CHECKS)
 def test_every_variant_conforms(name, check):
-    result = zoo.testing.run(check, zoo.testing.small(name))
-    assert result.status == ("declined" if (name, check) == ("eg_mla", "shards") else "passed"), (
-        result
-    )
+    result = zoo.testing.run(check, zoo.testing.small(name, n_layers=2), length=75)
+    declines = (name, check) in [("eg_mla", "shards"), ("moba", "window")]
+    assert result.status == ("declined" if declines else "passed"), result
 
 
 @pytest.mark.interpreter

@@ -26,6 +26,8 @@ LONGEST = 4096  # tokens that a check before use goes up to
 _MOST_WEIGHTS = 30_000_000  # in the layers of the copy, beyond its first four
 _HALF_PRECISION_ERROR = 0.08
 _CACHE_FAULT = "gives other logits from its cache than in training"
+_LOOKING_BACK = "To see earlier tokens, use ctx.lookback, ctx.recur or ctx.pool."
+_DECODING = "`project` sees only new tokens, and the state in `mix` is longer than `q`."
 _passed: set[tuple[object, ...]] = set()
 
 
@@ -81,11 +83,8 @@ def documents(subject: Subject) -> str:
         tokens = subject.tokens(1, length)
         positions = torch.cat([torch.arange(n) for n in lengths])[None].to(subject.device)
         separate = torch.cat([model(part) for part in tokens.split(lengths, dim=1)], dim=1)
-        subject.same(
-            *(model(tokens, positions), separate, "packed and separate documents"),
-            "To see earlier tokens, use ctx.lookback, ctx.recur or ctx.pool.",
-            mostly=model.routed and length > SHORT,
-        )
+        parts = {"packed and separate documents": torch.ones(length, dtype=torch.bool)}
+        subject.same_logits(separate, model, (tokens, positions), parts, _LOOKING_BACK)
     return "packed documents equal separate ones"
 
 
@@ -93,18 +92,11 @@ def documents(subject: Subject) -> str:
 def decoding(subject: Subject) -> str:
     for model, length in subject.cases():
         short = length == SHORT
-        tokens, at = subject.tokens(2 if short else 1, length), "" if short else f" at {length:,}"
-        sizes = [3, *[1] * 8, 7, length - 24, *[1] * 6]
-        stepped = torch.tensor([size == 1 for size in sizes for _ in range(size)])
-        stepped[: length // 2 * (not short)] = False
-        cached, whole = in_pieces(model, tokens, sizes), model(tokens)
-        mostly = model.routed and not short
-        hint = "`project` sees only new tokens, and the state in `mix` may be longer than `q`."
-        for what, where in (
-            ("chunked and whole prompts", ~stepped),
-            ("decoded and full logits", stepped),
-        ):
-            subject.same(cached[:, where], whole[:, where], what + at, hint, mostly=mostly)
+        tokens, sizes = subject.tokens(2 if short else 1, length), [3, *[1] * 8, 7, length - 24]
+        last = torch.arange(length) >= length - 6
+        parts = {"decoded and full logits": last, "cached and full logits": ~last}
+        cached = in_pieces(model, tokens, [*sizes, *[1] * 6])
+        subject.same_logits(cached, model, (tokens,), parts, _DECODING)
         if short and honours_masks(model):
             padded = in_pieces(model, tokens[:, :33], [4, 9, *[1] * 8, 11, 1], padding=[0, 6])
             alone = model(tokens[1:, 6:33])

@@ -1,8 +1,10 @@
 """A model under test: small around its attention, with random weights, on the user's device."""
 
+import copy
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -94,15 +96,45 @@ class Subject:
         finally:
             torch.set_float32_matmul_precision(precision)
 
-    def same(
-        self, got: Tensor, want: Tensor, what: str, hint: str = "", *, mostly: bool = False
-    ) -> str:
-        """With `mostly`, half of the tokens may differ, as they can after a router's near tie."""
-        errors = (got - want).abs().nan_to_num(torch.inf)
-        error = (errors.amax(dim=-1).median() if mostly else errors.max()).item()
-        if not error <= (0.05 if self.autocast else 1e-4) * max(want.abs().max().item(), 0.01):
+    def same(self, got: Tensor, want: Tensor, what: str, hint: str = "") -> str:
+        if not (error := (got - want).abs().max().item()) <= self._allowed(want):
             raise Failed(f"{what} differ by {error:.2g}" + (hint and f". {hint}"))
         return f"{what} agree"
+
+    def same_logits(
+        self,
+        got: Tensor,
+        model: Network,
+        given: tuple[Tensor, ...],
+        parts: dict[str, Tensor],
+        hint: str,
+    ) -> None:
+        """Compare with `model(*given)`, in each named part of the tokens.
+
+        A router meets near ties in them, so it is judged by the median token. Long sums round, so
+        the logits may differ as much as they do when the inputs are rounded otherwise.
+        """
+        want, long = model(*given), given[0].size(1) > SHORT
+
+        @cache
+        def jittered() -> Tensor:
+            other = copy.deepcopy(model)
+            other.embedding.weight.mul_(1 + 1e-6 * torch.randn_like(model.embedding.weight))
+            return other(*given)
+
+        def distance(logits: Tensor, where: Tensor) -> float:
+            errors = (logits - want).abs().amax(dim=-1)[:, where]
+            return (errors.median() if long and model.routed else errors.max()).item()
+
+        for what, where in parts.items():
+            error = distance(got, where)
+            if error <= self._allowed(want) or (long and error <= 4 * distance(jittered(), where)):
+                continue
+            among = f" within {len(where):,} tokens" if long else ""
+            raise Failed(f"{what} differ by {error:.2g}{among}. {hint}")
+
+    def _allowed(self, want: Tensor) -> float:
+        return (0.05 if self.autocast else 1e-4) * max(want.abs().max().item(), 0.01)
 
 
 def miniature(architecture: Architecture, layers: int) -> Architecture:
