@@ -1,12 +1,13 @@
 """Forward and backward passes of `zoo.kernels.attention` against PyTorch's fused attention.
 
-python -m benchmarks.attention moba widths documents
+python -m benchmarks.attention moba widths documents window score_mod
 python -m benchmarks.attention crossover    # draws docs/figures/moba.png
 """
 
 from argparse import Namespace
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 import matplotlib
 import torch
@@ -15,9 +16,8 @@ from matplotlib.figure import Figure
 from torch import Tensor
 
 from benchmarks.race import DEVICE, main, race
-from zoo.kernels import Call, Routing, attention
+from zoo.kernels import Call, Routing, ScoreMod, attention, mask
 from zoo.kernels.call import Operands
-from zoo.kernels.reference import visible
 from zoo.kernels.trials import sample
 from zoo.model.timing import Work
 from zoo.studies.style import RC, log_ticks, look
@@ -27,9 +27,14 @@ CALL = Call(DEVICE, torch.bfloat16, heads=4, kv_heads=4, k_dim=64, shared_dim=0,
 DTYPES = {"bf16": torch.bfloat16, "float32": torch.float32}
 
 
-def passes(attend: Callable[[Operands], Tensor], x: Operands, backward: bool = True) -> Work:
+def passes(
+    attend: Callable[[Operands], Tensor],
+    x: Operands,
+    backward: bool = True,
+    learned: Sequence[Tensor] = (),
+) -> Work:
     """The work gives the last few outputs, by which contenders are compared."""
-    leaves = [t.requires_grad_(backward) for t in x[:4] if t is not None]
+    leaves = [t.requires_grad_(backward) for t in (*x.differentiable().values(), *learned)]
     d_out = torch.randn_like(x.v[:, :, : x.q.size(2)])
 
     def work() -> Tensor:
@@ -41,14 +46,14 @@ def passes(attend: Callable[[Operands], Tensor], x: Operands, backward: bool = T
     return work
 
 
-def zoo(x: Operands, routing: Routing | None = None, kernel: str = "auto") -> Tensor:
-    options = {"k_shared": x.k_shared, "positions": x.positions, "routing": routing}
-    return attention(*x[:3], scale=x.scale, kernel=kernel, **options)
+def zoo(x: Operands, **options: Any) -> Tensor:
+    options |= {"k_shared": x.k_shared, "positions": x.positions}
+    return attention(x.q, x.k, x.v, scale=x.scale, **options)
 
 
-def pytorch(x: Operands, mask: Tensor | None = None) -> Tensor:
+def pytorch(x: Operands, visible: Tensor | None = None) -> Tensor:
     q, k, v = (t.transpose(1, 2) for t in x[:3])
-    out = F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, scale=x.scale)
+    out = F.scaled_dot_product_attention(q, k, v, visible, is_causal=visible is None, scale=x.scale)
     return out.transpose(1, 2)
 
 
@@ -111,14 +116,43 @@ def documents(given: Namespace) -> None:
             torch.arange(4096, device=DEVICE) % torch.tensor([[700], [1500]], device=DEVICE)
         ).int()
     )
-    mask = visible(x.positions, 4096)[:, None]
+    visible = mask(x.q, x.k, positions=x.positions)
     contenders = {
         "zoo": passes(zoo, x),
-        "PyTorch, with a mask": passes(partial(pytorch, mask=mask), x),
+        "PyTorch, with a mask": passes(partial(pytorch, visible=visible), x),
     }
     race("Documents of 700 and 1,500 tokens in 2 × 4,096, bf16", contenders, given)
 
 
+def window(given: Namespace) -> None:
+    shapes = [(name, 16_384, 512) for name in DTYPES] + [("bf16", 11_111, 300)]  # one untuned
+    for name, length, size in shapes:
+        x = sample(CALL._replace(dtype=DTYPES[name]), 1, length)
+        contenders = {
+            "zoo window": passes(partial(zoo, window=size), x),
+            "PyTorch dense": passes(pytorch, x),
+        }
+        race(f"A window of {size} at {length:,} tokens, {name}", contenders, given)
+
+
+def score_mod(given: Namespace) -> None:
+    table = torch.randn(CALL.heads, 128, device=DEVICE)
+    decay = (torch.rand(1, 4096, CALL.heads, device=DEVICE) / -100).cumsum(dim=1)
+    biases: dict[str, tuple[Tensor, ScoreMod]] = {
+        "relative bias": (table, lambda s, b, h, t, u: s + table[h, (t - u).clamp(0, 127)]),
+        "forget gate": (decay, lambda s, b, h, t, u: s + decay[b, t, h] - decay[b, u, h]),
+    }
+    for name, dtype in DTYPES.items():
+        x = sample(CALL._replace(dtype=dtype), 1, 4096)
+        contenders = {"zoo dense": passes(zoo, x)} | {
+            f"zoo {bias}": passes(partial(zoo, score_mod=function), x, learned=[tensor])
+            for bias, (tensor, function) in biases.items()
+        }
+        race(f"A score_mod that learns, 4,096 tokens, {name}", contenders, given)
+
+
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (moba, crossover, widths, documents)}
+    parts = {
+        part.__name__: part for part in (moba, crossover, widths, documents, window, score_mod)
+    }
     main(__doc__, parts)

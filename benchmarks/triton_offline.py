@@ -17,8 +17,9 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from zoo.kernels import Call
-from zoo.kernels.call import Operands, Step
+from zoo.kernels import Call, Routing
+from zoo.kernels.blocks import Blocks, mean_keys, ranking
+from zoo.kernels.call import Operands, Step, Upstream
 from zoo.kernels.triton_backend import backward, choice, decoding, forward, launch
 from zoo.kernels.triton_backend.launch import Launch
 from zoo.kernels.triton_backend.tilings import Tiling
@@ -49,17 +50,26 @@ def launches(call: Call, card: int, batch: int = 2, length: int = 8192) -> list[
         v=empty(call.kv_heads, call.v_dim),
         k_shared=empty(1, call.shared_dim) if call.shared_dim else None,
         positions=empty(1, 1)[..., 0, 0].int() if call.documents else None,
-        chosen=None,
-        block_size=0,
         scale=0.1,
+        window=call.window or 0,
+        needs_lse=call.lse,
     )
     with _recording(card) as seen:
-        if call.routing is not None:
-            chosen = choice.choose_blocks(x, call.routing)
-            x = x._replace(chosen=chosen, block_size=call.routing.block_size)
-        out, lse = forward.forward(x)
-        backward.backward(x, out, lse, torch.empty_like(out))
+        all_passes(x, call.routing)
     return seen
+
+
+def all_passes(x: Operands, routing: Routing | None) -> None:
+    """The back end's host code for routing and both passes. Operators skip meta tensors."""
+    if routing is not None:
+        size, places = routing.block_size, x.query_places()
+        means = mean_keys(x.k, x.k_shared, size, x.positions)
+        numbers = choice.top_blocks(ranking(x.q, means, size, routing.top_k - 1, *places))
+        chosen = Blocks(numbers, size, checked=True).first_tokens(*places, x.q.size(2))
+        x = x._replace(chosen=chosen, block_size=size)
+    out, lse = forward.forward(x)
+    d_lse = torch.empty_like(lse) if x.needs_lse else None
+    backward.backward(x, Upstream(out, lse, torch.empty_like(out), d_lse))
 
 
 def decoding_launches(x: Step, card: int) -> list[Launch]:

@@ -5,6 +5,7 @@ python -m benchmarks.triton_resources [--cards 80 86 90 100] [--shapes MLA] [--m
 
 import argparse
 from itertools import product
+from typing import Any
 
 import torch
 import triton
@@ -29,9 +30,13 @@ SHAPES = {  # query heads, key heads, and the widths of the key, its shared part
     "MLA": (24, 24, 128, 64, 128),
     "MFA": (24, 1, 256, 0, 256),
 }
-MODES = {"dense": (False, None), "documents": (True, None), "routed": (True, Routing(128, 8))}
+MODES: dict[str, dict[str, Any]] = {
+    "dense": {},
+    "documents": {"documents": True},  # a window takes the same kernels
+    "routed": {"documents": True, "routing": Routing(128, 8), "lse": True},
+}
 MATRIX_UNITS = {80: "mma", 86: "mma", 90: "wgmma", 100: "tcgen05"}
-NO_PRODUCTS = "_block_means", "_deal", "_summarise", "_merge"
+NO_PRODUCTS = "_deal", "_summarise", "_merge"
 
 
 def launches_of(shape: str, mode: str, card: int) -> list[Launch]:
@@ -40,7 +45,7 @@ def launches_of(shape: str, mode: str, card: int) -> list[Launch]:
     if mode == "decoding" and shape in STEPS:
         return decoding_launches(full_step(STEPS[shape], 1, 2**17, meta), card)
     if mode in MODES and shape in SHAPES:
-        return distinct(launches(Call(meta, torch.bfloat16, *SHAPES[shape], *MODES[mode]), card))
+        return distinct(launches(Call(meta, torch.bfloat16, *SHAPES[shape], **MODES[mode]), card))
     return []
 
 

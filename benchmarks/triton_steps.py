@@ -59,7 +59,7 @@ def full_step(
         order = torch.rand(batch, shape.heads, first // size).argsort()
         chosen = order[..., : shape.routing.top_k - 1] * size
         x = x._replace(chosen=chosen.int().to(device), block_size=size)
-    return x._replace(window=torch.tensor([[first, length]] * batch).int().to(device))
+    return x._replace(span=torch.tensor([[first, length]] * batch).int().to(device))
 
 
 def step_work(shape: Shape, batch: int, length: int) -> tuple[int, int]:

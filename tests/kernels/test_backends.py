@@ -8,9 +8,9 @@ import torch
 from safetensors.torch import load_file
 
 from zoo.errors import ZooError
-from zoo.kernels import Call, Routing, attention, reference
+from zoo.kernels import Call, Routing, attention, choose_blocks, reference
 from zoo.kernels.backends import backend
-from zoo.kernels.trials import disagreement, sample, sample_step, step_disagreement
+from zoo.kernels.trials import disagreement, routed, sample, sample_step, step_disagreement
 
 FAST = [
     pytest.param("torch", "cpu"),
@@ -22,6 +22,22 @@ FAST = [
 ]
 fast = pytest.mark.parametrize(("kernel", "device"), FAST)
 every = pytest.mark.parametrize(("kernel", "device"), [("reference", "cpu"), *FAST])
+
+
+OPTIONS = {
+    "grouped": {"kv_heads": 1},
+    "shared": {"shared_dim": 8},
+    "documents": {"documents": True},
+    "routing": {"routing": Routing(8, 2)},
+    "window": {"window": 7},
+    "lse": {"lse": True},
+    "score_mod": {"score_mod": True},
+}
+_COMMON = {"kv_heads": 1, "shared_dim": 8, "documents": True, "lse": True}
+OPTIONS |= {
+    " and ".join(["all", *names]): _COMMON | {k: v for n in names for k, v in OPTIONS[n].items()}
+    for names in (["routing"], ["window"], ["routing", "score_mod"], ["window", "score_mod"])
+}
 
 
 def dtypes(kernel, device):
@@ -79,18 +95,18 @@ def test_awkward_widths_route_and_decode(kernel, device, widths):
 
 
 @fast
-@pytest.mark.parametrize("option", ["grouped", "shared", "documents", "routing", "all"])
+@pytest.mark.parametrize("option", OPTIONS)
 @pytest.mark.parametrize("mode", ["train", "prefill", "decode"])
 def test_each_option_matches_the_reference_in_each_mode(kernel, device, option, mode):
-    options = {
-        "grouped": {"kv_heads": 1},
-        "shared": {"shared_dim": 8},
-        "documents": {"documents": True},
-        "routing": {"routing": Routing(8, 2)},
-    }
-    on = options.get(option) or {k: v for each in options.values() for k, v in each.items()}
-    call = Call(torch.device(device), torch.float32, 2, 2, 16, 0, 16)._replace(**on)
-    if mode == "decode":
+    call = Call(torch.device(device), torch.float32, 2, 2, 16, 0, 16)._replace(**OPTIONS[option])
+    if mode == "decode":  # where a window is a span, and the log-sum-exp always comes
+        call = call._replace(
+            decoding=True, window=None, documents=call.documents or bool(call.window)
+        )
+    if reason := backend(kernel).decline(call):
+        assert kernel != "torch"
+        assert ("score_mod" if call.score_mod else "window") in reason
+    elif mode == "decode":
         assert step_disagreement(kernel, sample_step(call, 1, 30)) is None
     else:
         x = sample(call, 1, 30, 30 if mode == "train" else 11)
@@ -148,9 +164,7 @@ def test_scales_of_zero_or_less(kernel, device, scale, documents, routing):
     x = sample(call, 1, 30)._replace(scale=scale)
     inputs = [t.requires_grad_() for t in x[:3]]
     got = attention(*inputs, scale=scale, positions=x.positions, routing=routing, kernel=kernel)
-    if routing:
-        x = x._replace(chosen=reference.choose_blocks(x, routing), block_size=routing.block_size)
-    want = reference.attend(x)
+    want, _ = reference.attend(routed("reference", x, routing))
     torch.testing.assert_close(
         *([out, *torch.autograd.grad(out.square().sum(), inputs)] for out in (got, want)),
         atol=1e-4,
@@ -178,7 +192,7 @@ def test_the_future_reaches_neither_routing_nor_output(kernel, device, token):
     changed = x._replace(q=x.q.clone(), k=x.k.clone(), v=x.v.clone())
     for tensor in changed[:3]:
         tensor[:, token] = 20
-    chosen, other = (backend(kernel).choose_blocks(y, routing) for y in (x, changed))
+    chosen, other = (choose_blocks(y.q, y.k, routing, kernel=kernel).numbers for y in (x, changed))
     assert torch.equal(chosen[:, :token], other[:, :token])
     out, new = (attention(*y[:3], scale=0.3, routing=routing, kernel=kernel) for y in (x, changed))
     torch.testing.assert_close(out[:, :token], new[:, :token], atol=1e-6, rtol=0)
@@ -189,8 +203,8 @@ def test_the_future_reaches_neither_routing_nor_output(kernel, device, token):
 @pytest.mark.parametrize("top_k", [3, 11])
 def test_the_earliest_of_tied_blocks_wins(kernel, device, top_k):
     x = sample(Call(torch.device(device), torch.float32, 1, 1, 8, 0, 8), 1, 64)
-    chosen = backend(kernel).choose_blocks(x._replace(k=torch.ones_like(x.k)), Routing(4, top_k))
-    assert chosen[0, -1, 0].tolist() == list(range(0, 4 * (top_k - 1), 4))
+    chosen = choose_blocks(x.q, torch.ones_like(x.k), Routing(4, top_k), kernel=kernel)
+    assert chosen.numbers[0, -1, 0].tolist() == list(range(top_k - 1))
 
 
 @every
@@ -208,7 +222,7 @@ def test_the_reference_is_softmax_attention():
     want = torch.nn.functional.scaled_dot_product_attention(
         *(t.transpose(1, 2) for t in x[:3]), is_causal=True, scale=x.scale, enable_gqa=True
     )
-    torch.testing.assert_close(reference.attend(x), want.transpose(1, 2))
+    torch.testing.assert_close(reference.attend(x)[0], want.transpose(1, 2))
     torch.testing.assert_close(
-        reference.attend(x._replace(q=x.q[:, 7:])), want.transpose(1, 2)[:, 7:]
+        reference.attend(x._replace(q=x.q[:, 7:]))[0], want.transpose(1, 2)[:, 7:]
     )

@@ -7,17 +7,17 @@ import torch
 
 from tests.kernels.test_backends import dtypes, fast
 from zoo.kernels import Call, Routing, reference
-from zoo.kernels.trials import sample, sample_step, step_disagreement
+from zoo.kernels.trials import routed, sample, sample_step, step_disagreement
 
 
 def test_the_reference_step_is_the_last_row_of_attention():
     call, routing = Call(torch.device("cpu"), torch.float64, 4, 2, 8, 4, 6), Routing(4, 3)
     x = sample(call, 2, 23)
-    x = x._replace(chosen=reference.choose_blocks(x, routing), block_size=4)
-    window = torch.tensor([[20, 23]] * 2)
-    step = reference.Step(x.q[:, -1], *x[1:4], x.scale, window, x.chosen[:, -1], 4)
+    x = routed("reference", x, routing)
+    span = torch.tensor([[20, 23]] * 2)
+    step = reference.Step(x.q[:, -1], *x[1:4], x.scale, span, x.chosen[:, -1], 4)
     out, lse = reference.decode(step)
-    torch.testing.assert_close(out, reference.attend(x)[:, -1])
+    torch.testing.assert_close(out, reference.attend(x)[0][:, -1])
     torch.testing.assert_close(lse, reference.scores(x)[:, -1].logsumexp(dim=-1))
 
 
@@ -47,7 +47,7 @@ def test_random_steps_match_the_reference(kernel, device, seed):
 
 
 @fast
-def test_wide_latents_and_an_empty_window(kernel, device):
+def test_wide_latents_and_an_empty_span(kernel, device):
     x = sample_step(Call(torch.device(device), torch.float32, 3, 1, 512, 64, 512), 2, 40)
-    window = torch.tensor([[9, 9], [3, 38]], dtype=torch.int32, device=device)
-    assert step_disagreement(kernel, x._replace(k=x.v, window=window)) is None
+    span = torch.tensor([[9, 9], [3, 38]], dtype=torch.int32, device=device)
+    assert step_disagreement(kernel, x._replace(k=x.v, span=span)) is None

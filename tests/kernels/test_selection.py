@@ -8,9 +8,21 @@ import pytest
 import torch
 
 from zoo.errors import ZooError
-from zoo.kernels import Call, attention, backends, choose, selection, torch_backend, trials
+from zoo.kernels import (
+    Blocks,
+    Call,
+    Routing,
+    attention,
+    backends,
+    choose,
+    selection,
+    top_blocks,
+    torch_backend,
+    trials,
+)
 
 CALL = Call(torch.device("cpu"), torch.float32, 4, 2, 16, 0, 16)
+BLOCKS = Blocks(torch.zeros(1, 8, 1, 1, dtype=torch.long), 4)
 
 
 @pytest.fixture
@@ -50,6 +62,35 @@ def test_a_list_takes_the_first_that_passes_its_check(as_on_a_gpu):
     assert "gradient of k is off" in choice.passed_over["triton"]
     with pytest.raises(ZooError, match="gradient of k is off"):
         choose("triton", [CALL])
+
+
+@pytest.mark.parametrize(
+    ("option", "spoil", "fault"),
+    [
+        ({"window": 4096}, lambda x: x._replace(window=x.window + 1), "output"),
+        ({"score_mod": True}, lambda x: x._replace(score_mod=None), "output"),
+        ({"lse": True}, None, "gradient of q"),
+    ],
+)
+def test_the_check_covers_each_option(as_on_a_gpu, option, spoil, fault):
+    def attend(x):
+        out, lse = torch_backend.attend(spoil(x) if spoil else x)
+        return out, lse if spoil else lse.detach() + 0 * lse
+
+    as_on_a_gpu.triton.attend = attend
+    choice = choose(["triton", "torch"], [CALL._replace(heads=1, kv_heads=1, **option)])
+    assert f"{fault} is off" in choice.passed_over["triton"]
+
+
+def test_a_choice_of_blocks_is_checked_and_timed_except_in_decoding(as_on_a_gpu):
+    as_on_a_gpu.triton.top_blocks = lambda x: torch_backend.top_blocks(x._replace(q=-x.q))
+    q, zero = torch.randn(1, 2, 2, 8), torch.zeros(1, 2, dtype=torch.long)
+    options = {"size": 4, "picks": 1}
+    with pytest.raises(ZooError, match="chooses other blocks"):
+        top_blocks(q, q, **options, starts=zero, positions=zero, kernel="triton")
+    top_blocks(q, q, **options, starts=zero, positions=zero)
+    with mock.patch.object(selection, "_choose", None):
+        top_blocks(q[:, :1], q, **options, starts=zero[:, :1], positions=zero[:, :1])
 
 
 def test_auto_takes_the_fastest_that_passes_and_remembers_it(as_on_a_gpu, monkeypatch):
@@ -107,6 +148,20 @@ def test_the_verdict_is_reached_outside_the_compiled_graph(as_on_a_gpu, monkeypa
         ({"v": torch.zeros(1, 8, 2, 16).half()}, "same dtype"),
         ({"k_shared": torch.zeros(1, 8, 4)}, "k_shared must be"),
         ({"positions": torch.zeros(8)}, "positions must be"),
+        ({"positions": torch.zeros(1, 8)}, "integers"),
+        ({"window": 0}, "window must be"),
+        ({"window": 2.5}, "window must be"),
+        ({"window": 4, "routing": Routing(4, 2)}, "window cannot be combined"),
+        ({"window": 4, "chosen": BLOCKS}, "window cannot be combined"),
+        ({"routing": Routing(4, 2), "chosen": BLOCKS}, "not both"),
+        ({"chosen": BLOCKS.numbers}, "must be Blocks"),
+        ({"chosen": BLOCKS._replace(size=0)}, "chosen.size must be"),
+        ({"chosen": Blocks(BLOCKS.numbers.float(), 4)}, "integers"),
+        ({"chosen": Blocks(BLOCKS.numbers.expand(-1, -1, 3, -1), 4)}, "a divisor of 4"),
+        ({"sink": torch.zeros(2)}, r"sink must be \[4\]"),
+        ({"score_mod": 1.0}, "must be a function"),
+        ({"score_mod": lambda score, *_: 1.0}, "must return a tensor"),
+        ({"score_mod": lambda s, b, h, t, u: s if t > u else -s}, "torch.where"),
         ({"kernel": "trition"}, "Did you mean 'triton'"),
         ({"kernel": []}, "empty list"),
     ],

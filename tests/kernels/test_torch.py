@@ -2,9 +2,20 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from zoo.kernels import Call, Routing, aten, attention, panels, reference, routing, torch_backend
+from zoo.kernels import (
+    Call,
+    Routing,
+    aten,
+    attention,
+    bands,
+    panels,
+    reference,
+    torch_backend,
+    torch_top_blocks,
+)
+from zoo.kernels.blocks import ranking
 from zoo.kernels.composed import Composed
-from zoo.kernels.trials import disagreement, sample
+from zoo.kernels.trials import disagreement, routed, sample
 
 CPU = torch.device("cpu")
 
@@ -36,7 +47,7 @@ def test_routing_skips_the_blocks_that_it_does_not_choose(documents):
         return torch_backend.aten.dense(q, k, *rest)
 
     x = sample(Call(CPU, torch.float32, 2, 2, 8, 0, 8, documents), 1, 4096)
-    x = x._replace(chosen=routing.choose_blocks(x, Routing(64, 3)), block_size=64)
+    x = routed("torch", x, Routing(64, 3))
     with LargestTensor() as largest:
         Composed(counting, None).forward(x)
     assert sum(pairs) <= 1.25 * 2 * 4096 * 3 * 64
@@ -48,37 +59,68 @@ def test_routing_skips_the_blocks_that_it_does_not_choose(documents):
 @pytest.mark.parametrize("rule", [Routing(16, 3), Routing(7, 2), Routing(2, 12)], ids=str)
 def test_routing_by_masking_and_by_gathering(monkeypatch, masking, dtype, rule):
     monkeypatch.setattr(torch_backend, "_masking_is_faster", lambda x: masking)
-    x = sample(Call(CPU, dtype, 4, 2, 12, 4, 10), 2, 96)
+    x = sample(Call(CPU, dtype, 4, 2, 12, 4, 10, lse=True), 2, 96)
     assert disagreement("torch", x, rule) is None
 
 
 def test_only_short_sequences_score_the_blocks_that_they_do_not_choose():
     def masks(length):
         x = sample(Call(CPU, torch.bfloat16, 1, 1, 8, 0, 8), 1, length)
-        chosen = routing.choose_blocks(x, Routing(32, 32))
-        return torch_backend._masking_is_faster(x._replace(chosen=chosen, block_size=32))
+        return torch_backend._masking_is_faster(routed("torch", x, Routing(32, 32)))
 
     assert (masks(1024), masks(1025)) == (True, False)
 
 
 def test_routing_in_several_slices_of_queries(monkeypatch):
-    monkeypatch.setitem(routing._SCORES_AT_ONCE, "cpu", 100)
+    monkeypatch.setitem(torch_top_blocks._SCORES_AT_ONCE, "cpu", 100)
     x = sample(Call(CPU, torch.float32, 2, 1, 8, 4, 8, True), 2, 150, queries=140)
     assert disagreement("torch", x, Routing(8, 4)) is None
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("routed", [None, Routing(96, 3)])
+@pytest.mark.parametrize("rule", [None, Routing(96, 3)])
 @pytest.mark.parametrize(
     ("length", "queries", "documents"), [(1, 1, False), (384, 384, False), (701, 650, True)]
 )
-def test_panels_match_the_reference(monkeypatch, dtype, routed, length, queries, documents):
+def test_panels_match_the_reference(monkeypatch, dtype, rule, length, queries, documents):
     monkeypatch.setattr(torch_backend, "_panels_are_faster", lambda x: True)
     monkeypatch.setattr(panels, "_SCORES_AT_ONCE", 2**15)
-    monkeypatch.setattr(panels, "_WORTH_A_CALL", 2**15)
+    monkeypatch.setattr(panels, "WORTH_A_CALL", 2**15)
     monkeypatch.setattr(aten, "ONEDNN_LEADS", torch.backends.mkldnn.is_available())
-    x = sample(Call(CPU, dtype, 6, 2, 16, 8, 20, documents), 2, length, queries)
-    assert disagreement("torch", x, routed) is None
+    x = sample(Call(CPU, dtype, 6, 2, 16, 8, 20, documents, lse=documents), 2, length, queries)
+    assert disagreement("torch", x, rule) is None
+
+
+@pytest.mark.parametrize("in_panels", [False, True])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(
+    ("window", "queries", "documents"), [(1, 70, False), (17, 300, False), (100, 261, True)]
+)
+def test_windows_in_several_batches_of_bands(
+    monkeypatch, in_panels, dtype, window, queries, documents
+):
+    monkeypatch.setattr(torch_backend, "_panels_are_faster", lambda x: in_panels)
+    monkeypatch.setitem(bands._SCORES_AT_ONCE, "cpu", 2**15)
+    monkeypatch.setattr(bands, "_chunk_length", lambda x: 24)
+    monkeypatch.setattr(panels, "_SCORES_AT_ONCE", 2**13)
+    call = Call(CPU, dtype, 4, 2, 12, 4, 10, documents, window=window, lse=documents)
+    assert disagreement("torch", sample(call, 2, 300, queries)) is None
+
+
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+def test_a_window_skips_the_keys_that_it_does_not_read(monkeypatch, device):
+    """Meta tensors take the GPU's sizes, and prove that nothing is read back."""
+    pairs = []
+
+    def counting(q, k, v, *_):
+        pairs.append(q.shape[:3].numel() * k.size(1))
+        return q, q[..., 0]
+
+    monkeypatch.setitem(bands._SCORES_AT_ONCE, "meta", bands._SCORES_AT_ONCE["cuda"])
+    x = sample(Call(CPU, torch.float32, 1, 1, 8, 0, 8, True, window=512), 1, 8192)
+    moved = {name: getattr(x, name).to(device) for name in ("q", "k", "v", "positions")}
+    bands.Banded(counting, None).forward(x._replace(**moved))
+    assert sum(pairs) <= 1.4 * 8192 * 512
 
 
 def test_panels_find_the_log_sum_exp_when_the_own_key_has_no_weight():
@@ -90,9 +132,10 @@ def test_panels_find_the_log_sum_exp_when_the_own_key_has_no_weight():
 
 def test_the_operators_pass_opcheck():
     x = sample(Call(CPU, torch.float32, 4, 2, 8, 0, 8, True), 2, 24)
-    torch.library.opcheck(torch.ops.zoo.choose_blocks, (x.q, x.k, None, x.positions, 4, 3))
-    x = x._replace(chosen=routing.choose_blocks(x, Routing(4, 3)), block_size=4)
+    inputs = ranking(x.q, x.k[:, :6], 4, 2, *x.query_places())
+    torch.library.opcheck(torch.ops.zoo.top_blocks, tuple(inputs))
+    x = routed("torch", x, Routing(4, 3))
     for tensor in x[:3]:
         tensor.requires_grad_()
-    torch.library.opcheck(torch.ops.zoo.torch_attention, tuple(x))
-    torch.library.opcheck(torch.ops.zoo.panel_attention, tuple(x))
+    torch.library.opcheck(torch.ops.zoo.torch_attention, x[:9])
+    torch.library.opcheck(torch.ops.zoo.panel_attention, x[:9])

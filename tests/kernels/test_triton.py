@@ -3,8 +3,9 @@
 import pytest
 import torch
 
-from zoo.kernels import Call, Routing, attention, reference
-from zoo.kernels.trials import disagreement, sample
+from zoo.kernels import Call, Routing, attention, choose_blocks
+from zoo.kernels.blocks import ranking
+from zoo.kernels.trials import disagreement, routed, sample
 
 pytest.importorskip("triton")
 
@@ -55,7 +56,25 @@ def test_tiles_of_other_documents_are_never_read(tile):
     with torch.no_grad():
         for tensor in x[:4]:
             tensor[:, :32] = torch.nan  # which a masked product would spread
-    out = triton_backend.attend(x)
+    out, _ = triton_backend.attend(x)
+    for result in out, *torch.autograd.grad(out.sum(), x[:4]):
+        assert result[:, 32:].isfinite().all()
+
+
+def test_a_window_of_several_tiles_with_documents_and_past_keys(tile):
+    tile(16, 16)
+    x = sample(Call(CPU, torch.float16, 1, 1, 16, 0, 16, window=50, lse=True), 1, 110, 70)
+    assert disagreement("triton", packed(x, 9, 95, 6)) is None
+
+
+@pytest.mark.filterwarnings("ignore:All-NaN")
+def test_tiles_outside_the_window_are_never_read(tile):
+    tile(16, 16)
+    x = leaves(sample(TWO_PART._replace(heads=1, documents=False, window=17), 1, 64))
+    with torch.no_grad():
+        for tensor in x[:4]:
+            tensor[:, :16] = torch.nan
+    out, _ = triton_backend.attend(x)
     for result in out, *torch.autograd.grad(out.sum(), x[:4]):
         assert result[:, 32:].isfinite().all()
 
@@ -71,15 +90,15 @@ def test_the_best_blocks_are_kept_across_tiles_of_blocks(tile):
     tile(64, 16)
     x = sample(Call(CPU, torch.float16, 1, 1, 16, 0, 16), 1, 300, queries=20)
     for routing in Routing(4, 4), Routing(4, 64):
-        want = reference.choose_blocks(x, routing)
-        assert torch.equal(triton_backend.choose_blocks(x, routing), want)
+        got, want = (routed(name, x, routing).chosen for name in ("triton", "reference"))
+        assert torch.equal(got, want)
 
 
 def test_blocks_are_scored_more_finely_than_half_precision():
     x = sample(Call(CPU, torch.float16, 1, 1, 16, 0, 16), 1, 33)
     x = x._replace(q=torch.ones_like(x.q), k=torch.ones_like(x.k))
     x.k[0, 16, 0, 0] += 2**-10  # moves the second block's mean by a sixteenth of float16's step
-    assert triton_backend.choose_blocks(x, Routing(16, 2))[0, -1].item() == 16
+    assert choose_blocks(x.q, x.k, Routing(16, 2), kernel="triton").numbers[0, -1].item() == 1
 
 
 @pytest.mark.parametrize("routing", [None, Routing(8, 3)])
@@ -125,10 +144,10 @@ def test_offsets_past_32_bits(tmp_path, axis):
 def test_the_operators_pass_opcheck(routing):
     x = sample(TWO_PART._replace(heads=1), 1, 10)
     if routing is not None:
-        inputs = x.q, x.k, x.k_shared, x.positions, routing.block_size, routing.top_k
-        torch.library.opcheck(torch.ops.zoo.triton_choose_blocks, inputs)
-        x = x._replace(chosen=triton_backend.choose_blocks(x, routing), block_size=4)
-    torch.library.opcheck(torch.ops.zoo.triton_attention, tuple(leaves(x)))
+        inputs = ranking(x.q, x.q[:, :2], 4, 1, *x.query_places())
+        torch.library.opcheck(torch.ops.zoo.triton_top_blocks, tuple(inputs))
+        x = routed("triton", x, routing)
+    torch.library.opcheck(torch.ops.zoo.triton_attention, leaves(x)[:9])
 
 
 def test_it_compiles_into_one_graph():

@@ -52,17 +52,17 @@ def test_many_shares_and_more_heads_than_a_tile_has(form):
     assert step_disagreement("triton", sample_step(call, 1, 200)) is None
 
 
-def test_a_tied_tile_is_loaded_once_for_all_its_heads_and_only_in_the_window(loaded):
+def test_a_tied_tile_is_loaded_once_for_all_its_heads_and_only_in_the_span(loaded):
     x = sample_step(TWO_PART, 1, 4000)
-    x = x._replace(k=x.v[..., :16], window=torch.tensor([[1000, 1070]], dtype=torch.int32))
+    x = x._replace(k=x.v[..., :16], span=torch.tensor([[1000, 1070]], dtype=torch.int32))
     assert step_disagreement("triton", x) is None
     assert loaded[x.v.data_ptr()] == x.v[:, 1000:1070].numel()
 
 
-def test_a_routed_step_loads_only_the_window_and_the_chosen_blocks(loaded):
+def test_a_routed_step_loads_only_the_span_and_the_chosen_blocks(loaded):
     x = sample_step(FORMS["routed"], 1, 500)
     triton_backend.decode(x)
-    keys = 2 * x.window.diff().item() + 24 * (x.chosen >= 0).sum().item()
+    keys = 2 * x.span.diff().item() + 24 * (x.chosen >= 0).sum().item()
     assert loaded[x.v.data_ptr()] == keys * 32
 
 
@@ -76,7 +76,7 @@ def test_a_key_elsewhere_in_the_values_storage_is_not_tied():
 @pytest.mark.parametrize("batch", [1, 4], ids=["merged", "whole"])
 def test_rows_without_keys_give_zeros(batch, length):
     x = sample_step(TWO_PART, batch, length)
-    out, lse = triton_backend.decode(x._replace(window=torch.full_like(x.window, 3)))
+    out, lse = triton_backend.decode(x._replace(span=torch.full_like(x.span, 3)))
     assert (out == 0).all()
     assert (lse == -torch.inf).all()
 

@@ -38,7 +38,7 @@ def check_the_papers_shapes(card):
 
 
 def check_float32(shape):
-    x = full_step(shape, 1, 999, torch.device("meta"), torch.float32)._replace(window=None)
+    x = full_step(shape, 1, 999, torch.device("meta"), torch.float32)._replace(span=None)
     launch = decoding_launches(x, 90)[0]
     used = resources(launch, launch.tilings[0], 90)
     assert used.matrix_units == "none", f"{shape} would round float32 to TF32"

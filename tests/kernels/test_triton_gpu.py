@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from benchmarks.triton_steps import STEPS, full_step
 from zoo.kernels import Call, Routing, attention, reference
 from zoo.kernels.backends import backend, run
-from zoo.kernels.trials import disagreement, sample, step_disagreement
+from zoo.kernels.trials import disagreement, routed, sample, step_disagreement
 
 pytestmark = pytest.mark.gpu
 CUDA = torch.device("cuda", 0)
@@ -28,7 +28,8 @@ def needs_gib(amount):
 
 def both_passes(x, routing=None, kernel="triton"):
     inputs = [tensor.detach().requires_grad_() for tensor in x[:3]]
-    out = run(kernel, x._replace(q=inputs[0], k=inputs[1], v=inputs[2]), routing)
+    x = routed(kernel, x._replace(q=inputs[0], k=inputs[1], v=inputs[2]), routing)
+    out, _ = run(kernel, x)
     return out.detach(), *torch.autograd.grad(out, inputs, out.detach())
 
 
@@ -47,8 +48,7 @@ def test_the_call_that_tunes_is_right(monkeypatch, routing):
 
     monkeypatch.setattr(launch, "_fastest", {})
     x = sample(Call(CUDA, torch.float16, 4, 2, 64, 0, 64), 1, 2100)
-    if routing is not None:  # with 63 picks, rounding reorders some: hold the choice fixed
-        x = x._replace(chosen=reference.choose_blocks(x, routing), block_size=routing.block_size)
+    x = routed("reference", x, routing)  # with 63 picks, rounding reorders some: hold them fixed
     assert disagreement("triton", x) is None
 
 
@@ -89,16 +89,16 @@ def test_a_million_tokens(routing):
     needs_gib(30)
     x = sample(Call(CUDA, torch.float16, 2, 1, 64, 0, 64), 1, 2**20)
     last = x._replace(q=x.q[:, -8:])
-    chosen = backend("triton").choose_blocks(x, routing)
-    assert torch.equal(chosen[:, -8:], backend("torch").choose_blocks(last, routing))
+    chosen = routed("triton", x, routing).chosen
+    assert torch.equal(chosen[:, -8:], routed("torch", last, routing).chosen)
 
     # A gradient from the last queries alone is one that the reference can afford.
     results = []
     for name, given in ("triton", x), ("reference", last):
         dtype = torch.float16 if name == "triton" else torch.float32
         q, k, v = (tensor.detach().to(dtype).requires_grad_() for tensor in given[:3])
-        routed = {"chosen": chosen[:, -q.size(1) :], "block_size": routing.block_size}
-        out = backend(name).attend(given._replace(q=q, k=k, v=v, **routed))[:, -8:]
+        choice = {"chosen": chosen[:, -q.size(1) :], "block_size": routing.block_size}
+        out = backend(name).attend(given._replace(q=q, k=k, v=v, **choice))[0][:, -8:]
         dq, dk, dv = torch.autograd.grad(out.sum() * 64, (q, k, v))
         results.append([out.detach(), dq[:, -8:], dk, dv])
     for got, want in zip(*results, strict=True):
@@ -127,7 +127,7 @@ def test_every_decoding_tiling_at_the_papers_shapes(monkeypatch, name, turn):
 
 
 @pytest.mark.parametrize("name", ["GQA", "MLA", "TPA", "MoBA"])
-def test_a_captured_step_follows_its_window_and_never_waits(name):
+def test_a_captured_step_follows_its_span_and_never_waits(name):
     x = full_step(STEPS[name], 2, 4500, CUDA)
     backend("triton").decode(x)
     torch.cuda.set_sync_debug_mode("error")
@@ -138,7 +138,7 @@ def test_a_captured_step_follows_its_window_and_never_waits(name):
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         captured = backend("triton").decode(x)
-    x.window[:, 1] -= 300
+    x.span[:, 1] -= 300
     graph.replay()
     torch.testing.assert_close(captured, backend("triton").decode(x), atol=0, rtol=0)
     assert step_disagreement("triton", x) is None
@@ -148,7 +148,7 @@ def test_a_captured_step_follows_its_window_and_never_waits(name):
 def test_a_growing_cache_compiles_once(monkeypatch, name):
     import triton
 
-    x, compiled = full_step(STEPS[name], 1, 4096, CUDA)._replace(window=None), []
+    x, compiled = full_step(STEPS[name], 1, 4096, CUDA)._replace(span=None), []
     cached = [
         field for field in ("k", "v", "k_shared", "k_mix", "v_mix") if getattr(x, field) is not None
     ]
@@ -163,7 +163,7 @@ def test_decoding_past_32_bits():
     needs_gib(12)
     length = 2**22 + 4096
     x = full_step(STEPS["MLA"], 1, length, CUDA)
-    x.window[:, 0] = length - 1000
+    x.span[:, 0] = length - 1000
     last = {name: getattr(x, name)[:, -1000:] for name in ("k", "v", "k_shared")}
-    want = reference.decode(x._replace(window=None, **last))
+    want = reference.decode(x._replace(span=None, **last))
     torch.testing.assert_close(backend("triton").decode(x), want, atol=2e-2, rtol=2e-2)

@@ -13,8 +13,9 @@ from zoo.kernels.call import Operands
 
 triton = pytest.importorskip("triton")
 
+from benchmarks.triton_offline import all_passes  # noqa: E402
 from zoo.kernels import triton_backend  # noqa: E402
-from zoo.kernels.triton_backend import backward, choice, forward, launch  # noqa: E402
+from zoo.kernels.triton_backend import launch  # noqa: E402
 from zoo.kernels.triton_backend.tilings import SMALLEST, Tiling  # noqa: E402
 
 META = torch.device("meta")
@@ -141,11 +142,7 @@ class PeakMemory(TorchDispatchMode):
 def peak_bytes(shape, routing):
     """Of both passes, operands included. Meta tensors also prove that nothing is read back."""
     with PeakMemory() as memory:
-        x = operands(*shape)
-        if routing is not None:
-            x = x._replace(chosen=choice.choose_blocks(x, routing), block_size=routing.block_size)
-        out, lse = forward.forward(x)
-        backward.backward(x, out, lse, torch.empty_like(out))
+        all_passes(operands(*shape), routing)
     return memory.peak
 
 

@@ -44,10 +44,10 @@ def on_a_cpu(fmha, monkeypatch):
         q, k, v, out, d_out = (t.float() for t in (x.query, x.key, x.value, saved.out, d_out))
         weights = (scores(x) - saved.lse[..., None]).exp()
         delta = torch.einsum("bthd,bthd->bht", out, d_out)[..., None]
-        slopes = weights * (torch.einsum("bthd,bshd->bhts", d_out, v) - delta) * x.scale
+        d_scores = weights * (torch.einsum("bthd,bshd->bhts", d_out, v) - delta) * x.scale
         grads = (
-            torch.einsum("bhts,bshd->bthd", slopes, k),
-            torch.einsum("bhts,bthd->bshd", slopes, q),
+            torch.einsum("bhts,bshd->bthd", d_scores, k),
+            torch.einsum("bhts,bthd->bshd", d_scores, q),
             torch.einsum("bhts,bthd->bshd", weights, d_out),
         )
         return fmha.Gradients(*(grad.to(x.query.dtype) for grad in grads))
@@ -74,7 +74,7 @@ def card(fmha, monkeypatch):
 @pytest.mark.parametrize("routing", [None, Routing(8, 3), Routing(4, 1)])
 @pytest.mark.parametrize(("documents", "queries"), [(False, 40), (True, 40), (True, 13)])
 def test_the_calls_to_xformers_add_up_to_the_reference(dtype, routing, documents, queries):
-    x = sample(Call(CPU, dtype, 4, 2, 20, 6, 12, documents), 2, 40, queries)
+    x = sample(Call(CPU, dtype, 4, 2, 20, 6, 12, documents, lse=documents), 2, 40, queries)
     assert disagreement("xformers", x, routing) is None
 
 
@@ -83,8 +83,8 @@ def test_the_calls_to_xformers_add_up_to_the_reference(dtype, routing, documents
 @pytest.mark.parametrize("options", [(False, None), (True, None), (True, Routing(8, 3))], ids=str)
 def test_decoding_steps_match_the_reference(dtype, options):
     x = sample_step(Call(CPU, dtype, 6, 2, 20, 6, 12, *options), 2, 40)
-    if x.window is not None:
-        x.window[0, 1] = x.window[0, 0]
+    if x.span is not None:
+        x.span[0, 1] = x.span[0, 0]
     assert step_disagreement("xformers", x) is None
 
 
@@ -123,7 +123,9 @@ def test_refusals_of_xformers_become_reasons(card, fmha, monkeypatch):
     assert "CUDA support" in xformers_backend.decline(PLAIN)
 
 
-def test_it_declines_cpus_and_float64():
+def test_it_declines_cpus_float64_windows_and_score_mods():
+    assert "window" in xformers_backend.decline(PLAIN._replace(window=8))
+    assert "score_mod" in xformers_backend.decline(PLAIN._replace(score_mod=True))
     assert "GPU" in xformers_backend.decline(PLAIN._replace(device=CPU))
     assert "float64" in xformers_backend.decline(PLAIN._replace(dtype=torch.float64))
 

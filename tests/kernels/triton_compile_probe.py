@@ -20,14 +20,14 @@ def compiled(call, card):
 def on_card(card):
     for shape, mode in ("128", "dense"), ("MLA", "routed"):
         for kernel, used in compiled(
-            Call(META, torch.bfloat16, *SHAPES[shape], *MODES[mode]), card
+            Call(META, torch.bfloat16, *SHAPES[shape], **MODES[mode]), card
         ):
             streams = mode == "dense" and kernel != "_summarise"
             yield f"{mode} {kernel}", faults(kernel, used, card, streams)
 
 
 def in_float32():
-    call = Call(META, torch.float32, 2, 1, 140, 6, 24, *MODES["routed"])
+    call = Call(META, torch.float32, 2, 1, 140, 6, 24, **MODES["routed"])
     for kernel, used in compiled(call, 90):
         yield kernel, [used.matrix_units, used.shared_kib * 1024 / least_shared_memory(call)]
 

@@ -4,6 +4,7 @@ Queries are cut into chunks, and a chunk meets only the *band* of keys that its 
 of one shape make one batch. Documents change only the mask, so nothing waits on the host.
 """
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -112,5 +113,6 @@ def _bands(x: Operands) -> Iterator[_Bands]:
 
 def _chunk_length(x: Operands) -> int:
     """Longer chunks multiply faster and copy fewer keys, but compute more that the mask hides."""
-    quarter = 1 << (x.window // 4).bit_length() >> 1
-    return min(max(quarter, 32), 256) if x.q.is_cpu else max(quarter, 64)
+    if not x.q.is_cpu:
+        return 64 * max(x.window // 256, 1)
+    return min(32 * max(round(math.sqrt(x.window) / 4), 1), 256)

@@ -115,6 +115,10 @@ class Operands(NamedTuple):
             return self.key_positions().clamp(max=self.window - 1)
         return self.key_positions()
 
+    def first_keys(self) -> Tensor:
+        """`[B, S]` int32: the first of the keys that each token reads without choosing them."""
+        return torch.arange(self.k.size(1), dtype=torch.int32, device=self.k.device) - self.reach()
+
     def padded(self, qk_dim: int, v_dim: int) -> "Operands":
         """The same call with one-part keys and zero columns up to the given widths."""
         return self._replace(

@@ -18,7 +18,7 @@ from zoo.kernels.call import Upstream
 from zoo.kernels.composed import Mask
 
 _SCORES_AT_ONCE = 2**21
-_WORTH_A_CALL = 2**17  # scores of one key head, from which oneDNN takes a float32 panel alone
+WORTH_A_CALL = 2**17  # scores of one key head, from which oneDNN takes a float32 panel alone
 
 
 class _Panel(NamedTuple):
@@ -32,22 +32,22 @@ class _Panel(NamedTuple):
 
 def dense(q: Tensor, k: Tensor, v: Tensor, mask: Mask, scale: float) -> tuple[Tensor, Tensor]:
     kv_heads = k.size(2)
-    q_, k_, v_ = _folded(q, kv_heads, scale), _folded(k, kv_heads), _folded(v, kv_heads)
+    q_, k_, v_ = folded(q, kv_heads, scale), folded(k, kv_heads), folded(v, kv_heads)
     out = q.new_empty(*q_.shape[:2], v.size(3))
     lse = q.new_empty(*q_.shape[:2], 1, dtype=torch.float32)
     for groups, rows, keys, weights, panel_lse, _ in _panels(q_, k_, mask):
-        out[groups, rows] = _product(weights, v_[groups, keys])
+        out[groups, rows] = product(weights, v_[groups, keys])
         lse[groups, rows] = panel_lse
-    return _unfolded(out, q), _unfolded(lse, q)[..., 0]
+    return unfolded(out, q), unfolded(lse, q)[..., 0]
 
 
 def dense_backward(
     q: Tensor, k: Tensor, v: Tensor, upstream: Upstream, mask: Mask, scale: float
 ) -> list[Tensor]:
     kv_heads, (out, lse, d_out, d_lse) = k.size(2), upstream
-    q_, k_, v_ = _folded(q, kv_heads, scale), _folded(k, kv_heads), _folded(v, kv_heads)
-    d_out_, lse_ = _folded(d_out, kv_heads), _folded(lse[..., None], kv_heads)
-    d_lse_ = None if d_lse is None else _folded(d_lse[..., None], kv_heads)
+    q_, k_, v_ = folded(q, kv_heads, scale), folded(k, kv_heads), folded(v, kv_heads)
+    d_out_, lse_ = folded(d_out, kv_heads), folded(lse[..., None], kv_heads)
+    d_lse_ = None if d_lse is None else folded(d_lse[..., None], kv_heads)
     dq = torch.empty_like(q_)
     # A few panels can be summed in bf16, since they come in order of growing contribution.
     total = q.dtype if q.size(1) <= 1024 else torch.float32
@@ -56,23 +56,23 @@ def dense_backward(
     for groups, rows, keys, weights, panel_lse, spare in _panels(q_, k_, mask):
         q_part, d_part = q_[groups, rows], d_out_[groups, rows]
         if torch.equal(panel_lse, lse_[groups, rows]):
-            d_scores = _product(d_part, v_[groups, keys].mT, spare)
+            d_scores = product(d_part, v_[groups, keys].mT, spare)
             aten.softmax_backward_(d_scores, weights)
             if d_lse_ is not None:
                 d_scores.addcmul_(weights, d_lse_[groups, rows].to(q.dtype))
         else:  # these keys are only some of those under the queries' softmax
             if delta is None:
-                delta = _folded((out * d_out).sum(dim=-1, keepdim=True), kv_heads)
+                delta = folded((out * d_out).sum(dim=-1, keepdim=True), kv_heads)
                 delta = delta if d_lse_ is None else (delta - d_lse_).to(q.dtype)
             share = (panel_lse - lse_[groups, rows]).exp_().to(q.dtype)
             d_part = d_part * share
-            d_scores = _product(d_part, v_[groups, keys].mT, spare)
+            d_scores = product(d_part, v_[groups, keys].mT, spare)
             d_scores.sub_(delta[groups, rows] * share).mul_(weights)
-        dq[groups, rows] = _product(d_scores, k_[groups, keys])
-        dk[groups, keys].add_(_product(d_scores.mT, q_part))
-        dv[groups, keys].add_(_product(weights.mT, d_part))
+        dq[groups, rows] = product(d_scores, k_[groups, keys])
+        dk[groups, keys].add_(product(d_scores.mT, q_part))
+        dv[groups, keys].add_(product(weights.mT, d_part))
     grads = dq.mul_(scale), dk.to(q.dtype), dv.to(q.dtype)
-    return [_unfolded(grad, like) for grad, like in zip(grads, (q, k, v), strict=True)]
+    return [unfolded(grad, like) for grad, like in zip(grads, (q, k, v), strict=True)]
 
 
 def _panels(q: Tensor, k: Tensor, mask: Mask) -> Iterator[_Panel]:
@@ -92,13 +92,13 @@ def _panels(q: Tensor, k: Tensor, mask: Mask) -> Iterator[_Panel]:
         own = torch.arange(rows.start, rows.stop)[:, None] // heads + length - time
         read = torch.zeros_like(own) if mask is False else own
         at_once = max(_SCORES_AT_ONCE // math.prod(size) // least, 1) * least  # even over threads
-        if _takes_onednn(q) and math.prod(size) >= _WORTH_A_CALL:
+        if takes_onednn(q) and math.prod(size) >= WORTH_A_CALL:
             at_once = 1
         for group in range(0, groups, at_once):
             some = slice(group, group + at_once)
             count = min(at_once, groups - group)
             scores, weights = room[:, : count * math.prod(size)].unflatten(1, (count, *size))
-            scores = _product(q[some, rows], k[some, keys].mT, scores)
+            scores = product(q[some, rows], k[some, keys].mT, scores)
             if causal:
                 scores[..., first:].add_(_future(last - first, heads, q.dtype))
             elif bias is not None:
@@ -110,12 +110,12 @@ def _panels(q: Tensor, k: Tensor, mask: Mask) -> Iterator[_Panel]:
             yield _Panel(some, rows, keys, weights, lse, scores)
 
 
-def _takes_onednn(x: Tensor) -> bool:
+def takes_onednn(x: Tensor) -> bool:
     return aten.ONEDNN_LEADS and x.dtype == torch.float32  # PyTorch gives it bf16 by itself
 
 
-def _product(a: Tensor, b: Tensor, room: Tensor | None = None) -> Tensor:
-    if len(a) > 1 or not _takes_onednn(a):
+def product(a: Tensor, b: Tensor, room: Tensor | None = None) -> Tensor:
+    if len(a) > 1 or not takes_onednn(a):
         return torch.bmm(a, b, out=room)
     if a.is_contiguous():
         return aten.onednn_linear(a, b[0].T)
@@ -136,14 +136,14 @@ def _future(tokens: int, heads: int, dtype: torch.dtype) -> Tensor:
     return mask.repeat_interleave(heads, dim=0)
 
 
-def _folded(x: Tensor, kv_heads: int, scale: float | None = None) -> Tensor:
+def folded(x: Tensor, kv_heads: int, scale: float | None = None) -> Tensor:
     """`[B, T, H, width]` as `[B · G, T · H / G, width]`."""
     x = x.unflatten(2, (kv_heads, -1)).transpose(1, 2)
     x = x.contiguous() if scale is None else torch.mul(x, scale, out=x.new_empty(x.shape))
     return x.flatten(0, 1).flatten(1, 2)
 
 
-def _unfolded(x: Tensor, like: Tensor) -> Tensor:
+def unfolded(x: Tensor, like: Tensor) -> Tensor:
     batch, time, heads, _ = like.shape
     x = x.view(batch, len(x) // batch, time, -1, x.size(-1))
     return x.transpose(1, 2).reshape(batch, time, heads, -1)

@@ -59,7 +59,7 @@ def earlier_pieces(x: Operands) -> Iterator[Piece]:
 def _past_pieces(x: Operands) -> Iterator[Piece]:
     queries, length = x.q.size(1), x.k.size(1)
     past, token = length - queries, torch.arange(length, device=x.q.device)
-    starts = (token - x.reach())[:, past:]
+    starts = x.first_keys()[:, past:]
     straddling = (starts < past).sum(dim=1).tolist()
     for row, (start, count) in enumerate(zip(starts[:, 0].tolist(), straddling, strict=True)):
         if count:

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from zoo.kernels import aten, panels, recomputed
+from zoo.kernels import aten, panels, score_mods
 from zoo.kernels.bands import Banded
 from zoo.kernels.call import Call, Operands
 from zoo.kernels.composed import Composed, Dense, DenseBackward
@@ -44,12 +44,11 @@ def decline(call: Call) -> str | None:
 
 def attend(x: Operands) -> tuple[Tensor, Tensor | None]:
     if x.score_mod is not None:
-        return recomputed.attend(x)
+        return score_mods.attend(x)
     if x.q.is_cpu and _masking_is_faster(x):
         x = _routing_as_columns(x)
     qk_dim, v_dim = x.q.size(3), x.v.size(3)
-    if x.q.is_cpu and 0 < x.block_size < 64 and x.q.dtype.itemsize < 4:
-        # Half precision's fixed cost for each product is more than such small ones save.
+    if x.q.is_cpu and _float32_is_faster(x):
         wide: dict[str, Any] = {name: t.float() for name, t in x.differentiable().items()}
         out, lse = attend(x._replace(**wide))
         return out.to(x.q.dtype), lse
@@ -90,11 +89,19 @@ def _routing_as_columns(x: Operands) -> Operands:
     return x._replace(q=q, k=k, k_shared=None, chosen=None, block_size=0)
 
 
+def _float32_is_faster(x: Operands) -> bool:
+    """Half precision's fixed cost for each product is more than small ones save."""
+    small = 0 < x.block_size < 64 or (0 < x.window < 256 and not _panels_are_faster(x))
+    return small and x.q.dtype.itemsize < 4
+
+
 def _panels_are_faster(x: Operands) -> bool:
     if x.q.dtype == torch.bfloat16:
         return aten.ONEDNN_LEADS
     if x.q.dtype != torch.float32:
         return False
+    if x.window:
+        return aten.ONEDNN_LEADS and x.window >= 512
     if aten.ONEDNN_LEADS and x.k.size(1) >= 1024:
         return x.positions is None and (x.chosen is None or x.block_size >= 512)
     # With MKL they win only where the fused kernel computes most of the masked half.

@@ -209,6 +209,8 @@ def _both_passes(name: str, x: Operands, d_out: Tensor, d_lse: Tensor) -> dict[s
     if lse is not None:
         results["log-sum-exp"] = lse
         upstream.append(d_lse.to(lse.dtype))
-    grads = torch.autograd.grad(list(results.values()), list(leaves.values()), upstream)
+    grads = torch.autograd.grad(
+        list(results.values()), list(leaves.values()), upstream, materialize_grads=True
+    )
     results |= {f"gradient of {key}": grad for key, grad in zip(leaves, grads, strict=True)}
     return {what: result.detach() for what, result in results.items()}

@@ -18,11 +18,10 @@ _HEADS_AT_ONCE = tl.constexpr(8)
 
 
 def first_keys(x: Operands) -> Tensor | None:
-    """`[B, S]`: the first key that each token reads without choosing it. None if always key 0."""
+    """`Operands.first_keys`, or None if that is always key 0."""
     if x.positions is None and not x.block_size and not x.window:
         return None
-    token = torch.arange(x.k.size(1), dtype=torch.int32, device=x.k.device)
-    return (token - x.reach()).contiguous()
+    return x.first_keys().contiguous()
 
 
 def reader_ends(firsts: Tensor | None) -> Tensor | None:

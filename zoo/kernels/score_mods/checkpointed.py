@@ -1,4 +1,4 @@
-"""`score_mod` in linear memory: the specification on a tile of queries at a time, recomputed."""
+"""Under torch.compile on a CPU: the specification on a tile of queries at a time, recomputed."""
 
 import torch
 from torch import Tensor

@@ -1,0 +1,229 @@
+"""A `score_mod` on a CPU: tiles of whole rows of scores, which the backward pass computes again.
+
+Autograd differentiates only the `score_mod`. The rest is written out, as in `panels.py`, whose
+layout this shares: `[B · G, T · H / G, width]`.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from zoo.kernels import aten
+from zoo.kernels.call import Operands
+from zoo.kernels.panels import WORTH_A_CALL, folded, product, takes_onednn, unfolded
+from zoo.kernels.score_mods.diagonals import along_diagonals
+from zoo.kernels.score_mods.recording import Recording, record
+from zoo.kernels.score_mods.visibility import key_ranges, mask_mod_of
+
+_SCORES_AT_ONCE = 2**20
+_TALLEST = 256  # rows of a tile
+
+
+class _Tile(NamedTuple):
+    groups: slice  # of key heads, over all rows of the batch
+    rows: slice  # of a key head's queries, which are ordered by token and then by head
+    keys: slice
+    indices: tuple[Tensor, ...]  # batch, head, query and key, which broadcast to `shape`
+    shape: tuple[int, ...]  # groups, tokens, heads of a group, keys
+    edges: list[tuple[slice, Tensor]]  # the columns that some query may not read, and which
+
+    def hide_(self, x: Tensor, value: float) -> Tensor:
+        for columns, hidden in self.edges:
+            x[..., columns].masked_fill_(hidden, value)
+        return x
+
+    def harmless(self) -> "_Tile":
+        """The same, where a masked pair stands in as the query with itself."""
+        batch, head, query, key = self.indices
+        hidden = ~self.hide_(torch.ones(self.shape, dtype=torch.bool), False)
+        return self._replace(indices=(batch, head, query, query.where(hidden, key)))
+
+
+class _Room:
+    """Memory that all tiles use in turn: fresh memory costs more in page faults than a softmax."""
+
+    def __init__(self, x: Operands) -> None:
+        size = max(_SCORES_AT_ONCE, _tokens(x) * x.q.size(2) // x.k.size(2) * x.k.size(1))
+        wide = torch.promote_types(x.q.dtype, torch.float32)
+        # Views of `data` have version counters of their own, so autograd does not mix them up.
+        self.scores, self.weights, self.d_weights = (
+            t.data for t in x.q.new_empty(3, size, dtype=wide)
+        )
+        self.narrow = None if x.q.dtype == wide else x.q.new_empty(size)
+
+    def product(self, a: Tensor, b: Tensor, place: Tensor) -> Tensor:
+        """`a @ b` in float32 or wider, in that place."""
+        shape = *a.shape[:2], b.size(2)
+        if self.narrow is None:
+            return _product(a, b, _shaped(place, shape))
+        return _shaped(place, shape).copy_(_product(a, b, _shaped(self.narrow, shape)))
+
+    def narrowed(self, x: Tensor) -> Tensor:
+        """`x` in the operands' dtype, until the next call."""
+        return x if self.narrow is None else _shaped(self.narrow, x.shape).copy_(x)
+
+
+def _shaped(room: Tensor, shape: Sequence[int]) -> Tensor:
+    return room[: math.prod(shape)].view(shape)
+
+
+def attend(x: Operands) -> tuple[Tensor, Tensor]:
+    assert x.score_mod is not None
+    score = x.q.new_zeros(1, 1, 1, 1, dtype=torch.promote_types(x.q.dtype, torch.float32))
+    indices = (
+        score.new_full(score.shape, index, dtype=torch.long) for index in (0, 0, x.past, x.past)
+    )
+    recording, used = record(x.score_mod, score, *indices)
+    x = x._replace(k=x.joined_keys(), k_shared=None, score_mod=None)
+    return _Attention.apply(x, recording, x.q, x.k, x.v, *used)
+
+
+class _Attention(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, x: Operands, recording: Recording, *tensors: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        ctx.save_for_backward(x.positions, x.chosen, *tensors)
+        ctx.recording = recording
+        ctx.numbers = {"block_size": x.block_size, "scale": x.scale, "window": x.window}
+        ctx.set_materialize_grads(False)
+        return _forward(x, recording, tensors[3:])
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> tuple[Tensor | None, ...]:
+        positions, chosen, q, k, v, *used = ctx.saved_tensors
+        x = Operands(q, k, v, positions=positions, chosen=chosen, **ctx.numbers)
+        d_out = q.new_zeros(*q.shape[:3], v.size(3)) if d_out is None else d_out
+        learn = ctx.needs_input_grad[5:]
+        used = [t.detach().requires_grad_(needed) for t, needed in zip(used, learn, strict=True)]
+        with torch.autocast("cpu", enabled=False):
+            return None, None, *_backward(x, ctx.recording, used, d_out, d_lse)
+
+
+def _forward(x: Operands, recording: Recording, used: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+    (q, k, v), room, recording = _folded_inputs(x), _Room(x), along_diagonals(recording)
+    out = q.new_empty(*q.shape[:2], v.size(2))
+    lse = q.new_empty(*q.shape[:2], 1, dtype=room.scores.dtype)
+    for tile in _tiles(x):
+        groups, rows, keys = tile.groups, tile.rows, tile.keys
+        scores = room.product(q[groups, rows], k[groups, keys].mT, room.scores).view(tile.shape)
+        weights, largest = _softmax(tile, recording.replay(scores, *tile.indices, *used), room)
+        lse[groups, rows] = largest - weights.amax(-1, keepdim=True).clamp_(min=1e-30).log_()
+        out[groups, rows] = _product(room.narrowed(weights), v[groups, keys])
+    return unfolded(out, x.q), unfolded(lse, x.q)[..., 0].clone()
+
+
+def _backward(
+    x: Operands, recording: Recording, used: Sequence[Tensor], d_out: Tensor, d_lse: Tensor | None
+) -> list[Tensor | None]:
+    (q, k, v), room, by_diagonal = _folded_inputs(x), _Room(x), along_diagonals(recording)
+    d_out = folded(d_out, x.k.size(2))
+    d_lse = None if d_lse is None else folded(d_lse[..., None], x.k.size(2))
+    learning, wide = [t for t in used if t.requires_grad], room.scores.dtype
+    dq = torch.empty_like(q)
+    dk, dv, *d_learning = (
+        torch.zeros_like(t, dtype=torch.promote_types(t.dtype, wide)) for t in (k, v, *learning)
+    )
+
+    def through_softmax(tile: _Tile, score_mod: Recording) -> tuple[Tensor, Tensor, list[Tensor]]:
+        """The weights, and the gradients of the unmodified scores and of the tensors that learn."""
+        groups, rows, keys = tile.groups, tile.rows, tile.keys
+        scores = room.product(q[groups, rows], k[groups, keys].mT, room.scores).view(tile.shape)
+        scores = scores.detach().requires_grad_()
+        with torch.enable_grad():
+            modified = score_mod.replay(scores, *tile.indices, *used).to(wide).expand(tile.shape)
+        weights, _ = _softmax(tile, modified, room)
+        d_modified = room.product(d_out[groups, rows], v[groups, keys].mT, room.d_weights)
+        aten.softmax_backward_(d_modified, weights)
+        if d_lse is not None:
+            d_modified.addcmul_(weights, d_lse[groups, rows])
+        d_scores, *grads = _gradients(modified, [scores, *learning], d_modified.view(tile.shape))
+        return weights, tile.hide_(d_scores, 0).flatten(1, 2), grads
+
+    for tile in _tiles(x):
+        groups, rows, keys = tile.groups, tile.rows, tile.keys
+        weights, d_scores, grads = through_softmax(tile, by_diagonal)
+        if not all(grad.sum().isfinite() for grad in grads):  # perhaps a masked pair's 0 × ∞
+            weights, d_scores, grads = through_softmax(tile.harmless(), recording)
+        for total, grad in zip(d_learning, grads, strict=True):
+            total += grad
+        dv[groups, keys].add_(_product(room.narrowed(weights).mT, d_out[groups, rows]))
+        d_scores = room.narrowed(d_scores)
+        dq[groups, rows] = _product(d_scores, k[groups, keys])
+        dk[groups, keys].add_(_product(d_scores.mT, q[groups, rows]))
+    d_used = [d_learning.pop(0) if t.requires_grad else None for t in used]
+    return [unfolded(dq.mul_(x.scale), x.q), unfolded(dk, x.k), unfolded(dv, x.v), *d_used]
+
+
+def _gradients(result: Tensor, inputs: list[Tensor], d_result: Tensor) -> Sequence[Tensor]:
+    if not result.requires_grad:
+        return [torch.zeros_like(t) for t in inputs]
+    return torch.autograd.grad(result, inputs, d_result, materialize_grads=True)
+
+
+def _softmax(tile: _Tile, scores: Tensor, room: _Room) -> tuple[Tensor, Tensor]:
+    """`[groups, rows, keys]` weights, and the largest score of each row."""
+    weights = _shaped(room.weights, tile.shape).copy_(scores)
+    weights = tile.hide_(weights, -torch.inf).flatten(1, 2)
+    largest = weights.amax(dim=-1, keepdim=True)
+    torch.softmax(weights, dim=-1, out=weights)
+    if largest.min() == -torch.inf:  # the `score_mod` left some query no key
+        weights.masked_fill_(largest == -torch.inf, 0)
+    return weights, largest
+
+
+def _tiles(x: Operands) -> Iterator[_Tile]:
+    (batch, queries, heads, _), kv_heads = x.q.shape, x.k.size(2)
+    together, reads, (possibly, surely) = heads // kv_heads, mask_mod_of(x), key_ranges(x)
+    widest, tokens = x.window or x.k.size(1), _tokens(x)
+    for first in range(0, queries, tokens):
+        last = min(first + tokens, queries)
+        query, stop = torch.arange(first, last).view(1, -1, 1, 1), x.past + last
+        at_once = max(_SCORES_AT_ONCE // (tokens * together * min(widest + tokens, stop)), 1)
+        for group in range(0, batch * kv_heads, at_once):
+            groups = torch.arange(group, min(group + at_once, batch * kv_heads)).view(-1, 1, 1, 1)
+            row = groups // kv_heads
+            head = groups % kv_heads * together + torch.arange(together).view(-1, 1)
+            start = int(possibly[row, query].min())
+            key = torch.arange(start, stop).view(1, 1, 1, -1)
+            # All of the tile's queries read the keys between its two edges.
+            left, right = int(surely[row, query].max()) - start, x.past + first - start
+            columns = [slice(left), slice(right, None)] if left < right else [slice(None)]
+            yield _Tile(
+                groups=slice(group, group + at_once),
+                rows=slice(first * together, last * together),
+                keys=slice(start, stop),
+                indices=(row, head, query + x.past, key),
+                shape=(len(groups), last - first, together, stop - start),
+                edges=[
+                    (some, ~reads(row, head, query, key[..., some]))
+                    for some in columns
+                    if some.stop != 0
+                ],
+            )
+
+
+def _tokens(x: Operands) -> int:
+    """Queries in a tile. Taller ones multiply faster, and compute more of what the mask hides."""
+    widest, together = x.window or x.k.size(1), x.q.size(2) // x.k.size(2)
+    return min(max(widest // 8, 32), max(_TALLEST // together, 32))
+
+
+def _folded_inputs(x: Operands) -> tuple[Tensor, Tensor, Tensor]:
+    kv_heads = x.k.size(2)
+    return folded(x.q, kv_heads, x.scale), folded(x.k, kv_heads), folded(x.v, kv_heads)
+
+
+def _product(a: Tensor, b: Tensor, room: Tensor | None = None) -> Tensor:
+    """oneDNN takes only one matrix at a time, but the `score_mod` is best run on several."""
+    scores = max(a[0].numel(), a.size(1) * b.size(2))
+    if len(a) == 1 or not takes_onednn(a) or scores < WORTH_A_CALL:
+        return product(a, b, room)
+    return torch.cat(
+        [product(*pair) for pair in zip(a.split(1), b.split(1), strict=True)], out=room
+    )
