@@ -61,13 +61,16 @@ def launches(call: Call, card: int, batch: int = 2, length: int = 8192) -> list[
 
 def all_passes(x: Operands, routing: Routing | None) -> None:
     """The back end's host code for routing and both passes. Operators skip meta tensors."""
+    blocks = None
     if routing is not None:
         size, places = routing.block_size, x.query_places()
         means = mean_keys(x.k, x.k_shared, size, x.positions)
         numbers = choice.top_blocks(ranking(x.q, means, size, routing.top_k - 1, *places))
-        chosen = Blocks(numbers, size, checked=True).first_tokens(*places, x.q.size(2))
-        x = x._replace(chosen=chosen, block_size=size)
+        blocks = Blocks(numbers, size, checked=True)
+        x = x._replace(chosen=blocks.first_tokens(*places, x.q.size(2)), block_size=size)
+        del means, numbers
     out, lse = forward.forward(x)
+    del blocks  # which `attention` holds until it returns
     d_lse = torch.empty_like(lse) if x.needs_lse else None
     backward.backward(x, Upstream(out, lse, torch.empty_like(out), d_lse))
 

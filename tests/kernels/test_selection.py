@@ -108,6 +108,16 @@ def test_auto_takes_the_fastest_that_passes_and_remembers_it(as_on_a_gpu, monkey
     assert choose("auto", [CALL]) == choice
 
 
+def test_a_score_mod_on_a_gpu_is_not_checked_from_inside_the_compiler(monkeypatch):
+    from zoo.kernels.tracing import choose_once
+
+    monkeypatch.setattr(selection.verdicts, "fault", None)
+    call = {"sizes": [4, 2, 16, 0, 16], "rule": [], "score_mod": True}
+    assert choose_once("auto", torch.device("cuda"), torch.float16, **call) == "torch"
+    with pytest.raises(ZooError, match="cannot run a score_mod"):
+        choose_once("xformers", torch.device("cuda"), torch.float16, **call)
+
+
 def test_a_fault_in_any_tuning_fails_the_check(as_on_a_gpu):
     as_on_a_gpu.triton.tunings = lambda: [
         nullcontext(),

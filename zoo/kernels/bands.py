@@ -16,7 +16,7 @@ from zoo.kernels.call import Operands, Upstream
 from zoo.kernels.composed import Dense, DenseBackward
 from zoo.kernels.pieces import MOST_SEGMENTS
 
-_SCORES_AT_ONCE = {"cpu": 2**21, "cuda": 2**30}
+_SCORES_AT_ONCE = {"cpu": 2**21, "cuda": 2**28}
 
 
 class _Bands(NamedTuple):

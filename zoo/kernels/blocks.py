@@ -43,8 +43,10 @@ class Blocks(NamedTuple):
             numbers = numbers.long()
             earlier = numbers < (positions // self.size)[..., None, None]
             numbers = numbers.where(earlier & ~_repeats(numbers), -1)
-        tokens = (starts[..., None, None] + numbers.int() * self.size).where(numbers >= 0, -1).int()
-        sharing = heads // tokens.size(2)
+        tokens = torch.add(starts.int()[..., None, None], numbers.int(), alpha=self.size)
+        tokens = tokens.masked_fill_(numbers < 0, -1)
+        if (sharing := heads // tokens.size(2)) == 1:
+            return tokens
         return tokens[:, :, :, None].expand(-1, -1, -1, sharing, -1).flatten(2, 3)
 
 

@@ -1,7 +1,7 @@
 """Turn `auto`, a name or a list of names into the back end that runs, with the reasons."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -10,7 +10,7 @@ from zoo.kernels import verdicts
 from zoo.kernels.backends import KERNELS, backend
 from zoo.kernels.call import Call
 
-__all__ = ["KERNELS", "Choice", "Kernel", "candidates", "choose", "obstacle"]
+__all__ = ["KERNELS", "Choice", "Kernel", "candidates", "choose", "choose_untried", "obstacle"]
 
 Kernel = str | Sequence[str]
 
@@ -33,6 +33,12 @@ def choose(kernel: Kernel, calls: Iterable[Call], *, batch: int = 4, length: int
     return _choose(candidates(kernel), kernel == "auto", frozenset(calls), batch, length)
 
 
+def choose_untried(kernel: Kernel, call: Call) -> str:
+    """The first allowed back end that does not decline the call, with no check and no timing."""
+    willing = (name for name in candidates(kernel) if _declines(name, call) is None)
+    return next(willing, None) or choose(kernel, [call]).name  # which says why there is none
+
+
 def candidates(kernel: Kernel) -> tuple[str, ...]:
     """The names that a `kernel` setting allows, or an error if it is misspelt."""
     if kernel == "auto":
@@ -49,13 +55,21 @@ def candidates(kernel: Kernel) -> tuple[str, ...]:
 
 def obstacle(name: str, call: Call) -> str | None:
     """Why a back end cannot serve a call here, or None if it can."""
+    reason = _declines(name, call)
+    if reason is None and name != "reference" and call.device.type in _TRIED_ON:
+        return _or_what_it_raised(lambda: verdicts.fault(name, call))
+    return reason
+
+
+def _declines(name: str, call: Call) -> str | None:
+    return _or_what_it_raised(lambda: backend(name).decline(call))
+
+
+def _or_what_it_raised(reason: Callable[[], str | None]) -> str | None:
     try:
-        reason = backend(name).decline(call)
-        if reason is None and name != "reference" and call.device.type in _TRIED_ON:
-            reason = verdicts.fault(name, call)
+        return reason()
     except Exception as error:  # a broken library can raise anything
         return f"it raised {brief(error)}"
-    return reason
 
 
 @lru_cache(maxsize=1024)

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from zoo.kernels.call import Call, Routing
-from zoo.kernels.selection import Kernel, choose
+from zoo.kernels.selection import Kernel, choose, choose_untried
 
 
 @torch.compiler.assume_constant_result
@@ -21,4 +21,8 @@ def choose_once(
     """`choose` for one call, from its fields: only plain constants can be passed here."""
     heads, kv_heads, k_dim, shared_dim, v_dim = sizes
     call = Call(device, dtype, heads, kv_heads, k_dim, shared_dim, v_dim, **options)
-    return choose(kernel, [call._replace(routing=Routing(*rule) if rule else None)]).name
+    call = call._replace(routing=Routing(*rule) if rule else None)
+    if call.score_mod and device.type == "cuda":
+        # Checking FlexAttention compiles it, which would wait for this compilation to end.
+        return choose_untried(kernel, call)
+    return choose(kernel, [call]).name

@@ -4,7 +4,8 @@ import statistics
 import time
 from collections.abc import Callable
 from contextlib import nullcontext
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,7 +18,8 @@ from zoo.kernels.call import Call, Operands, Routing, Step
 _BIASES = 16  # distances that the trials' `score_mod` tells apart
 
 
-class RelativeBias(NamedTuple):
+@dataclass(frozen=True)
+class RelativeBias:
     """A `score_mod` that uses every argument, and a `[H, distances]` table that can learn."""
 
     table: Tensor
@@ -98,6 +100,7 @@ def disagreement(name: str, x: Operands, routing: Routing | None = None) -> str 
 def _choice_disagreement(name: str, x: Operands, routing: Routing) -> str | None:
     ours, wanted = (routed(each, x, routing).chosen for each in (name, "reference"))
     assert ours is not None
+    assert wanted is not None
     if (differ := (ours != wanted).any(dim=-1).float().mean()) <= 0.002:
         return None
     return f"it chooses other blocks than the reference for {differ:.1%} of the queries"
