@@ -26,10 +26,21 @@ def run_code(name):
 
 def test_the_plugin_pages_code_runs(install):
     names = run_code("docs/plugins.md")
-    names["test_conforms"]("decoding")
+    names["test_conforms"]("checkpoint")
     assert all(weight.grad.any() for layer in names["layers"] for weight in layer.parameters())
     install("from_the_docs", blocks(ROOT / "docs/plugins.md", "python")[0], normed="NormedMQA")
-    zoo.testing.require("causality", "normed")
+    zoo.testing.require("batch_rows", "normed")
+
+
+def test_the_contract_pages_variant_keeps_the_fast_decode():
+    zoo.register("squashed", cls := run_code("docs/contract.md")["SquashedLatents"])
+    assert cls.decode is zoo.attention.MLA.decode
+    zoo.testing.require("decoding", "squashed", n_layers=1)
+
+
+def test_the_contract_page_names_all_that_plugins_can_import():
+    pages = "".join((ROOT / f"docs/{page}.md").read_text() for page in ("contract", "plugins"))
+    assert [name for name in zoo.attention.__all__ if not re.search(rf"\b{name}\b", pages)] == []
 
 
 def test_the_kernel_pages_code_runs():
@@ -55,7 +66,7 @@ def test_the_lightning_pages_code_runs(lab, monkeypatch):
 
 def test_the_readmes_plugin_conforms(install):
     install("from_the_readme", blocks(ROOT / "README.md", "python")[-1], normed="NormedMQA")
-    zoo.testing.require("decoding", "normed")
+    zoo.testing.require("decoding", "normed", n_layers=1)
 
 
 def test_the_study_shown_is_valid(lab):
@@ -76,7 +87,9 @@ def test_the_recipes_shown_are_valid(tmp_path, name):
     for text in blocks(ROOT / f"docs/{name}.md", "yaml"):
         (tmp_path / "shown.yaml").write_text(text)
         recipe = parse("fit", ["--config", str(tmp_path / "shown.yaml")]).recipe
-        assert Experiment(recipe).sized(256).routing.top_k == 3
+        assert (
+            Experiment(recipe).sized(256).layer(-1 if "layers:\n" in text else 0).blocks.top_k == 3
+        )
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
@@ -89,6 +102,6 @@ def test_links_and_fit_commands(page):
             assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
     for line in "".join(blocks(page, "sh")).splitlines():
         if line.startswith("zoo fit") and not re.search(
-            r"ckpt_path|print_config|my_attention|\\$", line
+            r"ckpt_path|print_config|--plugin|\\$", line
         ):
             Experiment(parse("fit", shlex.split(line, comments=True)[2:]).recipe).require_sparse()

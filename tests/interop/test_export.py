@@ -68,7 +68,7 @@ def test_nothing_is_overwritten_or_half_written(lab, llama, monkeypatch):
 def test_format_1_still_loads():
     model, want = zoo.load(FORMAT_1), json.loads((FORMAT_1 / "expected.json").read_text())
     tokens = torch.tensor([model.tokenizer.encode_prompt(want["text"])])
-    _, losses = model(tokens[:, :-1], targets=tokens[:, 1:])
+    losses = model(tokens[:, :-1], targets=tokens[:, 1:]).each
     assert losses[0].tolist() == pytest.approx(want["losses"], abs=1e-4)
     assert model.tokenizer.stop_ids == [EOS, EOT]
 

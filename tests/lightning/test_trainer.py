@@ -250,7 +250,7 @@ def test_zoo_fit_takes_the_trainers_own_ways_to_count(lab):
         (lambda: fitted(callbacks=[callbacks.BackboneFinetuning()]), "rates of their own"),
         (lambda: zoo.LanguageModel(optimizer="muon"), "takes a dict"),
         (lambda: module({"lr": "1e-3"}), "wrong type"),
-        (lambda: module(routing=True), "wrong type"),
+        (lambda: module(routing=True), "routing takes settings"),
         (lambda: module(d_modle=3), "Did you mean 'd_model'"),
         (lambda: module(routing={"topk": 3}), "Did you mean 'top_k'"),
         (lambda: module({"learning_rate": 3}), "optimizer.learning_rate is not a setting"),

@@ -4,8 +4,8 @@ import torch
 import zoo
 from tests.helpers import every_variant, random_model, random_tokens
 from zoo.model import Cache
-from zoo.model.decoding import cache, reading, stepping
 from zoo.model.cost import measure
+from zoo.model.decoding import cache, reading, stepping
 from zoo.model.decoding.generation import Sampling
 
 ROUTED = {"block_size": 4, "top_k": 2}

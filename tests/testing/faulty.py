@@ -4,9 +4,7 @@ import torch
 from torch import nn
 
 import zoo
-from zoo.attention.grouped import GQA
-from zoo.kernels import reference
-from zoo.kernels.call import Operands
+from zoo.attention import GQA, MLA
 
 
 class Causality(GQA):
@@ -18,11 +16,8 @@ class LeakThroughRouting(GQA):
     """Its queries choose blocks by what follows them. The scores themselves are untouched."""
 
     def mix(self, q, state, ctx):
-        x = Operands(q, state["k"], state["v"], None, None, None, 0, self.scale)
-        if ctx.routing is not None:
-            chosen = reference.choose_blocks(x._replace(q=q.roll(-1, dims=1)), ctx.routing)
-            x = x._replace(chosen=chosen, block_size=ctx.routing.block_size)
-        return reference.attend(x)
+        chosen = ctx.routing and zoo.kernels.choose_blocks(q.roll(-1, 1), state["k"], ctx.routing)
+        return zoo.kernels.attention(q, state["k"], state["v"], scale=self.scale, chosen=chosen)
 
     honours_masks = True
 
@@ -67,6 +62,88 @@ class Routing(GQA):
         )
 
 
+class Window(GQA):
+    honours_masks = True
+
+    def mix(self, q, state, ctx):
+        limits = {"positions": ctx.documents, "routing": ctx.routing}
+        return zoo.kernels.attention(q, state["k"], state["v"], scale=self.scale, **limits)
+
+
+class Depth(GQA):
+    """Its table of gains is too short for a third layer."""
+
+    def project(self, x, ctx):
+        return super().project(x * (1.0, 0.5)[self.site.layer], ctx)
+
+
+class LongSumInBf16(GQA):
+    """Forgetting Attention, right for a few tokens, with its running sum in the inputs' dtype."""
+
+    def __init__(self, site):
+        super().__init__(site)
+        self.forget = nn.Linear(site.d_model, site.n_heads)
+
+    def project(self, x, ctx):
+        q, state = super().project(x, ctx)
+        return q, state | {"log_f": nn.functional.logsigmoid(self.forget(x))}
+
+    def mix(self, q, state, ctx):
+        total = state["log_f"].cumsum(dim=1)
+
+        def forget(score, batch, head, query, key):
+            return score + (total[batch, query, head] - total[batch, key, head])
+
+        return ctx.attend(q, state["k"], state["v"], scale=self.scale, score_mod=forget)
+
+
+class WindowOffByOne(GQA):
+    def __init__(self, site, size: int = 128):
+        super().__init__(site)
+        self.size = size
+
+    def mix(self, q, state, ctx):
+        return ctx.attend(q, state["k"], state["v"], scale=self.scale, window=self.size)
+
+    def decode(self, q, state, ctx):
+        return ctx.attend(q, state["k"], state["v"], scale=self.scale, window=self.size + 1)
+
+
+class TokenShift(GQA):
+    """Causal, but blind to documents and to the cache."""
+
+    def project(self, x, ctx):
+        return super().project(x + nn.functional.pad(x, (0, 0, 1, -1)), ctx)
+
+
+class _Halved:
+    def mix(self, q, state, ctx):
+        return super().mix(q / 2, state, ctx)
+
+
+class MixinOnLatents(_Halved, MLA):
+    """Not a fault, as long as it does not keep MLA's `decode`."""
+
+
+class OtherExpansion(MLA):
+    """Nor is this."""
+
+    def expand(self, z):
+        return super().expand(z).tanh()
+
+
+class OnlyOnCuda(GQA):
+    def project(self, x, ctx):
+        assert x.is_cuda, "this kernel needs a GPU"
+        return super().project(x, ctx)
+
+
+class LeakyRouter(zoo.Router):
+    def choose(self, q, state, read, ctx):
+        size = self.block_size
+        return ctx.top_blocks(read.q.roll(-1, 1), ctx.mean_keys(read, size), size, self.top_k - 1)
+
+
 class Bf16(GQA):
     def project(self, x, ctx):
         q, state = super().project(x, ctx)
@@ -101,9 +178,7 @@ class OwnScoring(GQA):
     """Not a fault: it declines masks and routing."""
 
     def mix(self, q, state, ctx):
-        return reference.attend(
-            Operands(q, state["k"], state["v"], None, None, None, 0, self.scale)
-        )
+        return zoo.kernels.attention(q, state["k"], state["v"], scale=self.scale)
 
 
 class BadState(zoo.Attention):

@@ -40,7 +40,9 @@ def on_path(monkeypatch):
 def test_an_example_is_listed_checked_trained_and_sampled(lab, examples, on_path, name):
     on_path(examples)
     assert "from the package zoo-examples" in lab.zoo("list", name)
-    assert lab.zoo("check", name).count("passed") == (9 if name == "sigmoid" else 10)
+    assert lab.zoo("check", name, "--length=75", "--model.n_layers=1").count("passed") == (
+        11 if name == "sigmoid" else 12
+    )
     (lab.folder / "plugin.yaml").write_text(f"model: {{attention: {name}, routing: {{top_k: 2}}}}")
     lab.fit("run", "--config=plugin.yaml", "--data.mask_documents=true", "--model.ffn_dim=64")
     assert lab.curve("run", "val/loss")[-1][1] < 4
@@ -62,7 +64,7 @@ def test_a_new_package_passes_as_it_stands(lab, on_path, monkeypatch):
     pip_install("./my_idea-plugin", "site")
     on_path(lab.folder / "site")
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
-    assert "11 passed" in python("-m", "pytest", "-q", "my_idea-plugin").stdout
+    assert "13 passed" in python("-m", "pytest", "-q", "my_idea-plugin").stdout
     lab.fit("run", "--config=my_idea-plugin/recipe.yaml")
     assert lab.record("run")["versions"]["my-idea"] == "0.1.0"
 

@@ -162,7 +162,7 @@ def test_scoring_at_another_length_keeps_the_models_routing(lab, layers):
     longer = "--data.seq_len=1024", "--data.eval_tokens=1024"
     printed = lab.zoo("validate", "--ckpt_path", lab.checkpoint("run").parent, *longer)
     (batch,) = TextData("text.txt", seq_len=1024, eval_tokens=1024).val_dataloader()[0]
-    total, _ = zoo.load(lab.checkpoint("run"))(batch["tokens"], targets=batch["targets"])
+    total = zoo.load(lab.checkpoint("run"))(batch["tokens"], targets=batch["targets"]).total
     assert float(printed.split()[1]) == pytest.approx(total.item() / 1024, abs=5e-6)
 
 

@@ -112,7 +112,7 @@ def test_our_own_code_counts_too(lab):
     shutil.copytree(ROOT / "recipes", "recipes")
     for file, addition in {
         "model/transformer.py": "# a comment",
-        "model/generation.py": "UNUSED = 1",
+        "model/decoding/generation.py": "UNUSED = 1",
         "attention/tpa.py": "RANK = 1",
         "model/optimizers.py": "Optimization.lr_at = lambda self, *_: self.lr",
     }.items():

@@ -31,16 +31,18 @@ def require_options_in_effect(model: Network, layers: list[LayerFacts]) -> None:
     """Refuse a window, a sink or routing that a layer would ignore."""
     for layer, block, facts in zip(model.layers, model.blocks, layers, strict=True):
         attends = any(not (each.pooled or each.masks) for each in facts.readings)
-        masks = attends or block.attention.honours_masks
+        masks, own = attends or block.attention.honours_masks, block.attention.site
         for setting, is_ignored, off in (
-            ("window", layer.site.window and not masks, "null"),
+            ("window", layer.site.window and not (masks and own.window), "null"),
             ("routing", layer.routing and not masks, "null"),
-            ("sink", layer.site.sink and not attends, "false"),
+            ("sink", layer.site.sink and not (attends and own.sink), "false"),
         ):
             if not is_ignored:
                 continue
             reason = f"{layer.attention} takes no softmax through `ctx.attend`."
-            if facts.state and setting != "sink":
+            if attends:
+                reason = f"{layer.attention} must give the base class the site that it was given."
+            elif facts.state and setting != "sink":
                 reason = f"{layer.attention} does its own scoring. {_HOW}"
             if model.architecture.layers:
                 reason += f" Give its entry in model.layers `{setting}: {off}`."

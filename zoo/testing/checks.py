@@ -1,26 +1,21 @@
 """What every design must do. Each check says what it saw, or raises `Failed` or `Declined`."""
 
 import io
-from collections.abc import Callable
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from zoo.errors import ZooError
 from zoo.kernels import KERNELS
 from zoo.kernels.selection import obstacle
-from zoo.model import Architecture, soundness
-from zoo.model.abilities import require_options_in_effect
-from zoo.model.layer import Layer
+from zoo.model import Architecture, checks
+from zoo.model.checks import Check
 from zoo.model.network import Network
-from zoo.model.soundness import Check
-from zoo.model.subject import SHORT, Declined, Failed, Subject, by_layer, in_pieces
+from zoo.model.subject import SHORT, Declined, Failed, Subject, in_pieces
 from zoo.model.survey import survey
 from zoo.model.weights import load_weights
 
 _DEEP = 13  # layers: past the periods of 2, 3, 4, 6 and 12 that designs have
-_FAR = 32  # tokens: past what a shift or a short convolution reaches
 
 
 def _also_routed(check: Check) -> Check:
@@ -29,7 +24,7 @@ def _also_routed(check: Check) -> Check:
     def both(subject: Subject) -> str:
         detail = check(subject)
         try:
-            routed = _with(subject, routing={"block_size": 4, "top_k": 3})
+            routed = checks.with_option(subject, routing={"block_size": 4, "top_k": 3})
         except Declined:
             return detail
         try:
@@ -67,26 +62,6 @@ def _require_recomputable(subject: Subject, model: Network) -> None:
         subject.same(grads[1][name], kept, what, "Does a layer keep state between calls?")
 
 
-def routing(subject: Subject) -> str:
-    plain = replace(subject, architecture=subject.architecture.without_routing())
-    model, tokens = _with(plain, routing={"block_size": 4, "top_k": 4}).model(), plain.tokens(1, 16)
-    everything, model.routed = model(tokens), False
-    subject.same(everything, model(tokens), "routing to every block and full attention")
-    local = _with(plain, routing={"block_size": _FAR, "top_k": 1})
-    _require_local(local, "with top_k 1", lambda layer: layer.routing)
-    return "only the chosen blocks are read"
-
-
-def window(subject: Subject) -> str:
-    windowed = _with(subject, window=5)
-    _require_local(windowed, "with a window of 5", lambda layer: layer.site.window == 5)
-    try:
-        soundness.decoding(windowed)
-    except Failed as reason:  # as when `mix` looks at the neighbours of the keys that it reads
-        raise Declined(f"it trains with a window, and cannot decode: {reason}") from reason
-    return "only the window is read and cached"
-
-
 def bf16(subject: Subject) -> str:
     model, tokens = subject.model(subject.shrunk()), subject.tokens(2, 21)
     with torch.autocast(subject.device.type, torch.bfloat16), torch.enable_grad():
@@ -95,7 +70,7 @@ def bf16(subject: Subject) -> str:
         raise Failed("a gradient is not finite under autocast")
     if not in_pieces(model.bfloat16(), tokens, [19, 1, 1]).isfinite().all():
         raise Failed("decoded logits are not finite in a cast model")
-    worst = max(soundness.half_precision(subject, torch.bfloat16, cast) for cast in (False, True))
+    worst = max(checks.half_precision(subject, torch.bfloat16, cast) for cast in (False, True))
     return f"logits within {worst:.1%} of float32's, up to {max(subject.length, SHORT):,} tokens"
 
 
@@ -154,56 +129,18 @@ def kernels(subject: Subject) -> str:
 
 def shards(subject: Subject) -> str:
     gated = subject.architecture.varied(lambda _: {"output_gate": True})
-    return soundness.shards(replace(subject, architecture=gated))
+    return checks.shards(replace(subject, architecture=gated))
 
 
 CHECKS: dict[str, Check] = {
-    "causality": _also_routed(soundness.causality),
-    "batch_rows": soundness.batch_rows,
+    "causality": _also_routed(checks.causality),
+    "batch_rows": checks.batch_rows,
     "gradients": gradients,
-    "decoding": _also_routed(soundness.decoding),
-    "documents": _also_routed(soundness.documents),
-    **{check.__name__: check for check in (routing, window, bf16, depth)},
+    "decoding": _also_routed(checks.decoding),
+    "documents": _also_routed(checks.documents),
+    **{check.__name__: check for check in (checks.routing, checks.window, bf16, depth)},
     **{check.__name__: check for check in (compilation, checkpoint, kernels, shards)},
 }
-
-
-def _with(subject: Subject, **option: object) -> Subject:
-    """For short sequences, with one more option in each layer that reads all earlier tokens."""
-    layers = survey(subject.model())
-
-    def changes(layer: Layer) -> dict[str, object]:
-        readings = [each for each in layers[layer.site.layer].readings if not each.pooled]
-        limited = any(each.call.window or each.call.routing for each in readings)
-        attends = readings or layers[layer.site.layer].scores_itself
-        return option if attends and not limited else {}
-
-    if not any(map(changes, subject.architecture.all_layers())):
-        raise Declined("none of its layers reads all earlier tokens")
-    varied = replace(subject, architecture=subject.architecture.varied(changes), length=SHORT)
-    try:
-        model = varied.model()
-        require_options_in_effect(model, survey(model))
-    except ZooError as reason:
-        raise Declined(str(reason).partition(" Its `mix`")[0]) from reason
-    return varied
-
-
-def _require_local(subject: Subject, how: str, applies: Callable[[Layer], object]) -> None:
-    """Layer by layer, since a shift or a convolution may carry a change on in the next."""
-    model, tokens, x = subject.model(), subject.tokens(1, 2 * _FAR), subject.inputs(1, 2 * _FAR)
-    changed = torch.cat([subject.inputs(1, 4), x[:, 4:]], dim=1)
-    layers = zip(model.layers, survey(model), by_layer(model, tokens, x), strict=True)
-    for layer, facts, (block, ctx, before) in layers:
-        if not applies(layer):
-            continue
-        after, whole = block.attention(changed, ctx)[0], f"layer {layer.site.layer}'s outputs"
-        try:
-            what = f"{how}, {whole} before and after changing far tokens"
-            subject.same(after[:, _FAR:], before[:, _FAR:], what)
-        except Failed:
-            if not (facts.recurrences or facts.pooled):  # which may see any distance
-                raise
 
 
 @torch.enable_grad()

@@ -230,10 +230,10 @@ class RecipeParser:
         word = key.rpartition(".")[2]
         same = [name for name in known if name.rpartition(".")[2] == word]
         near = same or get_close_matches(key.lower(), known, n=1, cutoff=0.75)
+        if key.startswith("model.routing.") and not (near and "routing." in near[0]):
+            return "A router's own options go under model.routing.router_args."
         if near:
             return f"Did you mean '{near[0]}'?"
-        if key.startswith("model.routing."):
-            return "A router's own options go under model.routing.router_args."
         if key.startswith("model."):
             return "A variant's own options go under model.attention_args."
         return "`zoo fit --help` lists them."

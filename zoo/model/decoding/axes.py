@@ -158,7 +158,7 @@ class Ring(Axis):
 
     @property
     def query(self) -> Tensor:
-        return self.written[1][:, 0]
+        return self.written[1][:, 0].clamp(max=self.length - 1)  # padding may lie further on
 
 
 class Unrolled(Axis):

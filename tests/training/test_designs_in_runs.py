@@ -1,0 +1,72 @@
+"""Hybrids and learned routers through the commands: fit, resume, score, load, compare and sweep."""
+
+import pytest
+import torch
+
+import zoo
+from tests.helpers import ROOT
+from zoo.training import launch
+
+HYBRID = """
+model:
+  conv: 2
+  layers:
+    - {window: 8, sink: true}
+    - {attention: mla, routing: {router: narrow_router, router_args: {width: 4}, top_k: 2}}
+"""
+ROUTER = "--plugin", ROOT / "examples/one_file/narrow_router.py"
+
+
+def test_a_hybrid_with_a_learned_router(lab):
+    (lab.folder / "mixed.yaml").write_text(HYBRID)
+    printed = lab.fit("run", "--config=mixed.yaml", "--checkpoint.every_steps=4", *ROUTER)
+    record = lab.record("run")
+    routed = "mla, conv 2, narrow_router router, width=4, top-2 of 16-blocks"
+    assert record["label"] == f"(gqa, window 8, sink, conv 2) + ({routed})"
+    assert list(record["kernels"]) == ["gqa, window 8, sink, conv 2", routed]
+    assert f"torch for {routed}" in printed
+    assert list(record["plugin_files"]) == ["router 'narrow_router'"]
+    assert [step for step, _ in lab.curve("run", "train/auxiliary/ranking")] == [3, 6, 9, 10]
+
+    lab.zoo("fit", "--ckpt_path", lab.checkpoint("run", stem="step-4"))
+    model, resumed = (zoo.load(lab.checkpoint("run", version)) for version in (0, 1))
+    torch.testing.assert_close(model.state_dict(), resumed.state_dict(), atol=0, rtol=0)
+    longer = launch.parse(
+        "validate", [f"--ckpt_path={lab.checkpoint('run')}", "--data.seq_len=512"]
+    )
+    assert longer.recipe["model"]["layers"][1]["routing"]["block_size"] == 16
+
+    lab.zoo("export", lab.checkpoint("run"), "shared")
+    assert zoo.load("shared").generate([[1, 2]], 40, temperature=0) == model.generate(
+        [[1, 2]], 40, temperature=0
+    )
+    assert not any(".router." in name for name in zoo.load("shared", routing=None).state_dict())
+
+    lab.fit("plain")
+    arms = zoo.compare("logs").arms
+    assert len(arms) == 2
+    assert not arms["apart"].any()
+
+
+def test_later_recipes_replace_a_pattern_only_if_it_leaves_them_no_layer(lab):
+    def model(*layers):
+        return launch.resolve("fit", launch.recipe_parser().layers(layers)).recipe["model"]
+
+    named, open_ended = ["mqa", "mha"], [{"window": 8}, "mha"]
+    assert model("quickstart", {"model.layers": named})["layers"] == named
+    assert model({"model.layers": named}, "mla")["layers"] is None
+    assert model({"model.layers": open_ended}, "mla")["layers"] == open_ended
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--model.window=64"], "full attention under another name"),
+        (["--model.layers=[gqa, {attention: moba, routing: {top_k: 4}}]"], "keeps every block"),
+        (["--model.layers=[gqa, {attention: mla, attention_args: {kv_rnk: 8}}]"], "'kv_rank'"),
+        (["--model.routing.width=4"], "model.routing.router_args"),
+        (["--model.routing={router: narrow_router, full_after: 0.5}"], "without gradients"),
+    ],
+)
+def test_refusals(lab, flags, message):
+    assert message in lab.error("fit", "--config=small.yaml", *flags, *ROUTER)
