@@ -14,6 +14,7 @@ from zoo.kernels import (
     torch_top_blocks,
 )
 from zoo.kernels.blocks import ranking
+from zoo.kernels.call import Operands, Upstream
 from zoo.kernels.composed import Composed
 from zoo.kernels.trials import disagreement, routed, sample
 
@@ -121,6 +122,29 @@ def test_a_window_skips_the_keys_that_it_does_not_read(monkeypatch, device):
     moved = {name: getattr(x, name).to(device) for name in ("q", "k", "v", "positions")}
     bands.Banded(counting, None).forward(x._replace(**moved))
     assert sum(pairs) <= 1.4 * 8192 * 512
+
+
+@pytest.mark.parametrize("size", [0.0, 1e-20, 1e-12, 1e6])
+def test_the_log_sum_exps_gradient_beside_an_output_gradient_of_any_size(size):
+    x = sample(Call(CPU, torch.float32, 2, 1, 8, 0, 8, lse=True), 1, 20)
+    d_out, d_lse = torch.ones_like(x.q.requires_grad_()), torch.ones(1, 20, 2)
+    d_out[:, 7] = size * x.v[:, 0]
+    got, want = (
+        torch.autograd.grad(way.attend(x), x.q, (d_out, d_lse))
+        for way in (torch_backend, reference)
+    )
+    torch.testing.assert_close(got, want, atol=1e-5 * max(size, 1), rtol=0)
+
+
+@pytest.mark.parametrize("window", [0, 100])
+def test_the_gpus_calls_have_the_right_shapes(monkeypatch, window):
+    monkeypatch.setitem(bands._SCORES_AT_ONCE, "meta", bands._SCORES_AT_ONCE["cuda"])
+    way = (bands.Banded if window else Composed)(aten.dense, aten.dense_backward)
+    q, k, v = (torch.empty(2, 333, n, 64, device="meta", dtype=torch.half) for n in (4, 2, 2))
+    x = Operands(q, k, v, window=window)
+    out, lse = way.forward(x)
+    grads = way.backward(x, Upstream(out, lse, out, lse))
+    assert [t.shape for t in (out, *grads)] == [t.shape for t in (q, q, k, v)]
 
 
 def test_panels_find_the_log_sum_exp_when_the_own_key_has_no_weight():

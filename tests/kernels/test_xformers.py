@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch._subclasses import FakeTensorMode
 
-from zoo.kernels import Call, Routing, selection, xformers_backend
+from zoo.kernels import Call, Routing, dense, selection, xformers_backend
 from zoo.kernels.trials import disagreement, sample, sample_step, step_disagreement
 
 CPU, CUDA = torch.device("cpu"), torch.device("cuda", 0)
@@ -73,7 +73,10 @@ def card(fmha, monkeypatch):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("routing", [None, Routing(8, 3), Routing(4, 1)])
 @pytest.mark.parametrize(("documents", "queries"), [(False, 40), (True, 40), (True, 13)])
-def test_the_calls_to_xformers_add_up_to_the_reference(dtype, routing, documents, queries):
+def test_the_calls_to_xformers_add_up_to_the_reference(
+    monkeypatch, dtype, routing, documents, queries
+):
+    monkeypatch.setattr(dense, "_moved_against", lambda *_: None)  # as on a GPU
     x = sample(Call(CPU, dtype, 4, 2, 20, 6, 12, documents, lse=documents), 2, 40, queries)
     assert disagreement("xformers", x, routing) is None
 

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from zoo.kernels.call import Upstream
-from zoo.kernels.composed import Mask, with_lse_gradient
+from zoo.kernels.dense import Mask, with_lse_gradient
 
 aten = torch.ops.aten
 

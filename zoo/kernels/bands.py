@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from zoo.kernels.call import Operands, Upstream
-from zoo.kernels.composed import Dense, DenseBackward
+from zoo.kernels.dense import Dense, DenseBackward
 from zoo.kernels.pieces import MOST_SEGMENTS
 
 _SCORES_AT_ONCE = {"cpu": 2**21, "cuda": 2**28}

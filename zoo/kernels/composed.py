@@ -4,53 +4,17 @@ The pieces' softmaxes are merged by their log-sum-exp. Given the merged output a
 each piece's ordinary backward pass yields its exact share of the gradients.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import chain
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from zoo.kernels.call import Operands, Upstream, widen
+from zoo.kernels.call import Operands, Upstream
+from zoo.kernels.dense import Dense, DenseBackward
 from zoo.kernels.pieces import MOST_SEGMENTS, earlier_pieces, own_pieces
 
 _HUGE = 1e30  # a log-sum-exp that leaves padding no weight, without the NaNs of infinity
-
-Mask = bool | Tensor
-"""Whether a call with as many queries as keys is causal, or else `[B or 1, T, S]` to add to its
-scores. That hides keys with minus infinity, but never a query's own: queries are the last tokens.
-"""
-
-Dense = Callable[[Tensor, Tensor, Tensor, Mask, float], tuple[Tensor, Tensor]]
-"""`(q, k, v, mask, scale) -> (out, lse)`, in the layouts of `Operands`."""
-
-DenseBackward = Callable[[Tensor, Tensor, Tensor, Upstream, Mask, float], list[Tensor]]
-"""`(q, k, v, upstream, mask, scale) -> [dq, dk, dv]`."""
-
-
-def with_lse_gradient(backward: DenseBackward) -> DenseBackward:
-    """Teach `d_lse` to a library's backward pass, which knows only `d_out`.
-
-    There dS = P (d_out · v - d_out · out), and it should be P (d_out · v - d_out · out + d_lse).
-    One more column does it: 0 in the values, -1 in `out` and `d_lse` in `d_out`.
-    """
-
-    def taught(
-        q: Tensor, k: Tensor, v: Tensor, up: Upstream, mask: Mask, scale: float
-    ) -> list[Tensor]:
-        if up.d_lse is None:
-            return backward(q, k, v, up, mask, scale)
-        qk_dim, v_dim = q.size(3), v.size(3)
-        more = 1 if q.is_cpu and v_dim % 8 else 8  # widths stay equal, or multiples of 8
-        out, d_out = F.pad(up.out, (0, more), value=-1), F.pad(up.d_out, (0, more))
-        d_out[..., v_dim] = up.d_lse
-        q, k = (widen(t, qk_dim + more) if qk_dim == v_dim else t for t in (q, k))
-        wide = Upstream(out, up.lse, d_out)
-        dq, dk, dv = backward(q, k, widen(v, v_dim + more), wide, mask, scale)
-        return [dq[..., :qk_dim], dk[..., :qk_dim], dv[..., :v_dim]]
-
-    return taught
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from zoo.kernels import aten
 from zoo.kernels.call import Upstream
-from zoo.kernels.composed import Mask
+from zoo.kernels.dense import Mask
 
 _SCORES_AT_ONCE = 2**21
 WORTH_A_CALL = 2**17  # scores of one key head, from which oneDNN takes a float32 panel alone

@@ -10,7 +10,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from zoo.kernels import aten, panels, score_mods
 from zoo.kernels.bands import Banded
 from zoo.kernels.call import Call, Operands
-from zoo.kernels.composed import Composed, Dense, DenseBackward
+from zoo.kernels.composed import Composed
+from zoo.kernels.dense import Dense, DenseBackward
 from zoo.kernels.operators import Forward, attention_operator
 from zoo.kernels.torch_decode import decode
 from zoo.kernels.torch_top_blocks import top_blocks

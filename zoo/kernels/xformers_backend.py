@@ -13,7 +13,8 @@ from torch import Tensor
 
 from zoo.errors import brief
 from zoo.kernels.call import Call, Operands, Step, Upstream
-from zoo.kernels.composed import Composed, Mask, with_lse_gradient
+from zoo.kernels.composed import Composed
+from zoo.kernels.dense import Mask, with_lse_gradient
 from zoo.kernels.operators import attention_operator
 from zoo.kernels.torch_top_blocks import top_blocks
 
