@@ -7,7 +7,8 @@ from torch.utils.checkpoint import checkpoint
 from tests.kernels.test_options import with_gradients
 from tests.kernels.test_torch import LargestTensor
 from zoo.kernels import Call, Routing, attention, reference
-from zoo.kernels.score_mods import checkpointed, flex, tiled
+from zoo.kernels.score_mods import cpu, flex, tiled
+from zoo.kernels.score_mods.recording import record, register
 from zoo.kernels.score_mods.visibility import mask_mod_of
 from zoo.kernels.trials import disagreement, routed, sample, sample_step, step_disagreement
 
@@ -52,7 +53,6 @@ def results(attend, x, function):
 @pytest.fixture(autouse=True)
 def _small_tiles(monkeypatch):
     monkeypatch.setattr(tiled, "_SCORES_AT_ONCE", 2**13)
-    monkeypatch.setattr(checkpointed, "_QUERIES_AT_ONCE", 48)
 
 
 def test_the_reference_is_forgetting_attention():
@@ -78,17 +78,16 @@ def test_the_reference_is_forgetting_attention():
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_tiles_match_the_reference_for_any_function(name):
     x = sample(CALL, 2, 100, queries=97)
-    got, want = (results(way.attend, x, FUNCTIONS[name]) for way in (tiled, reference))
+    got, want = (results(way.attend, x, FUNCTIONS[name]) for way in (cpu, reference))
     torch.testing.assert_close(got, want)
     assert all(grad.isfinite().all() for grad in got[2:])
 
 
-@pytest.mark.parametrize("way", [tiled, checkpointed], ids=["tiled", "checkpointed"])
 @pytest.mark.parametrize(("window", "routing"), LIMITS, ids=str)
-def test_tiles_with_documents_windows_blocks_and_past_keys(way, window, routing):
+def test_tiles_with_documents_windows_blocks_and_past_keys(window, routing):
     x = routed("reference", sample(CALL._replace(window=window), 2, 150, queries=131), routing)
     torch.testing.assert_close(
-        *(results(each.attend, x, FUNCTIONS["forgetting"]) for each in (way, reference))
+        *(results(each.attend, x, FUNCTIONS["forgetting"]) for each in (cpu, reference))
     )
 
 
@@ -127,19 +126,45 @@ def test_it_composes_with_autocast_checkpointing_and_compiling(wrapper):
         with torch.autocast("cpu", enabled=wrapper == "checkpoint"):
             return attention(q, k, v, scale=0.3, score_mod=forget, return_lse=True, **options)
 
+    def checkpointed(*tensors):
+        return checkpoint(layer, *tensors, use_reentrant=False)
+
     if wrapper == "checkpoint":
-        got = checkpoint(layer, *leaves, use_reentrant=False)
+        got = checkpointed(*leaves)
     else:
-        got = torch.compile(layer, fullgraph=True, backend="aot_eager")(*leaves)
+        compiled = torch.compile(checkpointed, fullgraph=True, backend="aot_eager")
+        got = compiled(*leaves)
     torch.testing.assert_close(with_gradients(got, leaves), with_gradients(layer(*leaves), leaves))
+
+
+def test_the_compiler_records_every_operation_and_one_graph_serves_all_lengths():
+    def function(s, b, h, t, u):
+        near = ~(t - u > 3) & (u >= 0) | (t == u) ^ (-t // 2 % 3 < 1)
+        s = 1 - 2 * torch.nn.functional.softplus(s / slope) ** 2
+        s += table[h, (t - u).clamp(0, 4)]
+        return torch.where(near, s, 1 / (2 + s.abs())).masked_fill(u == t - 1, -torch.inf)
+
+    def run(q, kernel):
+        return attention(q, q, q, scale=0.3, score_mod=function, kernel=kernel)
+
+    table = torch.randn(2, 5, requires_grad=True)
+    compiled = torch.compile(run, fullgraph=True, dynamic=True, backend="eager")
+    with torch._dynamo.config.patch(recompile_limit=2):
+        for length, slope in (9, 0.5), (70, 0.5), (11, 2.0):  # noqa: B007 (`function` reads it)
+            q = torch.randn(1, length, 2, 8, requires_grad=True)
+            outs = compiled(q, "torch"), run(q, "reference")
+            got, want = (with_gradients([out], [q, table]) for out in outs)
+            torch.testing.assert_close(got, want, atol=1e-4, rtol=1e-4)
 
 
 def test_memory_is_linear(monkeypatch):
     monkeypatch.setattr(tiled, "_TALLEST", 32)
     x = sample(CALL._replace(dtype=torch.float32, heads=1, kv_heads=1, score_mod=True), 1, 1024)
-    x.score_mod.table.requires_grad_()
-    with LargestTensor() as largest:
-        tiled.attend(x)[0].sum().backward()
+    recorded, used = record(x.score_mod, *torch.zeros(5, 1, 1, 1, 1, dtype=torch.long))
+    _, recording = register(*recorded)
+    with torch.no_grad(), LargestTensor() as largest:
+        out, lse = tiled.forward(x, recording, used)
+        tiled.backward(x, recording, [t.requires_grad_() for t in used], out, lse)
     assert 0 < largest.size <= 3 * 32 * 1024
 
 

@@ -147,6 +147,20 @@ def test_the_gpus_calls_have_the_right_shapes(monkeypatch, window):
     assert [t.shape for t in (out, *grads)] == [t.shape for t in (q, q, k, v)]
 
 
+def test_no_index_is_divided_where_inductor_would_drop_a_partial_block():
+    """Its loop for `arange(n) // size` stops at the last multiple of `size`."""
+
+    def inspect(graph, _):
+        divided = [n.args[0] for n in graph.graph.nodes if "div" in str(n.target)]
+        assert all(n.meta["example_value"].dim() == 4 for n in divided)  # only chosen blocks
+        return graph
+
+    q = torch.randn(1, 50, 1, 8)
+    torch.compile(attention, fullgraph=True, backend=inspect)(
+        q, q, q, scale=1.0, routing=Routing(16, 2)
+    )
+
+
 def test_panels_find_the_log_sum_exp_when_the_own_key_has_no_weight():
     x = sample(Call(CPU, torch.float32, 2, 2, 16, 0, 16), 1, 70)._replace(scale=30.0)
     torch.testing.assert_close(

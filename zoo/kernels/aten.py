@@ -1,5 +1,8 @@
 """PyTorch's private operators: fused attention with its log-sum-exp, and oneDNN's product."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -72,6 +75,14 @@ def ungrouped(heads: Tensor, q: Tensor) -> Tensor:
 def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`F.linear` without gradients. The weight may be transposed."""
     return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+
+
+@contextmanager
+def with_autograd() -> Iterator[None]:
+    """Inside an operator, autograd is switched off in a way that `enable_grad` does not undo."""
+    keys, excluded = torch._C.DispatchKey, torch._C._SetExcludeDispatchKeyGuard
+    with excluded(keys.AutogradFunctionality, False), excluded(keys.ADInplaceOrView, False):
+        yield
 
 
 def softmax_backward_(grad: Tensor, weights: Tensor) -> None:

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from zoo.kernels.call import Operands, Upstream
 from zoo.kernels.dense import Dense, DenseBackward
+from zoo.kernels.operators import empty_results
 from zoo.kernels.pieces import MOST_SEGMENTS
 
 _SCORES_AT_ONCE = {"cpu": 2**21, "cuda": 2**28}
@@ -72,8 +73,7 @@ class Banded:
     dense_backward: DenseBackward
 
     def forward(self, x: Operands) -> tuple[Tensor, Tensor]:
-        out = x.q.new_empty(*x.q.shape[:3], x.v.size(3))
-        lse = x.q.new_empty(x.q.shape[:3], dtype=torch.promote_types(x.q.dtype, torch.float32))
+        out, lse = empty_results(x.q, x.v)
         for bands in _bands(x):
             inputs = bands.of_queries(x.q), bands.of_keys(x.k), bands.of_keys(x.v)
             parts = self.dense(*inputs, bands.mask(x), x.scale)

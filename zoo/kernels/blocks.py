@@ -40,8 +40,8 @@ class Blocks(NamedTuple):
         """
         numbers = self.numbers
         if not self.checked:
-            numbers = numbers.long()
-            earlier = numbers < (positions // self.size)[..., None, None]
+            numbers = numbers.long().clamp(-1, 2**31)
+            earlier = (numbers + 1) * self.size <= positions[..., None, None]
             numbers = numbers.where(earlier & ~_repeats(numbers), -1)
         tokens = torch.add(starts.int()[..., None, None], numbers.int(), alpha=self.size)
         tokens = tokens.masked_fill_(numbers < 0, -1)
@@ -108,9 +108,6 @@ def mean_keys(k: Tensor, k_shared: Tensor | None, size: int, positions: Tensor |
 def ranking(
     q: Tensor, summaries: Tensor, size: int, picks: int, starts: Tensor, positions: Tensor
 ) -> Ranking:
-    """The arguments of `top_blocks` as a back end takes them, with every candidate in bounds."""
-    first = (starts // size).clamp(min=0)
-    end = (first + positions // size).clamp(max=summaries.size(1))
-    first, end = (bound.int().expand(len(q), -1) for bound in (first, end))
+    """The arguments of `top_blocks` as a back end takes them."""
     q = q.float() if q.dtype == torch.float64 else q
-    return Ranking(q.detach(), summaries.detach().float(), first, end, size, picks)
+    return Ranking(q.detach(), summaries.detach().float(), starts, positions, size, picks)

@@ -179,14 +179,23 @@ class Step(NamedTuple):
 
 
 class Ranking(NamedTuple):
-    """Consecutive queries, each of which picks its best slots from `first` up to `end`."""
+    """Consecutive queries, each of which picks the best of its document's earlier blocks."""
 
     q: Tensor  # [B, T, H, width], float32 or narrower
     summaries: Tensor  # [B, slots, G, width] float32, with at least one slot
-    first: Tensor  # [B, T] int32
-    end: Tensor  # [B, T] int32, at most `slots`
+    starts: Tensor  # [B or 1, T]: the first token of each query's document
+    positions: Tensor  # [B or 1, T]
     size: int  # tokens in a block
     picks: int  # at least 1
+
+    def candidates(self) -> tuple[Tensor, Tensor]:
+        """`[B, T]` int32 each: a query's first slot and the end of its slots, within bounds.
+
+        Call it inside an operator: on a CPU, Inductor drops the tail of `arange(n) // size`.
+        """
+        first = (self.starts // self.size).clamp(min=0)
+        end = (first + self.positions // self.size).clamp(max=self.summaries.size(1))
+        return first.int().expand(len(self.q), -1), end.int().expand(len(self.q), -1)
 
     def call(self) -> Call:
         heads, width = self.q.shape[2:]

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from zoo.kernels.call import Operands, Upstream
 from zoo.kernels.dense import Dense, DenseBackward
+from zoo.kernels.operators import empty_results
 from zoo.kernels.pieces import MOST_SEGMENTS, earlier_pieces, own_pieces
 
 _HUGE = 1e30  # a log-sum-exp that leaves padding no weight, without the NaNs of infinity
@@ -87,8 +88,7 @@ class Composed:
             q_, k_, v_ = (t.view(-1, length, *t.shape[2:]) for t in (q, k, v))
             out, lse = self.dense(q_, k_, v_, True, x.scale)
             return out.contiguous().view(*q.shape[:3], -1), lse.contiguous().view(q.shape[:3])
-        out = q.new_empty(*q.shape[:3], v.size(3))
-        lse = q.new_empty(q.shape[:3], dtype=torch.promote_types(q.dtype, torch.float32))
+        out, lse = empty_results(q, v)
         for piece in own_pieces(x):
             part, part_lse = self.dense(
                 piece.of_queries(q), piece.of_keys(k), piece.of_keys(v), True, x.scale

@@ -19,7 +19,13 @@ _OPERANDS = (
     "int block_size, float scale, int window"
 )
 _UPSTREAM = "Tensor out, Tensor lse, Tensor d_out, Tensor? d_lse"
-_RANKING = "Tensor q, Tensor summaries, Tensor first, Tensor end, int size, int picks"
+_RANKING = "Tensor q, Tensor summaries, Tensor starts, Tensor positions, int size, int picks"
+
+
+def empty_results(q: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+    """Room for an output and its log-sum-exp."""
+    lse = q.new_empty(q.shape[:3], dtype=torch.promote_types(q.dtype, torch.float32))
+    return q.new_empty(*q.shape[:3], v.size(3)), lse
 
 
 def attention_operator(name: str, forward: Forward, backward: Backward) -> Forward:
@@ -37,8 +43,7 @@ def attention_operator(name: str, forward: Forward, backward: Backward) -> Forwa
         return [grad.contiguous() for grad in grads]
 
     def fake_forward(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
-        lse = q.new_empty(q.shape[:3], dtype=torch.promote_types(q.dtype, torch.float32))
-        return q.new_empty(*q.shape[:3], v.size(3)), lse
+        return empty_results(q, v)
 
     def fake_backward(
         out: Tensor, lse: Tensor, d_out: Tensor, d_lse: Tensor | None, *operands: Any

@@ -56,8 +56,10 @@ def mask(x: Operands) -> Tensor:
 def top_blocks(x: Ranking) -> Tensor:
     summaries = x.summaries.repeat_interleave(x.q.size(2) // x.summaries.size(2), dim=2)
     gate = torch.einsum("bthd,bshd->bths", x.q.float(), summaries)
-    slot, first = torch.arange(gate.size(3), device=gate.device), x.first[..., None, None]
-    gate = gate.where((slot >= first) & (slot < x.end[..., None, None]), -torch.inf)
+    first = (x.starts // x.size)[..., None, None]
+    number = torch.arange(gate.size(3), device=gate.device) - first
+    earlier = (number >= 0) & ((number + 1) * x.size <= x.positions[..., None, None])
+    gate = gate.where(earlier, -torch.inf)
     best, slot = F.pad(gate, (0, x.picks), value=-torch.inf).sort(descending=True, stable=True)
     return (slot - first).where(best > -torch.inf, -1)[..., : x.picks].int()
 

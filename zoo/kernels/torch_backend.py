@@ -80,11 +80,13 @@ def _routing_as_columns(x: Operands) -> Operands:
     """
     assert x.chosen is not None
     (batch, length, heads, _), size = x.q.shape, x.block_size
-    block, blocks = torch.arange(length)[:, None] // size, -(-length // size)
-    own = block[..., None].expand(batch, -1, heads, -1)
-    read = torch.cat([own, (x.chosen // size).where(x.chosen >= 0, own)], dim=-1)
-    barred = x.q.new_full((batch, length, heads, blocks), -1e30 / x.scale).scatter(-1, read, 0)
-    marks = (block[..., None] == torch.arange(blocks)).to(x.k.dtype)
+    # No division of the tokens' indices, for which Inductor drops the last, partial block.
+    token, starts = torch.arange(length)[:, None, None], torch.arange(0, length, size)
+    marks = (token >= starts) & (token < starts + size)
+    barred = x.q.new_full((batch, length, heads, len(starts) + 1), -1e30 / x.scale)
+    barred = barred.scatter(-1, x.chosen.long() // size + 1, 0)[..., 1:]  # -1 has a spare column
+    barred = barred.masked_fill(marks, 0)
+    marks = marks.to(x.k.dtype)
     k = torch.cat([x.joined_keys(), marks.expand(batch, -1, x.k.size(2), -1)], dim=-1)
     q = torch.cat([x.q, barred], dim=-1)
     return x._replace(q=q, k=k, k_shared=None, chosen=None, block_size=0)

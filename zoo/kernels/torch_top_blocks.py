@@ -17,13 +17,13 @@ def top_blocks(x: Ranking) -> Tensor:
 def _in_slices(x: Ranking) -> Tensor:
     (batch, queries, heads, _), slots = x.q.shape, x.summaries.size(1)
     summaries = x.summaries.permute(0, 2, 3, 1).contiguous().permute(0, 3, 1, 2)  # slots last
-    numbers = x.first.new_empty(batch, queries, heads, x.picks)
+    numbers = x.q.new_empty(batch, queries, heads, x.picks, dtype=torch.int32)
     step = max(1, _SCORES_AT_ONCE[x.q.device.type] // (batch * heads * slots))
     for first in range(0, queries, step):
         now = slice(first, first + step)
         # Each block's worth of later queries rules out one more of the last slots.
         reached = max(slots - max(queries - now.stop, 0) // x.size, 1)
-        some = x.q[:, now], summaries[:, :reached], x.first[:, now], x.end[:, now]
+        some = x.q[:, now], summaries[:, :reached], x.starts[:, now], x.positions[:, now]
         numbers[:, now] = _of_some_queries(Ranking(*some, x.size, x.picks))
     return numbers
 
@@ -32,8 +32,9 @@ def _of_some_queries(x: Ranking) -> Tensor:
     _, slots, kv_heads, _ = x.summaries.shape
     q = x.q.unflatten(2, (kv_heads, -1)).float()
     scores = torch.einsum("btgrd,bsgd->btgrs", q, x.summaries).flatten(2, 3)
-    slot, first = torch.arange(slots, device=q.device), x.first[..., None, None]
-    earlier = (slot >= first) & (slot < x.end[..., None, None])
+    first, end = (bound[..., None, None] for bound in x.candidates())
+    slot = torch.arange(slots, device=q.device)
+    earlier = (slot >= first) & (slot < end)
     best, winners = _best_of(scores.where(earlier, -torch.inf), x.picks)
     return (winners - first).where(best > -torch.inf, -1).int()
 

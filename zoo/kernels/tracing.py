@@ -1,11 +1,14 @@
-"""Choose a back end from inside torch.compile. Importing this takes a second, for the compiler."""
+"""What torch.compile runs once, as it traces. Importing this takes a second, for the compiler."""
 
 from typing import Any
 
 import torch
 
 from zoo.kernels.call import Call, Routing
+from zoo.kernels.score_mods.recording import Recording, register
 from zoo.kernels.selection import Kernel, choose, choose_untried
+
+_compiled_recordings: dict[str, Recording] = {}  # kept alive for the graphs that name them
 
 
 @torch.compiler.assume_constant_result
@@ -26,3 +29,11 @@ def choose_once(
         # Checking FlexAttention compiles it, which would wait for this compilation to end.
         return choose_untried(kernel, call)
     return choose(kernel, [call]).name
+
+
+@torch.compiler.assume_constant_result
+def register_once(*recorded: Any) -> str:
+    """The key to a recorded `score_mod`."""
+    key, recording = register(*recorded)
+    _compiled_recordings[key] = recording
+    return key

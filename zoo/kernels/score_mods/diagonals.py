@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map
 
-from zoo.kernels.score_mods.recording import Name, Operation, Recording
+from zoo.kernels.score_mods.recording import Operation, Recording, is_name
 
 _SUBTRACTIONS = Tensor.__sub__, Tensor.sub, torch.sub
 
@@ -18,28 +18,26 @@ _SUBTRACTIONS = Tensor.__sub__, Tensor.sub, torch.sub
 def along_diagonals(recording: Recording) -> Recording:
     """The same function, for `[groups, queries, heads, keys]` tiles of consecutive tokens."""
     score, _, _, query, key, *_ = recording.inputs
-    per_score, per_diagonal = {score, query, key}, set[Name]()
+    per_score, per_diagonal = {score, query, key}, set[str]()
     operations: list[Operation] = []
 
-    def spread(name: Name) -> Name:
-        if name not in per_diagonal:
-            return name
-        whole = Name(name.shape)
-        operations.append(Operation(_Spread.apply, ((name, query), {}), [whole]))
-        return whole
+    def spread(x: Any) -> Any:
+        if not is_name(x) or x not in per_diagonal:
+            return x
+        operations.append(Operation(_Spread.apply, ((x, query), {}), [f"{x} spread"]))
+        return f"{x} spread"
 
     for operation in recording.operations:
-        function, arguments, results = operation
-        used = {leaf for leaf in tree_leaves(arguments) if isinstance(leaf, Name)}
-        elementwise = all(name.shape == score.shape for name in results)
+        function, arguments, results, elementwise = operation
+        used = set(filter(is_name, tree_leaves(arguments)))
         if function in _SUBTRACTIONS and arguments in (((query, key), {}), ((key, query), {})):
-            sign = 1 if arguments[0][0] is query else -1
+            sign = 1 if arguments[0][0] == query else -1
             operation = Operation(_distances, ((query, key, sign), {}), results)
             per_diagonal.update(results)
         elif used & per_diagonal and not used & per_score and elementwise:
             per_diagonal.update(results)
         elif used & (per_diagonal | per_score):
-            operation = Operation(function, tree_map_only(Name, spread, arguments), results)
+            operation = operation._replace(arguments=tree_map(spread, arguments))
             per_score.update(results)
         operations.append(operation)
     return Recording(recording.inputs, operations, spread(recording.result))

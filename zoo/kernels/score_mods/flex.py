@@ -10,6 +10,7 @@ from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attent
 from torch.overrides import TorchFunctionMode
 
 from zoo.kernels.call import Operands, ScoreMod
+from zoo.kernels.score_mods.recording import call_under
 from zoo.kernels.score_mods.visibility import MaskMod, key_ranges, mask_mod_of
 
 _TILE = 128
@@ -82,9 +83,7 @@ def _adapted(x: Operands, reads: MaskMod) -> ScoreMod:
     assert score_mod is not None
     index, probe = torch.zeros(1, dtype=torch.int32, device=x.q.device), _CopyLearned()
     if torch.is_grad_enabled():
-        score = index.float()
-        with probe:
-            score_mod(score, index, index, index, index)
+        call_under(probe, score_mod, index.float(), index, index, index, index)
     copies = probe.copies
 
     def adapted(score: Tensor, batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
@@ -93,8 +92,7 @@ def _adapted(x: Operands, reads: MaskMod) -> ScoreMod:
         # A masked pair stands in as the query with itself, so that no NaN reaches a gradient.
         key = torch.where(reads(batch, head, query, key), key, query + past)
         arguments = score.float(), batch, head, query + past, key
-        with _UseCopies(copies, zero=head * 0):
-            return score_mod(*arguments)
+        return call_under(_UseCopies(copies, zero=head * 0), score_mod, *arguments)
 
     return adapted
 

@@ -1,102 +1,145 @@
 """Record the operations of a `score_mod`, to repeat them on each tile in both passes.
 
 Calling the function itself in the backward pass would read its variables too late, after a loop may
-have moved them on. Nor would autograd know which tensors it uses.
+have moved them on. Nor would autograd or torch.compile know which tensors it uses.
 """
 
+import hashlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map
 
 from zoo.errors import ZooError
 from zoo.kernels.call import ScoreMod
 
-_NOT_REPEATABLE = {
-    *(Tensor.__bool__, Tensor.__float__, Tensor.__int__, Tensor.__index__),
-    *(Tensor.item, Tensor.tolist, Tensor.__setitem__),
-}
-
-
-@dataclass(frozen=True, eq=False)
-class Name:
-    """Stands for a tensor."""
-
-    shape: torch.Size  # when it was recorded
+ONE_SCORE = 1, 1, 1, 1  # the shape of the arguments while it is recorded
+_NOT_REPEATABLE = "__bool__", "__float__", "__int__", "__index__", "__setitem__", "item", "tolist"
 
 
 class Operation(NamedTuple):
+    """Tensors are named by strings such as `%5`, which torch.compile takes as constants."""
+
     function: Callable[..., Any]
     arguments: tuple[tuple[Any, ...], dict[str, Any]]
-    results: list[Name]
+    results: list[str]
+    elementwise: bool = True  # whether each result is one number for each score
 
 
-class Recording(NamedTuple):
-    inputs: list[Name]  # the five arguments, and then the tensors that the function closed over
+@dataclass(frozen=True)
+class Recording:
+    inputs: list[str]  # the five arguments, and then the tensors that the function closed over
     operations: list[Operation]
-    result: Name
+    result: str
 
     def replay(self, *inputs: Tensor) -> Tensor:
         values = dict(zip(self.inputs, inputs, strict=True))
-        for function, arguments, names in self.operations:
-            args, kwargs = tree_map_only(Name, values.__getitem__, arguments)
+        for function, arguments, names, _ in self.operations:
+            args, kwargs = tree_map(lambda x: values[x] if is_name(x) else x, arguments)
             values.update(zip(names, _tensors(function(*args, **kwargs)), strict=True))
         return values[self.result]
 
 
-def record(score_mod: ScoreMod, *example: Tensor) -> tuple[Recording, list[Tensor]]:
-    """What `score_mod` does to one score and its indices, and the other tensors that it uses."""
+recordings: WeakValueDictionary[str, Recording] = WeakValueDictionary()
+"""An operator cannot take a recording, so it takes the key to one that its caller keeps alive."""
+
+
+def is_name(x: object) -> bool:
+    return isinstance(x, str) and x.startswith("%")
+
+
+def call_under(mode: TorchFunctionMode, score_mod: ScoreMod, *arguments: Tensor) -> Tensor:
+    def call() -> Tensor:
+        with mode:
+            return score_mod(*arguments)
+
+    if not torch.compiler.is_compiling():
+        return call()
+    # Under activation checkpointing the compiler takes entering a mode for a lasting side effect.
+    return torch._dynamo.utils._disable_side_effect_safety_checks_for_current_subtracer(call)
+
+
+def record(score_mod: ScoreMod, *example: Tensor) -> tuple[tuple[Any, ...], list[Tensor]]:
+    """What `score_mod` does to one score, for `register`, and the other tensors that it uses."""
     recorder = _Recorder()
-    arguments = [recorder.define(x) for x in example]
-    with torch.no_grad(), recorder:
-        result = score_mod(*example)
+    inputs = [recorder.define(x) for x in example]
+    result = call_under(recorder, score_mod, *example)
     if not isinstance(result, Tensor) or result.numel() != 1:
         raise ZooError("score_mod must return a tensor with one number for each score.")
-    name = recorder.name(result)
-    recording = Recording([*arguments, *recorder.used], recorder.operations, name)
-    return recording, list(recorder.used.values())
+    name, used = recorder.name(result), list(recorder.used.values())
+    if any(x.shape[:4] == ONE_SCORE for x in used):  # made from the arguments, unrecorded
+        raise ZooError(
+            "score_mod must use PyTorch's own operations. Under torch.compile, write x.abs() "
+            "and not abs(x)."
+        )
+    return (inputs + list(recorder.used), recorder.operations, name), used
+
+
+def register(inputs: list[str], operations: list[Any], result: str) -> tuple[str, Recording]:
+    """A recording, and its key in `recordings`."""
+    repeatable = [Operation(_out_of_place(function), *rest) for function, *rest in operations]
+    recording = Recording(inputs, repeatable, result)
+    key = hashlib.sha256(repr(recording).encode()).hexdigest()
+    return key, recordings.setdefault(key, recording)
+
+
+def _out_of_place(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`score += bias` works in place, and a replay must spare its inputs."""
+    name = function.__name__
+    if name in _NOT_REPEATABLE:
+        raise ZooError(
+            f"score_mod cannot use {name}: it is traced once, for all scores. "
+            "Use tensor operations, such as torch.where in place of `if`."
+        )
+    in_place = name.endswith("_") and not name.endswith("__")
+    return getattr(Tensor, name.removesuffix("_")) if in_place else function
 
 
 class _Recorder(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
-        self.names: dict[Tensor, Name] = {}  # tensors hash by identity
-        self.used: dict[Name, Tensor] = {}
-        self.operations: list[Operation] = []
+        self.tensors: list[Tensor] = []
+        self.used: dict[str, Tensor] = {}
+        self.operations: list[tuple[Any, ...]] = []
 
-    def define(self, x: Tensor) -> Name:
-        self.names[x] = Name(x.shape)
-        return self.names[x]
+    def define(self, x: Tensor) -> str:
+        self.tensors.append(x)
+        return f"%{len(self.tensors) - 1}"
 
-    def name(self, x: Tensor) -> Name:
-        if x not in self.names:
-            self.used[self.define(x)] = x
-        return self.names[x]
+    def name(self, x: Any) -> Any:
+        if not isinstance(x, Tensor):
+            return _pinned(x)
+        for number in reversed(range(len(self.tensors))):
+            if self.tensors[number] is x:
+                return f"%{number}"
+        name = self.define(x)
+        self.used[name] = x
+        return name
 
     def __torch_function__(
         self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
-        arguments = tree_map_only(Tensor, self.name, (tuple(args), kwargs or {}))
-        if function in _NOT_REPEATABLE:
-            raise ZooError(
-                f"score_mod cannot use {function.__name__}: it is traced once, for all scores. "
-                "Use tensor operations, such as torch.where in place of `if`."
-            )
         result = function(*args, **kwargs or {})
-        if _works_in_place(function):  # as `score += bias` does; a replay must spare its inputs
-            function = getattr(Tensor, function.__name__.removesuffix("_"))
-        if tensors := _tensors(result):
-            results = [self.define(x) for x in tensors]
-            self.operations.append(Operation(function, arguments, results))
+        tensors = _tensors(result)
+        if tensors or function.__name__ in _NOT_REPEATABLE:
+            arguments = tree_map(self.name, (tuple(args), kwargs or {}))
+            elementwise = all(x.shape == ONE_SCORE for x in tensors)
+            self.operations.append(
+                (function, arguments, [self.define(x) for x in tensors], elementwise)
+            )
         return result
 
 
-def _works_in_place(function: Callable[..., Any]) -> bool:
-    return function.__name__.endswith("_") and not function.__name__.endswith("__")
+def _pinned(x: Any) -> Any:
+    """The compiler may hold a number as a symbol, but a recording is for one value."""
+    if torch.compiler.is_compiling() and isinstance(x, (int, float)):
+        return torch.fx.experimental.symbolic_shapes.guard_scalar(x)
+    return x
 
 
 def _tensors(result: object) -> list[Tensor]:

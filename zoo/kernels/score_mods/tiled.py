@@ -6,17 +6,16 @@ layout this shares: `[B · G, T · H / G, width]`.
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from zoo.kernels import aten
 from zoo.kernels.call import Operands
 from zoo.kernels.panels import WORTH_A_CALL, folded, product, takes_onednn, unfolded
 from zoo.kernels.score_mods.diagonals import along_diagonals
-from zoo.kernels.score_mods.recording import Recording, record
+from zoo.kernels.score_mods.recording import Recording
 from zoo.kernels.score_mods.visibility import key_ranges, mask_mod_of
 
 _SCORES_AT_ONCE = 2**20
@@ -71,41 +70,7 @@ def _shaped(room: Tensor, shape: Sequence[int]) -> Tensor:
     return room[: math.prod(shape)].view(shape)
 
 
-def attend(x: Operands) -> tuple[Tensor, Tensor]:
-    assert x.score_mod is not None
-    score = x.q.new_zeros(1, 1, 1, 1, dtype=torch.promote_types(x.q.dtype, torch.float32))
-    indices = (
-        score.new_full(score.shape, index, dtype=torch.long) for index in (0, 0, x.past, x.past)
-    )
-    recording, used = record(x.score_mod, score, *indices)
-    x = x._replace(k=x.joined_keys(), k_shared=None, score_mod=None)
-    return _Attention.apply(x, recording, x.q, x.k, x.v, *used)
-
-
-class _Attention(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, x: Operands, recording: Recording, *tensors: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        ctx.save_for_backward(x.positions, x.chosen, *tensors)
-        ctx.recording = recording
-        ctx.numbers = {"block_size": x.block_size, "scale": x.scale, "window": x.window}
-        ctx.set_materialize_grads(False)
-        return _forward(x, recording, tensors[3:])
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> tuple[Tensor | None, ...]:
-        positions, chosen, q, k, v, *used = ctx.saved_tensors
-        x = Operands(q, k, v, positions=positions, chosen=chosen, **ctx.numbers)
-        d_out = q.new_zeros(*q.shape[:3], v.size(3)) if d_out is None else d_out
-        learn = ctx.needs_input_grad[5:]
-        used = [t.detach().requires_grad_(needed) for t, needed in zip(used, learn, strict=True)]
-        with torch.autocast("cpu", enabled=False):
-            return None, None, *_backward(x, ctx.recording, used, d_out, d_lse)
-
-
-def _forward(x: Operands, recording: Recording, used: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+def forward(x: Operands, recording: Recording, used: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
     (q, k, v), room, recording = _folded_inputs(x), _Room(x), along_diagonals(recording)
     out = q.new_empty(*q.shape[:2], v.size(2))
     lse = q.new_empty(*q.shape[:2], 1, dtype=room.scores.dtype)
@@ -115,12 +80,13 @@ def _forward(x: Operands, recording: Recording, used: Sequence[Tensor]) -> tuple
         weights, largest = _softmax(tile, recording.replay(scores, *tile.indices, *used), room)
         lse[groups, rows] = largest - weights.amax(-1, keepdim=True).clamp_(min=1e-30).log_()
         out[groups, rows] = _product(room.narrowed(weights), v[groups, keys])
-    return unfolded(out, x.q), unfolded(lse, x.q)[..., 0].clone()
+    return unfolded(out, x.q), unfolded(lse, x.q)[..., 0]
 
 
-def _backward(
+def backward(
     x: Operands, recording: Recording, used: Sequence[Tensor], d_out: Tensor, d_lse: Tensor | None
-) -> list[Tensor | None]:
+) -> list[Tensor]:
+    """The gradients of q, k, v and of those `used` tensors that require one."""
     (q, k, v), room, by_diagonal = _folded_inputs(x), _Room(x), along_diagonals(recording)
     d_out = folded(d_out, x.k.size(2))
     d_lse = None if d_lse is None else folded(d_lse[..., None], x.k.size(2))
@@ -156,8 +122,7 @@ def _backward(
         d_scores = room.narrowed(d_scores)
         dq[groups, rows] = _product(d_scores, k[groups, keys])
         dk[groups, keys].add_(_product(d_scores.mT, q[groups, rows]))
-    d_used = [d_learning.pop(0) if t.requires_grad else None for t in used]
-    return [unfolded(dq.mul_(x.scale), x.q), unfolded(dk, x.k), unfolded(dv, x.v), *d_used]
+    return [unfolded(dq.mul_(x.scale), x.q), unfolded(dk, x.k), unfolded(dv, x.v), *d_learning]
 
 
 def _gradients(result: Tensor, inputs: list[Tensor], d_result: Tensor) -> Sequence[Tensor]:

@@ -19,7 +19,7 @@ def top_blocks(x: Ranking) -> Tensor:
     (batch, queries, heads, _), kv_heads = x.q.shape, x.summaries.size(2)
     numbers = x.q.new_empty(batch, queries, heads, x.picks, dtype=torch.int32)
     terms = _terms(x.summaries, x.q.dtype)
-    bounds = x.first.contiguous(), x.end.contiguous()
+    bounds = (bound.contiguous() for bound in x.candidates())
     # It is tiled and tuned like attention over the summaries.
     like = Operands(x.q, x.summaries, x.summaries, block_size=x.size)
     Launch(
