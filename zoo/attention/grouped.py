@@ -54,8 +54,8 @@ class GQA(Attention):
         self.q = nn.Linear(d, site.n_heads * h, bias)
         self.k = nn.Linear(d, g * h, bias)
         self.v = nn.Linear(d, g * h, bias)
-        self.q_norm = RMSNorm(h) if qk_norm else None
-        self.k_norm = RMSNorm(h) if qk_norm else None
+        self.q_norm = RMSNorm(h, eps=site.norm_eps) if qk_norm else None
+        self.k_norm = RMSNorm(h, eps=site.norm_eps) if qk_norm else None
 
     def project(self, x: Tensor, ctx: Context) -> tuple[Tensor, State]:
         q, k, v = (split_heads(w(x), self.head_dim) for w in (self.q, self.k, self.v))

@@ -16,3 +16,4 @@ class Site:
     window: int | None = None
     sink: bool = False
     rope: bool = True
+    norm_eps: float = 1e-6

@@ -105,7 +105,7 @@ class Architecture:
         """The whole specification of one layer."""
         own = self._pattern[index % len(self._pattern)]
         sizes = self.d_model, own.n_heads, own.head_width, self.vocab_size or 256
-        site = Site(*sizes, index, own.output_gate, own.window, own.sink, own.rope)
+        site = Site(*sizes, index, own.output_gate, own.window, own.sink, own.rope, self.norm_eps)
         full = self.routing and index in (n % self.n_layers for n in self.routing.full_layers)
         routing, rotary = None if full else own.routing, Rope(own.rope_base, own.rope_scaling)
         return Layer(site, own.attention, own.attention_args or {}, routing, own.conv, rotary)
