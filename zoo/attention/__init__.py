@@ -4,20 +4,24 @@ In the variants' equations, `x` is the layer's normed input of width `d`, there 
 of width `h`, and `[a | b]` joins columns.
 """
 
+from zoo.attention.compressed import CSA, HCA
 from zoo.attention.context import Context
 from zoo.attention.contract import Attention, any_order, linear, split_heads
 from zoo.attention.conv import ShortConv
+from zoo.attention.dsa import DSA
 from zoo.attention.eg_mla import EGMLA
 from zoo.attention.grouped import GQA, MHA, MQA
 from zoo.attention.gta import GTA
-from zoo.attention.keys import Factored, Keys, Read, whole
+from zoo.attention.indexing import Index
+from zoo.attention.keys import Factored, Keys, Read, Tokens, whole
 from zoo.attention.latent import GLA2, GLA4, MLA, MLRA2, MLRA4
 from zoo.attention.mfa import MFA
 from zoo.attention.moba import BlockMeans, MoBA
+from zoo.attention.msa import MSA
 from zoo.attention.norm import RMSNorm
 from zoo.attention.registry import build, names, variant
 from zoo.attention.rope import Rope
-from zoo.attention.router import Router
+from zoo.attention.router import Router, RouterSite
 from zoo.attention.sharding import CannotShard, keep_inputs, keep_outputs, part, serving, share
 from zoo.attention.site import Site
 from zoo.attention.sizes import key_heads, multiple_of_8, option, rotary_width
@@ -25,32 +29,39 @@ from zoo.attention.strategy import State
 from zoo.attention.tpa import TPA
 
 __all__ = [
+    "CSA",
+    "DSA",
     "EGMLA",
     "GLA2",
     "GLA4",
     "GQA",
     "GTA",
+    "HCA",
     "MFA",
     "MHA",
     "MLA",
     "MLRA2",
     "MLRA4",
     "MQA",
+    "MSA",
     "TPA",
     "Attention",
     "BlockMeans",
     "CannotShard",
     "Context",
     "Factored",
+    "Index",
     "Keys",
     "MoBA",
     "RMSNorm",
     "Read",
     "Rope",
     "Router",
+    "RouterSite",
     "ShortConv",
     "Site",
     "State",
+    "Tokens",
     "any_order",
     "build",
     "keep_inputs",

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from zoo import kernels
-from zoo.attention.keys import Factored, Read, Rebuild
+from zoo.attention.indexing import Index
+from zoo.attention.keys import Factored, Read, Rebuild, Tokens
 from zoo.attention.rope import Angles, Rope, rotate
 from zoo.attention.strategy import State, Step, Strategy
 from zoo.errors import ZooError
@@ -35,6 +36,7 @@ class Context:
         earlier: The states of the layers that this one lists in `reads_layers`.
         router: What chooses the blocks. Without one, `routing` follows MoBA's rule.
         losses: Where `add_loss` puts them, or None if nobody wants them.
+        warming_up: Whether queries still read everything, while the router learns to choose.
     """
 
     tokens: Tensor
@@ -46,6 +48,7 @@ class Context:
     earlier: tuple[State, ...] = ()
     router: "Router | None" = None
     losses: dict[str, Tensor] | None = None
+    warming_up: bool = False
 
     strategy: Strategy = field(default_factory=Strategy)
     rotary: Rope | None = field(default_factory=Rope)
@@ -53,6 +56,7 @@ class Context:
     # The layer fills these in.
     window: int | None = None
     sink: Tensor | None = None
+    query_latent: Callable[[Tensor], Tensor] = torch.clone
     router_queries: Any = None
     router_state: State = field(default_factory=dict)
 
@@ -61,11 +65,20 @@ class Context:
         """The `positions` that the kernels take."""
         return self.positions if self.packed else None
 
-    def rope(self, x: Tensor, positions: Tensor | None = None) -> Tensor:
-        """Rotate `[batch, time, heads, width]` by each token's position, or by the given ones."""
+    def rope(
+        self, x: Tensor, positions: Tensor | None = None, *, first: int = 0, last: int = 0
+    ) -> Tensor:
+        """Rotate `[batch, time, heads, width]` by each token's position, or by the given ones.
+
+        With `first` or `last`, only that many columns turn.
+        """
         if self.rotary is None:
             return x
         time, width = x.size(1), x.size(-1)
+        if 0 < first < width:
+            return torch.cat([self.rope(x[..., :first], positions), x[..., first:]], dim=-1)
+        if 0 < last < width:
+            return torch.cat([x[..., :-last], self.rope(x[..., -last:], positions)], dim=-1)
         if positions is None:
             if width in self.angles and self.angles[width][0].size(1) == time:
                 return rotate(x, self.angles[width])
@@ -96,10 +109,17 @@ class Context:
         return self.strategy.attend(self._limited(read), self)
 
     def attend_pooled(
-        self, q: Tensor, k: Tensor, v: Tensor, size: int, *, scale: float
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        size: int,
+        *,
+        scale: float,
+        chosen: Tokens | None = None,
     ) -> tuple[Tensor, Tensor]:
         """Attend over the entries of `pool` that are complete. Gives the log-sum-exp too."""
-        return self.strategy.attend_pooled(Read(q, (k, v, None), scale), size, self)
+        return self.strategy.attend_pooled(Read(q, (k, v, None), scale, chosen=chosen), size, self)
 
     def mask(self, q: Tensor, k: Tensor) -> Tensor:
         """`[batch, heads or 1, queries, keys]`, true where `attend` would let a query read."""
@@ -121,7 +141,7 @@ class Context:
             k, _, k_shared = read.keys()
             keys: dict[str, Any] = {"k_shared": k_shared, "positions": self.documents}
             chosen = kernels.choose_blocks(read.q, k, self.routing, kernel=self.kernel, **keys)
-        return read._replace(chosen=chosen)
+        return read if self.warming_up else read._replace(chosen=chosen)
 
     def _sink(self, q: Tensor) -> Tensor | None:
         """Queries may repeat the layer's heads, as MLRA's branches do."""
@@ -199,6 +219,20 @@ class Context:
     def top_blocks(self, q: Tensor, summaries: Tensor, size: int, picks: int) -> Blocks:
         """For each head of `q`, the earlier blocks with the highest `q · summary`."""
         return self.strategy.top_blocks(q, summaries, size, picks, self)
+
+    def top_keys(self, index: Index, picks: int) -> Tokens:
+        """For each query, the keys with the highest scores. Of equals, the earliest."""
+        return self.strategy.top_keys(index, picks, self)
+
+    def top_blocks_of(self, index: Index, size: int, picks: int) -> Blocks:
+        """For each query and group, the earlier blocks that hold the highest scores."""
+        return self.strategy.top_blocks_of(index, size, picks, self)
+
+    def train_index(self, name: str, index: Index, read: Read) -> None:
+        """Add the loss KL(attention ‖ softmax(scores)), over `read.chosen` or, warming up, all."""
+        if self.losses is not None:
+            read = read._replace(chosen=None) if self.warming_up else read
+            self.add_loss(name, self.strategy.index_loss(index, read, self))
 
     def add_loss(self, name: str, value: Tensor) -> None:
         """Add a mean over tokens to what training minimises. No reported loss includes it."""

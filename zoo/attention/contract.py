@@ -35,6 +35,7 @@ class Attention(nn.Module, ABC):
         v_dim: The width of each head's output.
         rope_dim: The width given to `ctx.rope`, if not `qk_dim`. Its angles are then computed once
             for all layers.
+        out_dim: The width of all that `mix` gives for a token, if not `n_heads * v_dim`.
     """
 
     paper: ClassVar[str] = ""
@@ -49,17 +50,34 @@ class Attention(nn.Module, ABC):
     """Set by a layer that needs `ctx.previous`. Otherwise that state is freed early."""
     reads_layers: tuple[int, ...] = ()
     """The earlier layers whose states this one needs, as `ctx.earlier`."""
+    kv_heads: int = 1
+    """How many runs of heads have keys of their own, for a router that chooses for each."""
+    query_latent_dim: int | None = None
+    """The width of `query_latent`, if not `d_model`."""
 
-    def __init__(self, site: Site, *, qk_dim: int, v_dim: int, rope_dim: int | None = None) -> None:
+    def __init__(
+        self,
+        site: Site,
+        *,
+        qk_dim: int,
+        v_dim: int,
+        rope_dim: int | None = None,
+        out_dim: int | None = None,
+    ) -> None:
         super().__init__()
         self.site = site
         self.scale = qk_dim**-0.5
         self.rope_dim = qk_dim if rope_dim is None else rope_dim
-        width = site.n_heads * v_dim
+        width = out_dim or site.n_heads * v_dim
         self.output_gate = linear(site.d_model, width) if site.output_gate else None
         self.output = linear(width, site.d_model)
         if site.sink:
             self.sink = nn.Parameter(torch.zeros(site.n_heads))
+
+    @classmethod
+    def defaults_for(cls, seq_len: int) -> dict[str, Any]:
+        """Options that follow from the training length. They are saved with the model."""
+        return {}
 
     @abstractmethod
     def project(self, x: Tensor, ctx: Context) -> tuple[Any, State]:
@@ -73,6 +91,10 @@ class Attention(nn.Module, ABC):
     def decode(self, q: Any, state: State, ctx: Context) -> Tensor:
         """The result of `mix` for one new token per row, more cheaply over a long cache."""
         return self.mix(q, state, ctx)
+
+    def query_latent(self, x: Tensor) -> Tensor:
+        """What the queries are made from, for a router that makes its own from the same."""
+        return x
 
     def shard(self, rank: int, ranks: int) -> Self:
         """One rank's slice of this layer, such that the slices' outputs sum to this layer's."""
@@ -99,6 +121,7 @@ class Attention(nn.Module, ABC):
             ctx = replace(ctx, window=site.window, sink=sink, rotary=rotary)
         q, state = self.project(x, ctx)
         if ctx.router is not None:
+            ctx = replace(ctx, query_latent=self.query_latent)
             router_queries, router_state = ctx.router.project(x, ctx)
             ctx = replace(ctx, router_queries=router_queries, router_state=router_state)
         cached, ctx = ctx.strategy.remember(state, ctx)

@@ -9,7 +9,6 @@ Cache: 2gh.
 
 from typing import Self
 
-import torch
 from torch import Tensor, nn
 
 from zoo.attention.context import Context
@@ -61,13 +60,8 @@ class GQA(Attention):
         q, k, v = (split_heads(w(x), self.head_dim) for w in (self.q, self.k, self.v))
         if self.q_norm is not None and self.k_norm is not None:
             q, k = self.q_norm(q), self.k_norm(k)
-        return self.rotated(q, ctx), {"k": self.rotated(k, ctx), "v": v}
-
-    def rotated(self, heads: Tensor, ctx: Context) -> Tensor:
-        if self.rope_dim == self.head_dim:
-            return ctx.rope(heads)
-        rotary, plain = heads.tensor_split([self.rope_dim], dim=-1)
-        return torch.cat([ctx.rope(rotary), plain], dim=-1)
+        q, k = (ctx.rope(heads, first=self.rope_dim) for heads in (q, k))
+        return q, {"k": k, "v": v}
 
     def shard(self, rank: int, ranks: int) -> Self:
         heads = share(self.site.n_heads, rank, ranks)

@@ -10,7 +10,6 @@ Cache: gh + r.
 
 from typing import Self
 
-import torch
 from torch import Tensor
 
 from zoo.attention.context import Context
@@ -41,14 +40,15 @@ class GTA(Attention):
             raise ZooError(f"attention_args.rope_dim ({r}) must be less than head_dim ({h}).")
         super().__init__(site, qk_dim=h, v_dim=h, rope_dim=r)
         self.head_dim, self.tied, self.per_group = h, h - r, site.n_heads // g
+        self.kv_heads = g
         self.q = linear(d, site.n_heads * h)
         self.kv = linear(d, g * h)
         self.k_rope = linear(d, r)
 
     def project(self, x: Tensor, ctx: Context) -> tuple[Tensor, State]:
-        plain, rotary = split_heads(self.q(x), self.head_dim).split([self.tied, self.rope_dim], -1)
+        q = ctx.rope(split_heads(self.q(x), self.head_dim), last=self.rope_dim)
         v, k_rope = split_heads(self.kv(x), self.head_dim), self.k_rope(x)[:, :, None]
-        return torch.cat([plain, ctx.rope(rotary)], -1), {"v": v, "k_rope": ctx.rope(k_rope)}
+        return q, {"v": v, "k_rope": ctx.rope(k_rope)}
 
     @any_order
     def mix(self, q: Tensor, state: State, ctx: Context) -> Tensor:

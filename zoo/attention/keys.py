@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from zoo.kernels import Blocks, ScoreMod
+from zoo.kernels.blocks import repeats
 
 Take = Callable[[Tensor], Tensor]
 """Picks some tokens out of any `[batch, time, ...]` tensor."""
@@ -31,6 +32,36 @@ Rebuild = Callable[[Take], Keys]
 """Builds the keys and values of just the tokens that `Take` picks."""
 
 
+class Places(NamedTuple):
+    """Where the new tokens stand, each as `[batch or 1, time]`."""
+
+    starts: Tensor  # the index in the row of their document's first token
+    positions: Tensor  # how far they are into that document
+
+    def reach(self, pooled: int = 1) -> tuple[Tensor, Tensor]:
+        """The first of the keys that each may read, and how many. A key may pool several tokens."""
+        return self.starts // pooled, (self.positions + 1) // pooled
+
+
+class Tokens(NamedTuple):
+    """The single keys that each query reads, with all its heads. It reads no other.
+
+    Attributes:
+        numbers: Integer `[batch, queries, picks]`: counted from the document's start, or -1.
+        checked: A promise that none is repeated or still to come. Otherwise those are dropped.
+    """
+
+    numbers: Tensor
+    checked: bool = False
+
+    def indices(self, first: Tensor, count: Tensor) -> Tensor:
+        """On the keys' time axis, or -1, given `Places.reach`."""
+        numbers = self.numbers
+        if not self.checked:
+            numbers = numbers.where((numbers < count[..., None]) & ~repeats(numbers), -1)
+        return (first[..., None] + numbers).where(numbers >= 0, -1)
+
+
 class Read(NamedTuple):
     """One call of `ctx.attend`: the queries, the keys, and which of them each query may read."""
 
@@ -41,7 +72,7 @@ class Read(NamedTuple):
     sink: Tensor | None = None
     score_mod: ScoreMod | None = None
     return_lse: bool = False
-    chosen: Blocks | None = None
+    chosen: Blocks | Tokens | None = None
 
     def keys(self, take: Take = lambda x: x) -> Keys:
         """Those of the tokens that `take` picks, or of all."""
@@ -50,6 +81,15 @@ class Read(NamedTuple):
         k, v, k_shared = self.source
         shared = None if k_shared is None else take(k_shared)
         return Keys(whole(taken(k, take)), whole(taken(v, take)), shared)
+
+
+def products(q: Tensor, k: Tensor, k_shared: Tensor | None) -> Tensor:
+    """`[batch, queries, heads, keys]`: of a few queries with their heads' keys."""
+    own = q[..., : k.size(3)].unflatten(2, (k.size(2), -1))
+    dots = torch.einsum("btgrd,bsgd->btgrs", own, k).flatten(2, 3)
+    if k_shared is None:
+        return dots
+    return dots + torch.einsum("bthd,bsd->bths", q[..., k.size(3) :], k_shared[:, :, 0])
 
 
 def taken(heads: Tensor | Factored, take: Take) -> Tensor | Factored:

@@ -63,6 +63,7 @@ class MLA(Attention):
         self.head_dim, self.kv_rank, self.branch_gain = h, c, 1 / math.sqrt(b)
         self.q_gain = math.sqrt(d / q_rank) if scale_latents else 1.0
         self.kv_gain = math.sqrt(d / (c / n)) if scale_latents else 1.0
+        self.kv_heads, self.query_latent_dim = n, q_rank
         self.q_down = linear(d, q_rank)
         self.q_norm = RMSNorm(q_rank)
         self.q_up = linear(q_rank, heads * (h + r))
@@ -75,8 +76,11 @@ class MLA(Attention):
         z = (self.kv_norm(z) * self.kv_gain).unflatten(-1, (self.latents, -1))
         return self.queries(x, ctx), {"z": z, "k_rope": ctx.rope(k_rope[:, :, None])}
 
+    def query_latent(self, x: Tensor) -> Tensor:
+        return self.q_norm(self.q_down(x))
+
     def queries(self, x: Tensor, ctx: Context) -> Tensor:
-        q = self.q_up(self.q_norm(self.q_down(x)) * self.q_gain)
+        q = self.q_up(self.query_latent(x) * self.q_gain)
         widths = [self.head_dim, self.rope_dim]
         plain, rotary = split_heads(q, sum(widths)).split(widths, -1)
         return torch.cat([plain, ctx.rope(rotary)], -1)

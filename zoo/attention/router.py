@@ -1,16 +1,33 @@
 """A router decides which blocks of keys each query reads."""
 
 from abc import ABC, abstractmethod
+from dataclasses import asdict, dataclass
 from typing import Any, ClassVar, Self
 
 from torch import Tensor, nn
 
 from zoo.attention.context import Context
-from zoo.attention.keys import Read
+from zoo.attention.contract import Attention
+from zoo.attention.keys import Read, Tokens
 from zoo.attention.sharding import CannotShard
 from zoo.attention.site import Site
 from zoo.attention.strategy import State
 from zoo.kernels import Blocks, Routing
+
+
+@dataclass(frozen=True)
+class RouterSite(Site):
+    """The site of the layer that a router serves, and that layer's attributes of the same names."""
+
+    kv_heads: int = 1
+    rope_dim: int = 0
+    query_latent_dim: int = 0
+
+    @classmethod
+    def of(cls, layer: Attention) -> Self:
+        latent = layer.query_latent_dim or layer.site.d_model
+        facts = {"kv_heads": layer.kv_heads, "rope_dim": layer.rope_dim, "query_latent_dim": latent}
+        return cls(**asdict(layer.site), **facts)
 
 
 class Router(nn.Module, ABC):
@@ -24,17 +41,22 @@ class Router(nn.Module, ABC):
     paper: ClassVar[str] = ""
     """Where the router is published, for `zoo list`."""
 
-    def __init__(self, site: Site, routing: Routing) -> None:
+    def __init__(self, site: RouterSite, routing: Routing) -> None:
         super().__init__()
         self.site, self.block_size, self.top_k = site, routing.block_size, routing.top_k
+
+    @classmethod
+    def defaults_for(cls, seq_len: int | None) -> dict[str, Any]:
+        """Settings of `model.routing`. Without a training length, those that need none."""
+        return {"top_k": 3} | ({} if seq_len is None else {"block_size": max(16, seq_len // 16)})
 
     def project(self, x: Tensor, ctx: Context) -> tuple[Any, State]:
         """As a variant's: the router's own queries, and what it caches of each token."""
         return None, {}
 
     @abstractmethod
-    def choose(self, q: Any, state: State, read: Read, ctx: Context) -> Blocks | None:
-        """For one call of `ctx.attend`, the earlier blocks that each query reads. None is all."""
+    def choose(self, q: Any, state: State, read: Read, ctx: Context) -> Blocks | Tokens | None:
+        """For one call of `ctx.attend`, what each query reads. None is everything."""
 
     def shard(self, rank: int, ranks: int) -> Self:
         """The router that makes this one's choices for one rank's heads."""

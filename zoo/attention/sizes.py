@@ -5,9 +5,9 @@ from zoo.attention.site import Site
 from zoo.errors import ZooError, require_positive
 
 
-def option(name: str, given: int | None, default: int) -> int:
-    """A size from `attention_args`, which must be positive, or its default."""
-    require_positive(**{f"attention_args.{name}": given})
+def option(name: str, given: int | None, default: int, section: str = "attention_args") -> int:
+    """A size from the recipe, which must be positive, or its default."""
+    require_positive(**{f"{section}.{name}": given})
     return default if given is None else given
 
 
@@ -16,12 +16,12 @@ def multiple_of_8(width: float) -> int:
     return max(8, round(width / 8) * 8)
 
 
-def key_heads(site: Site, given: int | None) -> int:
+def key_heads(site: Site, given: int | None, name: str = "kv_heads") -> int:
     """By default, the largest divisor of the number of heads up to a quarter of it."""
     divisors = (n for n in range(1, site.n_heads // 4 + 1) if site.n_heads % n == 0)
-    count = option("kv_heads", given, max(divisors, default=1))
+    count = option(name, given, max(divisors, default=1))
     if site.n_heads % count:
-        raise ZooError(f"attention_args.kv_heads ({count}) must divide n_heads ({site.n_heads}).")
+        raise ZooError(f"attention_args.{name} ({count}) must divide n_heads ({site.n_heads}).")
     return count
 
 

@@ -5,13 +5,15 @@ and observe a layer to measure it.
 """
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from zoo import kernels
-from zoo.attention.keys import Read
+from zoo.attention import indexing
+from zoo.attention.indexing import Index
+from zoo.attention.keys import Places, Read, Tokens
 from zoo.kernels import Blocks
 from zoo.kernels.blocks import mean_keys
 from zoo.kernels.pooled import attend_pooled
@@ -21,13 +23,6 @@ if TYPE_CHECKING:
 
 State = dict[str, Tensor]
 Step = Callable[..., tuple[Tensor, Tensor]]
-
-
-class Places(NamedTuple):
-    """Where the new tokens stand, each as `[batch or 1, time]`."""
-
-    starts: Tensor  # the index in the row of their document's first token
-    positions: Tensor  # how far they are into that document
 
 
 class Strategy:
@@ -91,7 +86,21 @@ class Strategy:
         where: dict[str, Any] = {"starts": starts, "positions": positions, "kernel": ctx.kernel}
         return kernels.top_blocks(q, summaries, size=size, picks=picks, **where)
 
+    def top_keys(self, index: Index, picks: int, ctx: "Context") -> Tokens:
+        return indexing.top_keys(index, picks, self.places(ctx))
+
+    def top_blocks_of(self, index: Index, size: int, picks: int, ctx: "Context") -> Blocks:
+        return indexing.top_blocks(index, size, picks, self.places(ctx))
+
+    def index_loss(self, index: Index, read: Read, ctx: "Context") -> Tensor:
+        return indexing.loss(index, read, self.places(ctx))
+
     def attend(self, read: Read, ctx: "Context") -> Any:
+        if isinstance(read.chosen, Tokens):
+            out, lse = self.gather(read, read.chosen.indices(*self.places(ctx).reach()), ctx)
+            if read.sink is not None:
+                out, lse = kernels.with_sink(out, lse, read.sink)
+            return (out, lse) if read.return_lse else out
         k, v, k_shared = read.keys()
         return kernels.attention(
             *(read.q, k, v),
@@ -107,10 +116,27 @@ class Strategy:
         )
 
     def attend_pooled(self, read: Read, size: int, ctx: "Context") -> tuple[Tensor, Tensor]:
+        places = self.places(ctx)
+        if isinstance(read.chosen, Tokens):
+            return self.gather(read, read.chosen.indices(*places.reach(size)), ctx)
         k, v, _ = read.keys()
-        starts, positions = self.places(ctx)
-        return attend_pooled(read.q, k, v, read.scale, size, starts, positions, ctx.kernel)
+        return attend_pooled(read.q, k, v, read.scale, size, *places, ctx.kernel)
+
+    def gather(self, read: Read, index: Tensor, ctx: "Context") -> tuple[Tensor, Tensor]:
+        """Attend to the keys at `[batch, queries, picks]`."""
+        (k, v, k_shared), modify = read.keys(), read.score_mod
+        options: dict[str, Any] = {"k_shared": k_shared, "kernel": ctx.kernel}
+        if modify is not None:
+            starts, positions = self.places(ctx)
+            own = (starts + positions)[0]  # the same in every row
+            options["score_mod"] = lambda score, row, head, query, key: modify(
+                score, row, head, own[query], key
+            )
+        return kernels.attend_gathered(read.q, k, v, index, scale=read.scale, **options)
 
     def mask(self, read: Read, ctx: "Context") -> Tensor:
+        if isinstance(read.chosen, Tokens):
+            length = read.keys().k.size(1)
+            return indexing.kept(read.chosen, self.places(ctx), length).transpose(1, 2)
         limits: dict[str, Any] = {"window": read.window, "chosen": read.chosen}
         return kernels.mask(read.q, read.keys().k, positions=ctx.documents, **limits)

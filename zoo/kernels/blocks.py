@@ -42,7 +42,7 @@ class Blocks(NamedTuple):
         if not self.checked:
             numbers = numbers.long().clamp(-1, 2**31)
             earlier = (numbers + 1) * self.size <= positions[..., None, None]
-            numbers = numbers.where(earlier & ~_repeats(numbers), -1)
+            numbers = numbers.where(earlier & ~repeats(numbers), -1)
         tokens = torch.add(starts.int()[..., None, None], numbers.int(), alpha=self.size)
         tokens = tokens.masked_fill_(numbers < 0, -1)
         if (sharing := heads // tokens.size(2)) == 1:
@@ -50,13 +50,13 @@ class Blocks(NamedTuple):
         return tokens[:, :, :, None].expand(-1, -1, -1, sharing, -1).flatten(2, 3)
 
 
-def _repeats(numbers: Tensor) -> Tensor:
+def repeats(numbers: Tensor) -> Tensor:
     """True where a number has occurred before along the last axis."""
-    repeats = torch.zeros_like(numbers, dtype=torch.bool)
+    found = torch.zeros_like(numbers, dtype=torch.bool)
     if numbers.size(-1) < 2:
-        return repeats
+        return found
     ordered, places = numbers.sort(dim=-1, stable=True)
-    return repeats.scatter(-1, places[..., 1:], ordered[..., 1:] == ordered[..., :-1])
+    return found.scatter(-1, places[..., 1:], ordered[..., 1:] == ordered[..., :-1])
 
 
 def within_row(positions: Tensor) -> Tensor:

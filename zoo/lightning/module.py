@@ -128,7 +128,7 @@ class LanguageModel(StoredModel):
 
     def teardown(self, stage: str) -> None:
         """The choice was for training's shapes, and need not suit decoding."""
-        self.model.kernels = {}
+        self.model.kernels, self.model.progress = {}, 1.0
 
     # Training
 
@@ -159,6 +159,7 @@ class LanguageModel(StoredModel):
         architecture, self._auxiliary = self.model.architecture, {}
         full_after = architecture.routing and architecture.routing.full_after
         self.model.routed = architecture.routed and step < round(self.steps * (full_after or 1))
+        self.model.progress = step / self.steps
         # A variant with dropout draws the same numbers after a resume, with no state to save.
         seed = hash((self.seed, step, self.global_rank))
         torch.default_generator.manual_seed(seed)

@@ -30,6 +30,8 @@ class ModelSettings(Architecture):
         kernel: `auto`, a back end's name, or a list of them in order of preference.
         compile: Use torch.compile. `auto` does so when the run is long enough to repay it.
         recompute: Activation checkpointing: less memory for about a third more time.
+        trainable: Train only the weights whose names match one of these patterns, such as
+            `*.router.*`, and freeze the rest.
     """
 
     routing: RoutingPolicy | Literal["auto"] | None = "auto"  # type: ignore[assignment]
@@ -37,6 +39,7 @@ class ModelSettings(Architecture):
     kernel: str | list[str] = "auto"
     compile: bool | Literal["auto"] = "auto"
     recompute: bool = False
+    trainable: list[str] | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()

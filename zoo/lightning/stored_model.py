@@ -24,7 +24,7 @@ from zoo.lightning.scores import TrainingLoss
 from zoo.lightning.settings import ModelSettings
 from zoo.model import Architecture, Transformer
 from zoo.model.optimizers import Optimization
-from zoo.model.weights import load_weights
+from zoo.model.weights import freeze_all_but, load_weights
 from zoo.storage import checkpoints, saved
 from zoo.storage.checkpoints import Checkpoint
 
@@ -144,7 +144,9 @@ class StoredModel(LightningModule):
             model = Transformer(shape, self.seed, self.settings.kernel, place=self._shard)
         self._shard(model)
         if weights is not None:
-            load_weights(model, weights)
+            load_weights(model, weights, new_routers=True)
+        if self.settings.trainable is not None:
+            freeze_all_but(model, self.settings.trainable)
         model.recompute, self.model = self.settings.recompute, model
         self._describe()
 

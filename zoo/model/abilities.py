@@ -30,7 +30,7 @@ def _ignoring_masks(model: Network) -> str | None:
 def require_options_in_effect(model: Network, layers: list[LayerFacts]) -> None:
     """Refuse a window, a sink or routing that a layer would ignore."""
     for layer, block, facts in zip(model.layers, model.blocks, layers, strict=True):
-        attends = any(not (each.pooled or each.masks) for each in facts.readings)
+        attends = any(each.call and not each.pooled for each in facts.readings)
         masks, own = attends or block.attention.honours_masks, block.attention.site
         for setting, is_ignored, off in (
             ("window", layer.site.window and not (masks and own.window), "null"),
@@ -53,7 +53,7 @@ def reads_in_any_order(attention: Attention, facts: LayerFacts) -> bool:
     """Whether a step may see a ring as it lies. That needs every token in it to be read."""
     cls = type(attention)
     method = cls.mix if cls.decode is Attention.decode else cls.decode
-    all_read = all(each.call.window == facts.ring for each in facts.readings if not each.pooled)
+    all_read = all(each.reach.most == facts.ring for each in facts.readings if not each.pooled)
     return hasattr(method, "any_order") and all_read and not facts.scores_itself
 
 

@@ -10,7 +10,7 @@ from typing import Any, Literal, Self
 import torch
 from torch import nn
 
-from zoo.attention import Rope, Site, multiple_of_8
+from zoo.attention import Rope, Site, multiple_of_8, registry
 from zoo.attention.rope import RopeScaling
 from zoo.errors import ZooError, require_known, require_positive, require_type, suggest
 from zoo.model.layer import Layer, RoutingPolicy, default_routing
@@ -124,8 +124,8 @@ class Architecture:
 
     @property
     def needs_length(self) -> bool:
-        """Whether a block size waits for the training length."""
-        return any(own.routing and not own.routing.block_size for own in self._pattern)
+        """Whether a setting waits for the training length."""
+        return any(own._left_open(128) != own._left_open(2**16) for own in self._pattern)
 
     @property
     def variants(self) -> list[str]:
@@ -184,23 +184,20 @@ class Architecture:
 
     def resolved(self, seq_len: int = 2048, vocab_size: int = 256) -> "Architecture":
         """The same model with every open setting decided, for training on such data."""
-        routing, size = self.routing, max(16, seq_len // 16)
-        if routing is not None and routing.block_size is None:
-            routing = replace(routing, block_size=size)
         sized = replace(
             self,
-            routing=routing,
             head_dim=self.head_width,
             vocab_size=self.vocab_size or math.ceil(vocab_size / 64) * 64,
         )
-        if sized.needs_length:
-            layers = [
-                _merged(dict(entry), {"routing": {"block_size": size}})
-                if own.routing and not own.routing.block_size
-                else entry
-                for entry, own in zip(sized._entries, sized._pattern, strict=True)
-            ]
-            sized = replace(sized, layers=[*layers])
+        if self.routing is not None:
+            sized = replace(
+                sized, routing=replace(self.routing, **self.routing.defaults_for(seq_len))
+            )
+        changes = [own._left_open(seq_len) for own in sized._pattern]
+        if self.layers and any(changes):
+            sized = replace(sized, layers=list(map(_merged, sized._entries, changes)))
+        elif changes[0]:
+            sized = sized.overridden(changes[0])
         return replace(sized, ffn_dim=sized._matched_ffn()) if self.ffn_dim == "match" else sized
 
     @property
@@ -219,6 +216,18 @@ class Architecture:
             except (ZooError, TypeError) as error:
                 raise ZooError(f"model.layers[{number}]: {error}") from error
         return pattern or [self]
+
+    def _left_open(self, seq_len: int) -> dict[str, dict[str, Any]]:
+        """What its variant and its router would set, of all that is not set."""
+        args, given = (
+            registry.variant(self.attention).defaults_for(seq_len),
+            self.attention_args or {},
+        )
+        changes = {
+            "attention_args": {key: value for key, value in args.items() if key not in given},
+            "routing": self.routing.defaults_for(seq_len) if self.routing else {},
+        }
+        return {key: settings for key, settings in changes.items() if settings}
 
     def _with_entry(self, entry: dict[str, Any]) -> "Architecture":
         if not isinstance(entry, dict):
@@ -269,7 +278,11 @@ class Architecture:
         with torch.device("meta"):
             for layer in self.all_layers():
                 convs = layer.build_conv("attention"), layer.build_conv("ffn")
-                parts = layer.build_attention(), layer.build_router(), *convs
+                parts = (
+                    (attention := layer.build_attention()),
+                    layer.build_router(attention),
+                    *convs,
+                )
                 ours += sum(count_parameters(part)[0] for part in parts if part is not None)
         spare = 4 * d * self.n_heads * self.head_width - ours / self.n_layers
         width = multiple_of_8(8 * d / 3) + spare / (3 * d)
@@ -285,7 +298,10 @@ def _merged(settings: dict[str, Any], changes: Mapping[str, Any]) -> dict[str, A
     for key, value in changes.items():
         both = isinstance(value, dict) and isinstance(settings.get(key), dict)
         if both and value.get("router", settings[key].get("router")) != settings[key].get("router"):
-            value = {"router_args": {}} | value  # another router starts from its own options
+            value = {
+                "router_args": {},
+                "warmup": None,
+            } | value  # another router starts from its own options
         settings[key] = settings[key] | value if both else value
     return settings
 

@@ -54,7 +54,7 @@ def _despite_ties(check: Check) -> Check:
         try:
             return check(subject)
         except Failed:
-            if not subject.architecture.routed:
+            if not subject.chooses:
                 raise
             return check(subject)
 
@@ -175,7 +175,7 @@ def with_option(subject: Subject, **option: object) -> Subject:
 
     def changes(layer: Layer) -> dict[str, object]:
         readings = [each for each in layers[layer.site.layer].readings if not each.pooled]
-        limited = any(each.call.window or each.call.routing for each in readings)
+        limited = any(each.sparse for each in readings)
         attends = readings or layers[layer.site.layer].scores_itself
         return option if attends and not limited else {}
 

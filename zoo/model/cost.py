@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import TypeVar
 
 import torch
@@ -15,7 +16,7 @@ from zoo.model import parallel
 from zoo.model.architecture import Architecture, count_parameters
 from zoo.model.decoding.cache import row_bytes
 from zoo.model.network import Network
-from zoo.model.survey import LayerFacts, Reading, means_name, survey, survey_steps
+from zoo.model.survey import ROUTERS, LayerFacts, means_name, survey, survey_steps
 
 T = TypeVar("T")
 
@@ -32,7 +33,8 @@ class Cost:
             left out.
         sequence_cache_bytes: The whole cache, of a model in bf16.
         flops_per_token: Of a training step's matrix products, counting only the keys that a query
-            really reads, with the backward pass as twice the forward.
+            really reads, with the backward pass as twice the forward. It is a mean over a run with
+            its routers' warm-up.
         dense_flops_per_token: The same without routing.
         attended_share: What the queries read, as a share of all causal pairs.
         calls: What each layer asks of the kernels, on no particular device.
@@ -81,37 +83,32 @@ def _without_weights(architecture: Architecture, examine: Callable[[Network], T]
         return examine(model.float())
 
 
-def keys_read(reading: Reading, positions: Tensor) -> Tensor:
-    """How many keys the queries at these positions of a document read."""
-    call = reading.call
-    if reading.pooled:
-        return (positions + 1) // reading.pooled
-    if call.routing is not None:
-        size = call.routing.block_size
-        return positions % size + 1 + (positions // size).clamp(max=call.routing.top_k - 1) * size
-    return (positions + 1).clamp(max=call.window or math.inf)
-
-
 def bytes_read(facts: LayerFacts, length: int) -> int:
     """Of its cache, by one row's decoding step. Heads that choose other blocks each read more."""
     last = torch.tensor(length - 1)
-    counts = [int(keys_read(each, last)) for each in facts.readings if not each.pooled]
+    counts = [int(each.reach.keys(last)) for each in facts.readings if not each.pooled]
     tokens = max(counts, default=min(length, facts.ring or length))
-    per_token = {id(x): x[0, 0].nbytes for x in facts.state.values()}
+    per_token = {
+        id(x): x[0, 0].nbytes * (length if name.startswith(ROUTERS) else tokens)
+        for name, x in facts.state.items()
+    }
     pooled = sum(x[0, 0].nbytes * (length // size) for x, size in facts.pooled.values())
-    return tokens * sum(per_token.values()) + pooled + sum(x.nbytes for x in facts.fixed.values())
+    return sum(per_token.values()) + pooled + sum(x.nbytes for x in facts.fixed.values())
 
 
 def _measure(model: Network, seq_len: int) -> Cost:
     positions = torch.arange(seq_len, dtype=torch.float64)
-    products, layers = _flops(model, positions)
-    calls = tuple(frozenset(facts.calls) for facts in layers)
-    if any(facts.losses for facts in layers):  # what only a loss reads is no cost of serving
-        layers = survey(model)
+    warmups = {layer.routing.warmup or 0 for layer in model.layers if layer.routing}
+    flops, calls = 0.0, [frozenset[Call]()] * len(model.layers)
+    for model.progress, until in pairwise(sorted({0, 1} | warmups)):
+        of_phase, layers = _flops(model.train(), positions)
+        flops += of_phase * (until - model.progress)
+        calls = [known.union(facts.calls) for known, facts in zip(calls, layers, strict=True)]
+    if any(facts.losses for facts in layers) or any(warmups):  # serving has neither
+        layers = survey(model.eval())
+    dense = flops
     if model.routed:
-        layers = survey_steps(model, layers)
-    dense, model.routed = products, False
-    if model.architecture.routed:
+        layers, model.routed = survey_steps(model, layers), False
         dense = _flops(model, positions)[0]
     tables = sum(count_parameters(block)[1] for block in model.blocks)
     mixers = (part for b in model.blocks for part in (b.attention, b.router) if part is not None)
@@ -121,10 +118,10 @@ def _measure(model: Network, seq_len: int) -> Cost:
         attention_parameters=sum(count_parameters(part)[0] for part in mixers),
         cache_per_token=_numbers_per_token(layers, seq_len),
         sequence_cache_bytes=row_bytes(layers, seq_len),
-        flops_per_token=products,
+        flops_per_token=flops,
         dense_flops_per_token=dense,
         attended_share=sum(_share(facts, positions) for facts in layers) / len(layers),
-        calls=calls,
+        calls=tuple(calls),
     )
 
 
@@ -135,22 +132,14 @@ def _flops(model: Network, positions: Tensor) -> tuple[float, list[LayerFacts]]:
         layers = survey(model, length)
     looped = sum(sum(facts.looped_flops) for facts in layers) * (length - 1)  # one step ran
     flops = 3 * ((counter.get_total_flops() + looped) / length + 2 * model.head_weight.numel())
-    for facts in layers:
-        for reading in (each for each in facts.readings if not each.masks):
-            call = reading.call
-            width = (
-                (call.k_dim + call.shared_dim + call.v_dim) * call.heads // (reading.pooled or 1)
-            )
-            flops += 6 * width * keys_read(reading, positions).mean().item()
-        for width, size in facts.rankings:  # which have no backward pass
-            flops += 2 * width * (positions // size).mean().item()
-    return flops, layers
+    work = (each for facts in layers for each in facts.work)
+    return flops + sum(per_key * keys(positions).mean().item() for per_key, keys in work), layers
 
 
 def _share(facts: LayerFacts, positions: Tensor) -> float:
     """Softmaxes over the same tokens count once, and pooled entries come on top."""
     shares = [
-        (each.pooled, (keys_read(each, positions).sum() / (positions + 1).sum()).item())
+        (each.pooled, (each.reach.keys(positions).sum() / (positions + 1).sum()).item())
         for each in facts.readings
     ]
     tokens = max((s for pooled, s in shares if not pooled), default=float(facts.scores_itself))

@@ -8,7 +8,9 @@ import torch
 from torch import Tensor
 
 from zoo.attention import Context, Read
-from zoo.attention.strategy import Places, Strategy
+from zoo.attention.indexing import kept
+from zoo.attention.keys import Places, products
+from zoo.attention.strategy import Strategy
 from zoo.kernels import Blocks
 from zoo.model.network import Network
 
@@ -48,18 +50,12 @@ class _Examiner(Strategy):
 
     def attend(self, read: Read, ctx: Context) -> Any:
         with torch.autocast(read.q.device.type, enabled=False):
-            self.found.append(_examine(read, self.places(ctx)))
+            self.found += _examine(read, self.places(ctx))
         return super().attend(read, ctx)
 
     def attend_pooled(self, read: Read, size: int, ctx: Context) -> tuple[Tensor, Tensor]:
-        starts, positions = (x[0] for x in self.places(ctx))
-        query = _some_of(((positions + 1) // size).nonzero()[:, 0])
-        if len(query):
-            with torch.autocast(read.q.device.type, enabled=False):
-                scores, first = _scores(read, query), starts[query] // size
-            entry = torch.arange(scores.size(2), device=query.device) - first[:, None]
-            seen = (entry >= 0) & (entry < (positions[query, None] + 1) // size)
-            self.found.append(Findings(_summary(scores.where(seen[:, None], -torch.inf), first)))
+        with torch.autocast(read.q.device.type, enabled=False):
+            self.found += _examine(read, self.places(ctx), size)
         return super().attend_pooled(read, size, ctx)
 
     def recur(
@@ -70,29 +66,38 @@ class _Examiner(Strategy):
         return out
 
 
-def _examine(read: Read, places: Places) -> Findings:
-    starts, positions = (x[0] for x in places)
-    # Without the first token, which has nothing to choose from.
-    query = _some_of(torch.arange(len(positions), device=starts.device)[len(positions) > 1 :])
+def _examine(read: Read, places: Places, pooled: int = 1) -> list[Findings]:
+    """Nothing, if no query has a key."""
+    first, count = (x[0] for x in places.reach(pooled))
+    # Without the row's first token, which has nothing to choose from.
+    query = _some_of(count[1:].nonzero()[:, 0] + 1)
+    if not len(query):
+        return []
     scores = _scores(read, query)
-    past = scores.size(2) - len(positions)  # keys that the layer puts before the tokens' own
-    key, first = torch.arange(scores.size(2), device=query.device) - past, starts[query]
-    visible = (key <= query[:, None]) & ((key >= first[:, None]) | (key < 0))
+    length, first, count = scores.size(2), first[query, None], count[query, None]
+    past = length - read.q.size(1) if pooled == 1 else 0  # keys that the layer puts before all
+    key = torch.arange(length, device=query.device) - past
+    visible = (key < first + count) & ((key >= first) | (key < 0))
     scores = scores.where(visible[:, None], -torch.inf)
 
-    findings, kept = Findings(), None
+    findings, read_keys = Findings(), None
     if read.window is not None:
-        kept = (query[:, None] - key < read.window)[:, None]
+        read_keys = (query[:, None] - key < read.window)[:, None]
     elif read.chosen is not None and not past:
-        kept, findings.blocks = _kept_blocks(read.chosen, places, query, scores.size(1))
-    if kept is not None:
-        findings.scalars["captured_mass"] = (scores.softmax(-1) * kept).sum(-1).mean().item()
-        scores = scores.where(kept, -torch.inf)
+        chosen = read.chosen._replace(numbers=read.chosen.numbers[:, query])
+        by_group = kept(chosen, Places(*(x[:, query] for x in places)), length, pooled)[0]
+        read_keys = by_group.repeat_interleave(scores.size(1) // by_group.size(1), dim=1)
+        starts = places.positions[0] % chosen.size == 0 if isinstance(chosen, Blocks) else key >= 0
+        findings.blocks = (by_group & visible[:, None])[..., starts].float().mean(dim=1).cpu()
+    if read_keys is not None:
+        captured = (scores.softmax(-1) * read_keys).sum(-1)
+        findings.scalars["captured_mass"] = captured.mean().item()
+        scores = scores.where(read_keys, -torch.inf)
     if read.sink is not None:
         sunk = (read.sink.float() - scores.logsumexp(dim=-1)).sigmoid()
         findings.scalars["sink_mass"] = sunk.mean().item()
-    findings.scalars |= _summary(scores, first + past)
-    return findings
+    findings.scalars |= _summary(scores, first[:, 0] + past)
+    return [findings]
 
 
 def _some_of(queries: Tensor) -> Tensor:
@@ -104,28 +109,13 @@ def _some_of(queries: Tensor) -> Tensor:
 def _scores(read: Read, query: Tensor) -> Tensor:
     """`[queries, heads, keys]` in float32, not yet masked."""
     k, _, k_shared = read.keys()
-    if k_shared is not None:
-        k = torch.cat([k, k_shared.expand(-1, -1, k.size(2), -1)], dim=-1)
-    q = read.q[0, query].float().unflatten(1, (k.size(2), -1))
-    scores = torch.einsum("tgrd,sgd->tgrs", q, k[0].float()).flatten(1, 2) * read.scale
+    shared = None if k_shared is None else k_shared.float()
+    scores = products(read.q[:, query].float(), k.float(), shared)[0] * read.scale
     if read.score_mod is None:
         return scores
     head, key = (torch.arange(n, device=query.device) for n in scores.shape[1:])
     on_keys = query[:, None, None] + len(key) - read.q.size(1)
     return read.score_mod(scores, query.new_zeros(()), head[:, None], on_keys, key).float()
-
-
-def _kept_blocks(
-    blocks: Blocks, places: Places, query: Tensor, heads: int
-) -> tuple[Tensor, Tensor]:
-    """Which keys each head reads, and the share of heads that read each block."""
-    offset = places.positions[0] % blocks.size
-    block = torch.arange(len(offset), device=query.device) - offset  # each token's block's start
-    chosen = blocks.first_tokens(*places, heads)[0, query]
-    kept = torch.cat([block[query, None, None].expand(-1, heads, 1), chosen], dim=-1)
-    starts = kept.new_zeros(len(query), heads, len(offset) + 1, dtype=torch.bool)
-    starts = starts.scatter_(2, kept + 1, True)[..., 1:]
-    return starts[..., block], starts[..., offset == 0].float().mean(dim=1).cpu()
 
 
 def _summary(scores: Tensor, first: Tensor) -> dict[str, float]:

@@ -1,9 +1,9 @@
 """One layer's whole specification, which `Architecture.layer` gives."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
-from zoo.attention import Attention, Rope, Router, ShortConv, Site, registry
+from zoo.attention import Attention, Rope, Router, RouterSite, ShortConv, Site, registry
 from zoo.errors import ZooError, require_positive, require_type
 from zoo.kernels import Routing
 
@@ -13,37 +13,53 @@ class RoutingPolicy:
     """Which blocks of keys a query reads, and where and when that applies.
 
     Args:
-        block_size: Keys per block. Default: a sixteenth of the training length, at least 16.
-        top_k: Blocks that a query reads, its own included.
+        block_size: Keys per block. Default: the router's. MoBA's is a sixteenth of the training
+            length, at least 16.
+        top_k: Blocks that a query reads, its own included. Default: the router's. MoBA's is 3.
         full_layers: Layers that keep full attention. Negative numbers count from the last.
         full_after: The share of training after which all layers turn to full attention.
         decode: Whether generated tokens are routed, as in training, or read everything.
         router: What chooses the blocks. `zoo list` shows the routers.
         router_args: The router's options.
+        warmup: The share of training in which attention stays full while the router learns.
+            Validation is always routed. Default: the router's.
     """
 
     block_size: int | None = None
-    top_k: int = 3
+    top_k: int | None = None
     full_layers: list[int] = field(default_factory=list)
     full_after: float | None = None
     decode: Literal["routed", "full"] = "routed"
     router: str = "moba"
     router_args: dict = field(default_factory=dict)  # bare, as `attention_args` is
+    warmup: float | None = None
 
     def __post_init__(self) -> None:
         sizes = {"routing.block_size": self.block_size, "routing.top_k": self.top_k}
         require_type(int, **sizes)
         require_positive(**sizes)
+        if self.top_k is None:
+            object.__setattr__(self, "top_k", self.defaults_for(None).get("top_k"))
+        if self.warmup is not None and not 0 <= self.warmup <= 1:
+            raise ZooError(f"routing.warmup must be a share from 0 to 1, not {self.warmup}.")
         if self.decode not in ("routed", "full"):
             raise ZooError(f"routing.decode must be routed or full, not {self.decode}.")
         if self.full_after is not None and not 0 < self.full_after < 1:
             raise ZooError(f"routing.full_after must be between 0 and 1, not {self.full_after}.")
 
+    def defaults_for(self, seq_len: int | None) -> dict[str, Any]:
+        """The router's choice for each setting that is open."""
+        defaults = registry.router(self.router).defaults_for(seq_len)
+        return {key: value for key, value in defaults.items() if getattr(self, key) is None}
+
     @property
     def label(self) -> str:
         router = [] if self.router == "moba" else [f"{self.router} router"]
         blocks = f"top-{self.top_k} of {self.block_size}-blocks"
-        return ", ".join([*router, *_settings(self.router_args), blocks])
+        if self.block_size == 1:
+            blocks = f"top-{self.top_k} tokens"
+        warmup = [f"full for {self.warmup * 100:g}%"] if self.warmup else []
+        return ", ".join([*router, *_settings(self.router_args), blocks, *warmup])
 
 
 def default_routing(variant: str) -> RoutingPolicy | None:
@@ -66,7 +82,7 @@ class Layer:
         """The sizes of its routing."""
         if self.routing is None:
             return None
-        assert self.routing.block_size is not None, "resolve the architecture first"
+        assert self.routing.block_size and self.routing.top_k, "resolve the architecture first"
         return Routing(self.routing.block_size, self.routing.top_k)
 
     @property
@@ -93,11 +109,11 @@ class Layer:
     def build_attention(self) -> Attention:
         return registry.build(self.attention, self.site, self.attention_args)
 
-    def build_router(self) -> Router | None:
+    def build_router(self, attention: Attention) -> Router | None:
         if self.routing is None or (blocks := self.blocks) is None:
             return None
         return registry.build_router(
-            self.routing.router, self.site, blocks, self.routing.router_args
+            self.routing.router, RouterSite.of(attention), blocks, self.routing.router_args
         )
 
     def build_conv(self, name: str) -> ShortConv | None:

@@ -56,7 +56,7 @@ class Block(nn.Module):
                 self.ffn.output.weight.zero_()
             self.attention.init_weights()
         with seeded(seed, f"router {index}"), torch.no_grad():
-            self.router = layer.build_router()
+            self.router = layer.build_router(self.attention)
             if self.router is not None:
                 initialise(self.router)
                 self.router.init_weights()
@@ -95,6 +95,7 @@ class Network(nn.Module):
     Attributes:
         layers: Each layer's specification.
         routed: Whether the architecture's routing is in force. Hybrid training turns it off.
+        progress: The share of training that is done, for the routers' warm-up.
         kernels: By `Architecture.kind`, the back ends of layers that do not use `kernel`.
         recompute: Keep only the blocks' inputs for the backward pass.
         ranks: How many processes share the model, after `tensor_parallel`.
@@ -114,6 +115,7 @@ class Network(nn.Module):
         self.kernel = kernel
         self.kernels: dict[str, str] = {}
         self.routed = architecture.routed
+        self.progress = 1.0
         self.recompute = False
         self.compiled = False
         self.ranks = 1
@@ -219,8 +221,9 @@ class Network(nn.Module):
                 "angles": known,
                 "strategy": Strategy() if strategies is None else strategies[index],
             }
-            if self.routed:
-                own |= {"routing": layer.blocks, "router": block.router}
+            if self.routed and layer.routing is not None:
+                warming_up = self.training and self.progress < (layer.routing.warmup or 0)
+                own |= {"routing": layer.blocks, "router": block.router, "warming_up": warming_up}
             contexts.append(Context(tokens, positions, **own | shared))
         return contexts
 

@@ -4,7 +4,7 @@ import copy
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, cached_property
 
 import torch
 from torch import Tensor
@@ -15,6 +15,7 @@ from zoo.model.decoding.cache import Cache
 from zoo.model.initialisation import seeded
 from zoo.model.layer import Layer
 from zoo.model.network import Block, Network, read_by
+from zoo.model.survey import survey
 
 SHORT = 75  # tokens: no usual block size has all the cuts that the checks make on its edges
 
@@ -43,6 +44,11 @@ class Subject:
     length: int
     autocast: torch.dtype | None = None
 
+    @cached_property
+    def chooses(self) -> bool:
+        """Whether rounding can change which keys a query reads."""
+        return self.architecture.routed or any(facts.chooses for facts in survey(self.model()))
+
     def cases(self) -> Iterator[tuple[Network, int]]:
         """A model whose window and blocks bite within few tokens, and then the model as it is."""
         yield self.model(self.shrunk()), SHORT
@@ -53,8 +59,13 @@ class Subject:
         """Another's router may need the sizes that it was given."""
 
         def changes(layer: Layer) -> dict:
-            if layer.routing and registry.built_in(registry.router(layer.routing.router)):
-                return {"routing": {"block_size": 4, "top_k": min(layer.routing.top_k, 3)}}
+            if (blocks := layer.blocks) and registry.built_in(layer.plugins[-1]):
+                return {
+                    "routing": {
+                        "block_size": min(blocks.block_size, 4),
+                        "top_k": min(blocks.top_k, 3),
+                    }
+                }
             return {"window": min(layer.site.window, 5)} if layer.site.window else {}
 
         return self.architecture.varied(changes)
@@ -124,7 +135,7 @@ class Subject:
 
         def distance(logits: Tensor, where: Tensor) -> float:
             errors = (logits - want).abs().amax(dim=-1)[:, where]
-            return (errors.median() if long and model.routed else errors.max()).item()
+            return (errors.median() if long and self.chooses else errors.max()).item()
 
         for what, where in parts.items():
             error = distance(got, where)

@@ -10,22 +10,48 @@ from torch import Tensor
 from torch.utils.flop_counter import FlopCounterMode
 
 from zoo import kernels
-from zoo.attention import Attention, Context, Read, State, registry
+from zoo.attention import Attention, Context, Index, Read, State, Tokens, registry
 from zoo.attention.strategy import Step, Strategy
 from zoo.errors import ZooError
-from zoo.kernels import Blocks, Call
+from zoo.kernels import Blocks, Call, Routing
 from zoo.model.network import Network, read_by, sources
 
 ROUTERS = "router."  # what the names in a router's state start with, in the cache
 Shapes = dict[str, tuple[tuple[int, ...], torch.dtype]]
 
 
+class Reach(NamedTuple):
+    """Which keys a query meets."""
+
+    pooled: int = 1  # tokens in each key
+    most: int | None = None  # a window's keys, or the chosen ones
+    routing: Routing | None = None
+
+    @classmethod
+    def of(cls, read: Read, pooled: int = 1) -> "Reach":
+        if isinstance(read.chosen, Blocks):
+            return cls(routing=Routing(read.chosen.size, read.chosen.numbers.size(3) + 1))
+        return cls(pooled, read.window if read.chosen is None else read.chosen.numbers.size(2))
+
+    def keys(self, positions: Tensor) -> Tensor:
+        """How many, for the queries at these positions of a document."""
+        if self.routing is None:
+            every = (positions + 1) // self.pooled
+            return every if self.most is None else every.clamp(max=self.most)
+        size = self.routing.block_size
+        return positions % size + 1 + (positions // size).clamp(max=self.routing.top_k - 1) * size
+
+
 class Reading(NamedTuple):
     """One call of `ctx.attend`, or of `ctx.attend_pooled` or `ctx.mask`."""
 
-    call: Call
-    pooled: int = 0  # tokens in each of the entries that it reads
-    masks: bool = False  # whether it only made a mask, for the layer's own scoring
+    call: Call | None  # None if it only made a mask, for the layer's own scoring
+    reach: Reach
+    pooled: bool = False
+
+    @property
+    def sparse(self) -> bool:
+        return self.reach != Reach()
 
 
 @dataclass
@@ -38,7 +64,9 @@ class LayerFacts:
         fixed: Its recurrences, and the tails that it looks back at.
         pooled: Its entries and its mean keys, with the tokens in each.
         readings: How it reads, in training.
-        rankings: For each `top_blocks`, the numbers in a token's queries, and a block's size.
+        work: What kernels do for it in training: the FLOPs for a query and a key, and how many
+            keys the queries at some positions meet.
+        chooses: Whether it ranks keys or blocks, where rounding can tip a choice.
         looks_at: What `mix` and `decode` take from the context for all the cached tokens.
         ring: How many of the last tokens' states are kept, or None for all.
         recurrences: Their names.
@@ -51,7 +79,8 @@ class LayerFacts:
     fixed: dict[str, Tensor] = field(default_factory=dict)
     pooled: dict[str, tuple[Tensor, int]] = field(default_factory=dict)
     readings: list[Reading] = field(default_factory=list)
-    rankings: list[tuple[int, int]] = field(default_factory=list)
+    work: list[tuple[int, Callable[[Tensor], Tensor]]] = field(default_factory=list)
+    chooses: bool = False
     looks_at: set[str] = field(default_factory=set)
     ring: int | None = None
     recurrences: list[str] = field(default_factory=list)
@@ -60,12 +89,12 @@ class LayerFacts:
 
     @property
     def calls(self) -> list[Call]:
-        return [reading.call for reading in self.readings if not reading.masks]
+        return [reading.call for reading in self.readings if reading.call is not None]
 
     @property
     def scores_itself(self) -> bool:
         """Whether it reads its tokens' states without the kernels."""
-        return any(r.masks for r in self.readings) or (bool(self.state) and not self.readings)
+        return len(self.calls) < len(self.readings) or (bool(self.state) and not self.readings)
 
     def shapes(self, capacity: int) -> Shapes:
         """Of all that it caches for one row. Pooled entries have a spare slot."""
@@ -210,32 +239,60 @@ class _Observer(Strategy):
         return means
 
     def top_blocks(self, q: Tensor, summaries: Tensor, size: int, picks: int, _: Context) -> Blocks:
-        self.facts.rankings.append((q.size(2) * q.size(3), size))
+        self._choice(2 * q.size(2) * q.size(3), lambda positions: positions // size)
         return Blocks(q.new_full((*q.shape[:3], picks), -1, dtype=torch.int32), size, True)
 
+    def top_keys(self, index: Index, picks: int, ctx: Context) -> Tokens:
+        flops, scores = _one_pair(index)
+        self._choice(flops, Reach(index.pooled).keys)
+        shape = *index.queries[0].shape[:2], picks
+        return Tokens(scores.new_full(shape, -1, dtype=torch.int32), True)
+
+    def top_blocks_of(self, index: Index, size: int, picks: int, ctx: Context) -> Blocks:
+        flops, scores = _one_pair(index)
+        self._choice(flops, Reach().keys)
+        shape = *index.queries[0].shape[:2], scores.size(2), picks
+        return Blocks(scores.new_full(shape, -1, dtype=torch.int32), size, True)
+
+    def _choice(self, flops: int, keys: Callable[[Tensor], Tensor]) -> None:
+        self.facts.chooses = True
+        self.facts.work.append((flops, keys))  # which has no backward pass
+
+    def index_loss(self, index: Index, read: Read, ctx: Context) -> Tensor:
+        (flops, scores), target = _one_pair(index), 2 * read.q.size(2) * read.q.size(3)
+        self.facts.work.append((3 * flops + target, Reach.of(read, index.pooled).keys))
+        return scores.sum()
+
     def attend(self, read: Read, ctx: Context) -> Any:
-        q, (k, v, k_shared) = read.q, read.keys()
-        options = {key: getattr(read, key) for key in _OPTIONS}
-        k_shared = None if k_shared is None else k_shared.to(q.dtype)
-        call = kernels.describe(q, k.to(q.dtype), v.to(q.dtype), k_shared=k_shared, **options)
-        self.facts.readings.append(Reading(call))
-        out, lse = _nothing_read(q, v)
+        out, lse = self._read(read, Reach.of(read), pooled=False)
         return (out, lse) if read.return_lse else out
 
     def attend_pooled(self, read: Read, size: int, ctx: Context) -> tuple[Tensor, Tensor]:
-        q, (k, v, _) = read.q, read.keys()
-        call = kernels.describe(q[:, :1], k.to(q.dtype), v.to(q.dtype), return_lse=True)
-        self.facts.readings.append(Reading(call._replace(heads=call.heads * size), pooled=size))
-        return _nothing_read(q, v)
+        return self._read(read, Reach.of(read, size), pooled=True)
+
+    def _read(self, read: Read, reach: Reach, pooled: bool) -> tuple[Tensor, Tensor]:
+        q, (k, v, k_shared) = read.q, read.keys()
+        k, v = k.to(q.dtype), v.to(q.dtype)
+        options: dict[str, Any] = {"score_mod": read.score_mod}
+        options["k_shared"] = None if k_shared is None else k_shared.to(q.dtype)
+        if isinstance(read.chosen, Tokens):
+            call = kernels.describe_gathered(q, k, v, read.chosen.numbers, **options)
+        elif pooled:  # as `kernels.pooled` folds the queries
+            call = kernels.describe(q[:, :1], k, v, return_lse=True)
+            call = call._replace(heads=call.heads * reach.pooled)
+        else:
+            options |= {
+                key: getattr(read, key) for key in ("window", "sink", "chosen", "return_lse")
+            }
+            call = kernels.describe(q, k, v, **options)
+        self.facts.readings.append(Reading(call, reach, pooled))
+        self.facts.work.append((6 * q.size(2) * (q.size(3) + v.size(3)), reach.keys))
+        wide = torch.promote_types(q.dtype, torch.float32)
+        return v.new_zeros(*q.shape[:3], v.size(3)), q.new_zeros(q.shape[:3], dtype=wide)
 
     def mask(self, read: Read, ctx: Context) -> Tensor:
-        q = read.q  # for both sides: a layer that scores for itself may pair any heads
-        call = kernels.describe(q, q, q, window=read.window, chosen=read.chosen)
-        self.facts.readings.append(Reading(call, masks=True))
+        self.facts.readings.append(Reading(None, Reach.of(read)))
         return super().mask(read, ctx)
-
-
-_OPTIONS = "window", "sink", "chosen", "score_mod", "return_lse"
 
 
 class _Watched(Context):
@@ -255,9 +312,11 @@ def means_name(call: int) -> str:
     return f"mean keys {call}"
 
 
-def _nothing_read(q: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-    wide = torch.promote_types(q.dtype, torch.float32)
-    return v.new_zeros(*q.shape[:3], v.size(3)), q.new_zeros(q.shape[:3], dtype=wide)
+def _one_pair(index: Index) -> tuple[int, Tensor]:
+    """The FLOPs of one query's scores of one key, and those scores."""
+    with FlopCounterMode(display=False) as counter:
+        scores = index.scores(*(x[:, :1] for x in (index.keys, *index.queries)))
+    return counter.get_total_flops(), scores
 
 
 def _breach(plugin: object, what: str) -> ZooError:

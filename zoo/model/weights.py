@@ -1,7 +1,8 @@
 """Copy stored tensors into a model whose own may be sharded over devices."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from typing import Any
 
 import torch
@@ -22,10 +23,16 @@ def whole(stored: Tensor | Rows) -> Tensor:
 
 
 @torch.no_grad()
-def load_weights(module: torch.nn.Module, tensors: Iterable[tuple[str, Tensor]]) -> None:
-    """Copy whole tensors into a module that may be sharded."""
+def load_weights(
+    module: torch.nn.Module, tensors: Iterable[tuple[str, Tensor]], new_routers: bool = False
+) -> None:
+    """Copy whole tensors into a module that may be sharded.
+
+    With `new_routers`, a router of which nothing is stored keeps the weights that it has.
+    """
     missing = module.state_dict()
     routers = {name.partition(".router.")[0] for name in missing if ".router." in name}
+    unsaved = set(routers)
     for name, stored in tensors:
         block, in_router, _ = name.partition(".router.")
         if in_router and block.rpartition(".")[2].isdigit() and block not in routers:
@@ -34,10 +41,30 @@ def load_weights(module: torch.nn.Module, tensors: Iterable[tuple[str, Tensor]])
             raise ZooError(
                 f"The saved weight {name} does not fit this model. Has the plugin changed?"
             )
+        unsaved.discard(block)
         weight = missing.pop(name)
         weight.copy_(laid_out_as(weight, stored))
-    if missing:
-        raise ZooError(f"No weight {next(iter(missing))} was saved. Has the plugin changed?")
+    for name in missing:
+        if name.partition(".router.")[0] not in unsaved:
+            raise ZooError(f"No weight {name} was saved. Has the plugin changed?")
+        if not new_routers:
+            raise ZooError(
+                "This router has weights, and none were saved. Train them first: zoo fit "
+                "--model.init_from SOURCE, with the router and then --config indexer."
+            )
+
+
+def freeze_all_but(module: torch.nn.Module, patterns: Sequence[str]) -> None:
+    weights = dict(module.named_parameters())
+    if isinstance(patterns, str) or not patterns:
+        raise ZooError("model.trainable takes a list of patterns, such as ['*.router.*'].")
+    for pattern in patterns:
+        if not any(fnmatchcase(name, pattern) for name in weights):
+            example = next(name for name in weights if ".attention." in name)
+            raise ZooError(f"model.trainable: no weight matches '{pattern}'. One is {example}.")
+    for name, weight in weights.items():
+        if not any(fnmatchcase(name, pattern) for pattern in patterns):
+            weight.requires_grad_(False)
 
 
 def is_sharded(tensor: object) -> bool:

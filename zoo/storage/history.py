@@ -20,7 +20,9 @@ BEFORE_IT_EXISTED: dict[str, Any] = {
     "model.rope": True,
     "model.routing.router": "moba",
     "model.routing.router_args": {},
+    "model.routing.warmup": None,
     "model.sink": False,
+    "model.trainable": None,
     "model.window": None,
     "optimizer.cooldown": None,
     "trainer.accumulate_grad_batches": 1,
@@ -34,6 +36,7 @@ BEFORE_IT_EXISTED: dict[str, Any] = {
     "trainer.num_sanity_val_steps": None,
     "trainer.overfit_batches": 0.0,
 }
+_HOW_IT_TRAINS = ("trainable",)  # in a recipe's `model`, but no part of an architecture
 
 
 def filled_recipe(recipe: Mapping[str, Any]) -> dict[str, Any]:
@@ -50,7 +53,8 @@ def filled_recipe(recipe: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def filled_architecture(architecture: Mapping[str, Any]) -> dict[str, Any]:
-    return filled_recipe({"model": architecture})["model"]
+    filled = filled_recipe({"model": architecture})["model"]
+    return {key: value for key, value in filled.items() if key not in _HOW_IT_TRAINS}
 
 
 def filled_record(record: Mapping[str, Any]) -> dict[str, Any]:

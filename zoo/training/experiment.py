@@ -42,8 +42,7 @@ class Experiment:
         sketch = self.sized(256)  # a wrong option is reported before hours of tokenising
         with torch.device("meta"):
             for layer in sketch.all_layers()[: len(sketch.layers) if sketch.layers else 1]:
-                layer.build_attention()
-                layer.build_router()
+                layer.build_router(layer.build_attention())
         self.name: str = recipe["name"] or _default_name(sketch)
         Run(self.root, self.name, 0)
         self._restate_accumulation()

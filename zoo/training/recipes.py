@@ -185,6 +185,7 @@ def _make_way(model: Recipe, settings: Mapping[str, Any]) -> None:
     router, routing = settings.get("model.routing.router"), model.get("routing")
     if router is not None and isinstance(routing, dict) and routing.get("router", router) != router:
         routing.pop("router_args", None)
+        routing.pop("warmup", None)
 
 
 def interpolate(recipe: Recipe) -> Recipe:

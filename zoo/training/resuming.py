@@ -36,10 +36,11 @@ def stored_layer(checkpoint: Checkpoint, scoring: bool) -> tuple[Recipe, list[st
     if named.endswith(STATE_SUFFIX) and not Path(named).exists():  # it was in a cache
         setting = setting_for(restore_tokenizer(header["tokenizer"]), cache_folder())
         layer["data.tokenizer"] = recipes.literal(setting)
-    if scoring and (routing := header["architecture"]["routing"]):
-        layer["model.routing.block_size"] = routing["block_size"]  # or it would follow seq_len
-    if scoring:
-        layer["model.layers"] = recipes.literal(header["architecture"]["layers"])  # likewise
+    if scoring:  # or some sizes would follow seq_len
+        design = {
+            key: header["architecture"][key] for key in ("attention_args", "routing", "layers")
+        }
+        layer |= recipes.leaves(recipes.literal({"model": design}))
     if run := run_around(checkpoint):
         layer["trainer.default_root_dir"] = recipes.literal(str(run.root))
     return layer, left_out

@@ -185,6 +185,8 @@ class RecipeParser:
             model["routing"] = {} if default_routing(str(model["attention"])) else None
         if model["routing"] == {}:
             model["routing"] = vars(RoutingPolicy())
+        elif isinstance(routing := model["routing"], dict) and routing.get("top_k") is None:
+            routing["top_k"] = RoutingPolicy(router=str(routing.get("router", "moba"))).top_k
         for section in filter(None, [*map(recipe.get, recipes.SECTIONS), model["routing"]]):
             section |= {key: _whole_if_it_is(value) for key, value in section.items()}
         config = self.parser.parse_object(recipe)

@@ -11,7 +11,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from zoo.attention.strategy import Places
+from zoo.attention.keys import Places
 
 
 @dataclass

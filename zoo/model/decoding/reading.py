@@ -20,7 +20,7 @@ KeyIndex = Callable[[Tensor, Tensor], Tensor]  # from a row and a key taken, its
 
 
 def attend(read: Read, axis: Axis, kernel: Kernel) -> Result:
-    if read.chosen is not None:
+    if isinstance(read.chosen, Blocks):
         return _attend_chosen(read, read.chosen, axis, kernel)
     span, start = None if axis.whole else axis.span, 0
     if read.window is not None and read.window < axis.length:
@@ -28,7 +28,7 @@ def attend(read: Read, axis: Axis, kernel: Kernel) -> Result:
         if span is not None:
             first, end = span.unbind(1)
             span = torch.stack([first.maximum(end - read.window), end], dim=1)
-    in_place = _is_built(read) or _is_factored(read)
+    in_place = is_built(read) or _is_factored(read)
     if in_place and start == 0:
         return decode(_step(read, axis, lambda x: x, lambda _, key: key, span), kernel)
 
@@ -44,8 +44,8 @@ def attend(read: Read, axis: Axis, kernel: Kernel) -> Result:
 
 
 def attend_pooled(read: Read, size: int, now: Pass, kernel: Kernel) -> Result:
-    starts, positions = now.places
-    span = torch.cat([starts // size, starts // size + (positions + 1) // size], dim=1)
+    first, count = now.places.reach(size)
+    span = torch.cat([first, first + count], dim=1)
     step = Step(read.q[:, 0], *read.keys(), read.scale, span.expand(len(read.q), -1).int())
     return decode(step, kernel)
 
@@ -55,7 +55,7 @@ def _attend_chosen(read: Read, blocks: Blocks, axis: Axis, kernel: Kernel) -> Re
     starts, positions = (x.expand(batch, -1) for x in now.places)
     chosen = blocks.first_tokens(starts, positions, heads)[:, 0]
     own = starts + positions // size * size
-    if _is_built(read):
+    if is_built(read):
         span = torch.cat([own, starts + positions + 1], dim=1).int()
         step = _step(read, axis, lambda x: x, lambda _, key: key, span)
         return decode(step._replace(chosen=chosen, block_size=size), kernel)
@@ -92,7 +92,7 @@ def _step(read: Read, axis: Axis, take: Take, place_of: KeyIndex, span: Tensor |
     )
 
 
-def _is_built(read: Read) -> bool:
+def is_built(read: Read) -> bool:
     return not callable(read.source) and all(isinstance(x, Tensor) for x in read.source[:2])
 
 

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from zoo import kernels
 from zoo.attention import Context, Read, State
-from zoo.attention.strategy import Places, Strategy
+from zoo.attention.keys import Places, Tokens
+from zoo.attention.strategy import Strategy
 from zoo.kernels.blocks import mean_keys
 from zoo.model.decoding import reading
 from zoo.model.decoding.axes import Axis, Pass
@@ -137,7 +138,7 @@ class Decoding(Strategy):
     # What is read
 
     def attend(self, read: Read, ctx: Context) -> Any:
-        if not self.stepping:
+        if not self.stepping or isinstance(read.chosen, Tokens):
             return super().attend(read, ctx)
         out, lse = reading.attend(read, self.axis, ctx.kernel)
         if read.sink is not None:
@@ -145,7 +146,19 @@ class Decoding(Strategy):
         return (out[:, None], lse[:, None]) if read.return_lse else out[:, None]
 
     def attend_pooled(self, read: Read, size: int, ctx: Context) -> tuple[Tensor, Tensor]:
-        if not self.stepping:
+        if not self.stepping or isinstance(read.chosen, Tokens):
             return super().attend_pooled(read, size, ctx)
         out, lse = reading.attend_pooled(read, size, self.now, ctx.kernel)
         return out[:, None], lse[:, None]
+
+    def gather(self, read: Read, index: Tensor, ctx: Context) -> tuple[Tensor, Tensor]:
+        """A step builds only the keys that it reads."""
+        if not self.stepping or reading.is_built(read):
+            return super().gather(read, index, ctx)
+        tokens, modify = index[:, 0].clamp(min=0), read.score_mod
+        read = read._replace(source=read.keys(lambda x: x[self.now.rows, tokens]))
+        if modify is not None:
+            read = read._replace(
+                score_mod=lambda s, row, h, q, k: modify(s, row, h, q, tokens[row, k])
+            )
+        return super().gather(read, self.now.arange(index.size(2)).where(index >= 0, -1), ctx)

@@ -1,0 +1,191 @@
+"""Indexers: cheap, learned scores that choose keys for the attention, and the loss that trains them.
+
+Scores exist for one tile of queries at a time, so memory is linear in the length.
+"""
+
+from collections.abc import Callable, Iterator
+from typing import NamedTuple, TypeVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from zoo.attention.keys import Places, Read, Tokens, products
+from zoo.errors import ZooError
+from zoo.kernels import Blocks
+
+_SCORES_AT_ONCE = {"cpu": 2**22, "cuda": 2**28}
+_WORTH_GATHERING = 16  # keys for each chosen one, below which scoring them all is faster
+_LOWEST = -1e30  # for masked logits: a row of nothing else makes no NaN
+
+_Chosen = TypeVar("_Chosen", Blocks, Tokens)
+
+
+class Index(NamedTuple):
+    """An indexer's scores, which are computed in float32.
+
+    Attributes:
+        score: `(keys, *queries) -> [batch, queries, groups, keys]`, for any part of each. A group
+            serves consecutive heads.
+        keys: `[batch, time, ...]` from the state, or the entries of `ctx.pool`.
+        queries: Each `[batch, time, heads, ...]`, of the new tokens.
+        pooled: How many tokens each of the keys stands for.
+    """
+
+    score: Callable[..., Tensor]
+    keys: Tensor
+    queries: tuple[Tensor, ...]
+    pooled: int = 1
+
+    def scores(self, keys: Tensor, *queries: Tensor) -> Tensor:
+        wide = torch.promote_types(keys.dtype, torch.float32)
+        with torch.autocast("cuda" if keys.is_cuda else "cpu", enabled=False):
+            return self.score(keys.to(wide), *(q.to(wide) for q in queries))
+
+
+@torch.no_grad()
+def top_keys(index: Index, picks: int, places: Places) -> Tokens:
+    """The highest scores among the keys that each query may read. Of equals, the earliest."""
+    first, count = places.reach(index.pooled)
+    numbers = first.new_full((*index.queries[0].shape[:2], picks), -1, dtype=torch.int32)
+    for now, end in _tiles(index, index.queries[0].size(2)):
+        scores = index.scores(index.keys[:, :end], *(q[:, now] for q in index.queries))
+        if scores.size(2) != 1:
+            raise ZooError("All heads read the same tokens, so the index must have one group.")
+        seen = _between(first[:, now], count[:, now], end)
+        best = _best(scores[:, :, 0], seen, picks)
+        numbers[:, now, : best.size(2)] = (best - first[:, now, None]).clamp(min=-1)
+    return Tokens(numbers, checked=True)
+
+
+@torch.no_grad()
+def top_blocks(index: Index, size: int, picks: int, places: Places) -> Blocks:
+    """The earlier blocks that hold the highest scores."""
+    starts, positions = places
+    parts = []
+    for now, end in _tiles(index, index.queries[0].size(2)):
+        scores = index.scores(index.keys[:, :end], *(q[:, now] for q in index.queries))
+        blocks = max(1, end // size)
+        # Blocks count from each query's own document.
+        token = starts[:, now, None, None] + torch.arange(blocks * size, device=starts.device)
+        token = token.clamp(max=end - 1).expand(*scores.shape[:3], -1)
+        peaks = scores.gather(3, token).unflatten(3, (blocks, size)).amax(dim=4)
+        earlier = _between(0 * starts[:, now], positions[:, now] // size, blocks)[:, :, None]
+        best = _best(peaks, earlier, picks)
+        parts.append(F.pad(best, (0, picks - best.size(3)), value=-1))
+    return Blocks(torch.cat(parts, dim=1).int(), size, checked=True)
+
+
+def loss(index: Index, read: Read, places: Places) -> Tensor:
+    """KL(p ‖ softmax(scores)) over the keys that are read, as a mean over queries and groups.
+
+    `p` is the attention's weights, averaged over each group's heads, and carries no gradient.
+    """
+    (batch, queries, heads, _), chosen = read.q.shape, read.chosen
+    first, count = (x.expand(batch, -1) for x in places.reach(index.pooled))
+    q, (k, _, k_shared) = read.q.detach(), read.keys()
+    k, k_shared = k.detach(), None if k_shared is None else k_shared.detach()
+    rows = torch.arange(batch, device=first.device)[:, None, None]
+    query = (places.starts + places.positions).expand(batch, -1)
+
+    def of_all_keys(now: slice, end: int) -> Tensor:
+        seen = _between(first[:, now], count[:, now], end)[:, :, None]
+        if chosen is not None:
+            some = Places(*(x[:, now] for x in places))
+            seen = seen & kept(_of(chosen, now), some, end, index.pooled)
+        scores = index.scores(index.keys[:, :end], *(x[:, now] for x in index.queries))
+        target = products(q[:, now], k[:, :end], None if k_shared is None else k_shared[:, :end])
+        return divergence(scores, target, seen, now, torch.arange(end, device=rows.device))
+
+    def of_chosen_keys(now: slice, _: int) -> Tensor:
+        """Each query becomes a row of the batch, with its own keys."""
+        assert isinstance(chosen, Tokens)
+        key = _of(chosen, now).indices(first[:, now], count[:, now])
+
+        def take(x: Tensor) -> Tensor:
+            return x[rows, key.clamp(min=0)].flatten(0, 1)
+
+        theirs, *ours = (x[:, now].flatten(0, 1)[:, None] for x in (q, *index.queries))
+        scores = index.scores(take(index.keys), *ours)
+        target = products(theirs, take(k), None if k_shared is None else take(k_shared))
+        scores, target = (x[:, 0].unflatten(0, (batch, -1)) for x in (scores, target))
+        return divergence(scores, target, key[:, :, None] >= 0, now, key[:, :, None].clamp(min=0))
+
+    def divergence(scores: Tensor, target: Tensor, seen: Tensor, now: slice, key: Tensor) -> Tensor:
+        with torch.no_grad():
+            target = target.to(scores.dtype) * read.scale
+            if read.score_mod is not None:
+                head = torch.arange(heads, device=key.device)[:, None]
+                target = read.score_mod(
+                    target, rows[..., None], head, query[:, now, None, None], key
+                )
+            by_group = target.unflatten(2, (scores.size(2), -1))
+            p = by_group.where(seen[:, :, :, None], _LOWEST).softmax(dim=-1).mean(dim=3) * seen
+        log_q = scores.where(seen, _LOWEST).log_softmax(dim=-1)
+        return (torch.xlogy(p, p) - p * log_q).sum() / scores.size(2)
+
+    length = index.keys.size(1)
+    if isinstance(chosen, Tokens) and length > _WORTH_GATHERING * chosen.numbers.size(2):
+        gathered = chosen.numbers.size(2) * k[0, 0].numel()
+        of_tile, tiles = of_chosen_keys, list(_tiles(index, -(-gathered // length)))
+    else:
+        of_tile, tiles = of_all_keys, list(_tiles(index, max(heads, index.queries[0].size(2))))
+    if len(tiles) == 1:
+        return of_tile(*tiles[0]) / (batch * queries)
+    parts = [checkpoint(of_tile, *tile, use_reentrant=False) for tile in tiles]
+    return torch.stack(parts).sum() / (batch * queries)
+
+
+def kept(chosen: Blocks | Tokens, places: Places, length: int, pooled: int = 1) -> Tensor:
+    """`[batch, queries, groups, length]`: true at the chosen keys, and in a query's own block."""
+    if isinstance(chosen, Tokens):
+        numbers = chosen.indices(*places.reach(pooled))[:, :, None].long()
+        return _marked(numbers, length)
+    size, groups = chosen.size, chosen.numbers.size(2)
+    starts, positions = (x[:, :, None, None] for x in places)
+    numbers = (chosen.first_tokens(*places, groups) - starts).clamp(min=-size) // size
+    own = (positions // size).expand(*numbers.shape[:3], 1)
+    blocks = _marked(torch.cat([numbers, own], dim=3), length // size + 1)
+    block = (torch.arange(length, device=starts.device) - starts).clamp(min=0) // size
+    return blocks.gather(3, block.expand(*blocks.shape[:3], -1))
+
+
+def _marked(numbers: Tensor, length: int) -> Tensor:
+    marks = numbers.new_zeros(*numbers.shape[:3], length + 1, dtype=torch.bool)
+    return marks.scatter(3, numbers + 1, True)[..., 1:]
+
+
+def _tiles(index: Index, heads: int) -> Iterator[tuple[slice, int]]:
+    """Some queries, and how many keys the last of them can reach."""
+    (batch, queries), length = index.queries[0].shape[:2], index.keys.size(1)
+    room = _SCORES_AT_ONCE["cuda" if index.keys.is_cuda else "cpu"]
+    if torch.compiler.is_compiling():  # which unrolls the loop
+        room = max(room, batch * heads * length * queries // 16)
+    step = max(1, room // (batch * heads * length))
+    for start in range(0, queries, step):
+        later = max(0, queries - start - step)
+        yield slice(start, start + step), max(1, length - later // index.pooled)
+
+
+def _between(first: Tensor, count: Tensor, length: int) -> Tensor:
+    key = torch.arange(length, device=first.device)
+    return (key >= first[..., None]) & (key < (first + count)[..., None])
+
+
+def _best(scores: Tensor, allowed: Tensor, picks: int) -> Tensor:
+    """The places of the highest allowed scores along the last axis, or -1, in no order.
+
+    `topk` does not say how it breaks ties, and a stable sort is ten times slower. So it ranks whole
+    numbers, whose upper half orders the scores and whose lower half puts earlier places first.
+    """
+    scores, length = scores.float(), scores.size(-1)
+    size = scores.abs().view(torch.int32)  # positive floats are ordered as their bits are
+    ranks = size.where(scores > 0, -size).long() * 2**32 - torch.arange(length, device=size.device)
+    lowest = torch.iinfo(torch.int64).min
+    best, place = ranks.where(allowed, lowest).topk(min(picks, length), sorted=False)
+    return place.where(best > lowest, -1)
+
+
+def _of(chosen: _Chosen, queries: slice) -> _Chosen:
+    return chosen._replace(numbers=chosen.numbers[:, queries])
