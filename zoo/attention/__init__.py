@@ -8,8 +8,10 @@ from zoo.attention.context import Context
 from zoo.attention.contract import Attention, any_order, linear, split_heads
 from zoo.attention.conv import ShortConv
 from zoo.attention.eg_mla import EGMLA
+from zoo.attention.gdn import GDN
 from zoo.attention.grouped import GQA, MHA, MQA
 from zoo.attention.gta import GTA
+from zoo.attention.kda import KDA
 from zoo.attention.keys import Factored, Keys, Read, whole
 from zoo.attention.latent import GLA2, GLA4, MLA, MLRA2, MLRA4
 from zoo.attention.mfa import MFA
@@ -26,10 +28,12 @@ from zoo.attention.tpa import TPA
 
 __all__ = [
     "EGMLA",
+    "GDN",
     "GLA2",
     "GLA4",
     "GQA",
     "GTA",
+    "KDA",
     "MFA",
     "MHA",
     "MLA",

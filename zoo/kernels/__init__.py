@@ -1,7 +1,8 @@
-"""Causal softmax attention behind one front door. Kernels know tensors, never variants."""
+"""Causal softmax attention and the delta rule. Kernels know tensors, never variants."""
 
 from zoo.kernels.blocks import Blocks, grouped, slot_starts
 from zoo.kernels.call import Call, Routing, ScoreMod
+from zoo.kernels.delta import delta_rule
 from zoo.kernels.front import attention, choose_blocks, mask, top_blocks
 from zoo.kernels.merging import merge, with_sink
 from zoo.kernels.selection import KERNELS, Choice, Kernel, choose
@@ -18,6 +19,7 @@ __all__ = [
     "attention",
     "choose",
     "choose_blocks",
+    "delta_rule",
     "describe",
     "grouped",
     "mask",

@@ -1,0 +1,4 @@
+# Gated DeltaNet: a memory of fixed size in place of a cache that grows.
+model:
+  attention: gdn
+  routing: null
