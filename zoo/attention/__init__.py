@@ -10,9 +10,11 @@ from zoo.attention.contract import Attention, any_order, linear, split_heads
 from zoo.attention.conv import ShortConv
 from zoo.attention.dsa import DSA
 from zoo.attention.eg_mla import EGMLA
+from zoo.attention.gdn import GDN
 from zoo.attention.grouped import GQA, MHA, MQA
 from zoo.attention.gta import GTA
 from zoo.attention.indexing import Index
+from zoo.attention.kda import KDA
 from zoo.attention.keys import Factored, Keys, Read, Tokens, whole
 from zoo.attention.latent import GLA2, GLA4, MLA, MLRA2, MLRA4
 from zoo.attention.mfa import MFA
@@ -32,11 +34,13 @@ __all__ = [
     "CSA",
     "DSA",
     "EGMLA",
+    "GDN",
     "GLA2",
     "GLA4",
     "GQA",
     "GTA",
     "HCA",
+    "KDA",
     "MFA",
     "MHA",
     "MLA",
