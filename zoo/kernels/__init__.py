@@ -3,6 +3,7 @@
 from zoo.kernels.blocks import Blocks, grouped, slot_starts
 from zoo.kernels.call import Call, Routing, ScoreMod
 from zoo.kernels.front import attention, choose_blocks, mask, top_blocks
+from zoo.kernels.gathering.front import attend_gathered, describe_gathered
 from zoo.kernels.merging import merge, with_sink
 from zoo.kernels.selection import KERNELS, Choice, Kernel, choose
 from zoo.kernels.validation import describe
@@ -15,10 +16,12 @@ __all__ = [
     "Kernel",
     "Routing",
     "ScoreMod",
+    "attend_gathered",
     "attention",
     "choose",
     "choose_blocks",
     "describe",
+    "describe_gathered",
     "grouped",
     "mask",
     "merge",

@@ -51,6 +51,7 @@ class Call(NamedTuple):
     window: int | None = None
     lse: bool = False  # whether the log-sum-exp and its gradient are needed, as for a sink
     score_mod: bool = False
+    gathered: int = 0  # with an `index`, even in decoding: its picks, up to the next power of two
 
     @property
     def ranking(self) -> bool:
@@ -72,6 +73,14 @@ class Operands(NamedTuple):
     window: int = 0  # 0 without one
     score_mod: ScoreMod | None = None
     needs_lse: bool = False
+    # [B, T, picks] integers. With it a query reads just these keys, and S may be less than T.
+    index: Tensor | None = None
+
+    @property
+    def learns(self) -> bool:
+        """Whether the queries, keys or values need gradients."""
+        wanted = any(t.requires_grad for t in self.differentiable().values())
+        return wanted and torch.is_grad_enabled()
 
     @property
     def past(self) -> int:

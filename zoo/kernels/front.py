@@ -102,7 +102,7 @@ def attention(
         score_mod=score_mod,
         return_lse=return_lse,
     )
-    name = _backend_for(kernel, call, len(q), k.size(1))
+    name = backend_for(kernel, call, len(q), k.size(1))
     x = Operands(q, k, v, k_shared, scale=scale, score_mod=score_mod, needs_lse=call.lse)
     with torch.autocast(device, enabled=False):
         out, lse = run(name, _restricted(x, positions, window, chosen))
@@ -156,7 +156,7 @@ def top_blocks(
     x = ranking(q, summaries, size, picks, starts, positions)
     # One query would leave a fused kernel's tiles empty, and a decoding step cannot stop to time.
     one_step = kernel == "auto" and q.size(1) == 1
-    name = "torch" if one_step else _backend_for(kernel, x.call(), len(q), q.size(1))
+    name = "torch" if one_step else backend_for(kernel, x.call(), len(q), q.size(1))
     with torch.autocast(q.device.type, enabled=False):
         return Blocks(backend(name).top_blocks(x), size, checked=True)
 
@@ -207,7 +207,7 @@ def _restricted(
     return x
 
 
-def _backend_for(kernel: Kernel, call: Call, batch: int, length: int) -> str:
+def backend_for(kernel: Kernel, call: Call, batch: int, length: int) -> str:
     if not torch.compiler.is_compiling():
         return choose(kernel, [call], batch=batch, length=length).name
     from zoo.kernels.tracing import choose_once
@@ -223,4 +223,6 @@ def _backend_for(kernel: Kernel, call: Call, batch: int, length: int) -> str:
         documents=call.documents,
         lse=call.lse,
         score_mod=call.score_mod,
+        decoding=call.decoding,
+        gathered=call.gathered,
     )

@@ -13,6 +13,8 @@ def decline(call: Call) -> str | None:
 
 
 def attend(x: Operands) -> tuple[Tensor, Tensor]:
+    if x.index is not None:
+        x = _without_unnamed_keys(x)
     weights, lse = softmax_and_lse(scores(x), dim=-1)
     return torch.einsum("bths,bshd->bthd", weights.to(x.v.dtype), _per_query_head(x.v, x)), lse
 
@@ -23,9 +25,15 @@ def scores(x: Operands) -> Tensor:
     scaled, keep = _widened(products * x.scale), mask(x)
     if x.score_mod is not None:
         batch, query, head, key = indices(scaled)
-        query = query + x.past
-        # A masked pair stands in as the query with itself, so that no NaN reaches a gradient.
-        modified = x.score_mod(scaled, batch, head, query, key.where(keep, query))
+        # A masked pair stands in as one that is read, so that no NaN reaches a gradient.
+        if x.index is None:
+            query = query + x.past
+            key = key.where(keep, query)
+        else:
+            first = keep.flatten().byte().argmax(dim=0, keepdim=True)
+            pairs = (i.expand_as(keep) for i in (batch, query, key))
+            batch, query, key = (i.where(keep, i.flatten()[first]) for i in pairs)
+        modified = x.score_mod(scaled, batch, head, query, key)
         scaled = modified.to(scaled.dtype).expand_as(scaled)
     return scaled.masked_fill(~keep, -torch.inf)
 
@@ -41,6 +49,10 @@ def indices(x: Tensor) -> list[Tensor]:
 def mask(x: Operands) -> Tensor:
     """`[B, T, H or 1, S]`: true where the query may read the key."""
     key = torch.arange(x.k.size(1), device=x.k.device)
+    if x.index is not None:
+        place = x.index.long().clamp(-1, len(key)) + 1  # with a spare column at each end
+        named = place.new_zeros(*place.shape[:2], len(key) + 2, dtype=torch.bool)
+        return named.scatter(-1, place, True)[:, :, None, 1:-1]
     distance = key[x.past :, None, None] - key
     keep = (distance >= 0) & (distance <= x.key_positions()[:, x.past :, None, None])
     if x.window:
@@ -80,6 +92,13 @@ def decode(x: Step) -> tuple[Tensor, Tensor]:
         scaled = x.score_mod(scaled, *indices(scaled)).to(scaled.dtype).expand_as(scaled)
     weights, lse = softmax_and_lse(scaled.masked_fill(~keep, -torch.inf), dim=-1)
     return torch.einsum("bhs,bshd->bhd", weights.to(v.dtype), v), lse
+
+
+def _without_unnamed_keys(x: Operands) -> Operands:
+    """They may hold NaN, which a weight of zero would not hide."""
+    named = mask(x).any(dim=1).mT[..., None]
+    k_shared = None if x.k_shared is None else x.k_shared.where(named, 0)
+    return x._replace(k=x.k.where(named, 0), v=x.v.where(named, 0), k_shared=k_shared)
 
 
 def _widened(x: Tensor) -> Tensor:

@@ -12,6 +12,8 @@ from zoo.kernels.bands import Banded
 from zoo.kernels.call import Call, Operands
 from zoo.kernels.composed import Composed
 from zoo.kernels.dense import Dense, DenseBackward
+from zoo.kernels.gathering import passes
+from zoo.kernels.gathering.operator import gathering_operator
 from zoo.kernels.operators import Forward, attention_operator
 from zoo.kernels.torch_decode import decode
 from zoo.kernels.torch_top_blocks import top_blocks
@@ -33,9 +35,12 @@ def _operator(name: str, dense: Dense, dense_backward: DenseBackward) -> Forward
 
 _attend_fused = _operator("torch_attention", aten.dense, aten.dense_backward)
 _attend_in_panels = _operator("panel_attention", panels.dense, panels.dense_backward)
+_attend_gathered = gathering_operator("torch_gathered", passes.forward, passes.backward)
 
 
 def decline(call: Call) -> str | None:
+    if call.gathered:  # which takes no fused kernel
+        return None
     if call.device.type not in ("cpu", "cuda"):
         return f"it runs on CPUs and CUDA GPUs, not on {call.device.type}"
     if call.device.type == "cuda" and call.dtype == torch.float64:
@@ -44,6 +49,8 @@ def decline(call: Call) -> str | None:
 
 
 def attend(x: Operands) -> tuple[Tensor, Tensor | None]:
+    if x.index is not None:
+        return _attend_gathered(x)
     if x.score_mod is not None:
         return score_mods.attend(x)
     if x.q.is_cpu and _masking_is_faster(x):

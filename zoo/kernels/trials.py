@@ -42,7 +42,7 @@ def sample(
         return torch.randn(shape, generator=generator, device=call.device).to(call.dtype)
 
     positions = None
-    if call.documents:  # one long document between two short ones, cut elsewhere in each row
+    if call.documents and not call.gathered:  # one long document between two short ones
         token = torch.arange(length, device=call.device)
         cuts = torch.rand(batch, 2, 1, generator=generator, device=call.device) / 8
         cuts[:, 1] += 7 / 8
@@ -59,7 +59,17 @@ def sample(
         window=call.window or 0,
         score_mod=RelativeBias(normal(1, call.heads, _BIASES)[0, 0]) if call.score_mod else None,
         needs_lse=call.lse,
+        index=_index(call, batch, length, queries or length, generator) if call.gathered else None,
     )
+
+
+def _index(call: Call, batch: int, length: int, queries: int, generator: torch.Generator) -> Tensor:
+    """A random key from each of as many stretches of a query's past as there are picks."""
+    past = torch.arange(length - queries, length, device=call.device)[:, None]
+    edges = past * torch.arange(call.gathered + 1, device=call.device) // call.gathered
+    first, size = edges[:, :-1], edges.diff()
+    chance = torch.rand(batch, queries, call.gathered, generator=generator, device=call.device)
+    return (first + (chance * size).int()).where(size > 0, -1).int()
 
 
 def routed(name: str, x: Operands, routing: Routing | None) -> Operands:
@@ -142,8 +152,7 @@ def step_disagreement(name: str, x: Step) -> str | None:
         t.double() if isinstance(t, Tensor) and t.is_floating_point() else t for t in x
     )
     outcomes = run_step(name, x), reference.decode(x), reference.decode(wide)
-    for what, *three in zip(("output", "log-sum-exp"), *outcomes, strict=True):
-        result, baseline, truth = (t.where(t != -torch.inf, -1.0) for t in three)
+    for what, result, baseline, truth in zip(("output", "log-sum-exp"), *outcomes, strict=True):
         if fault := _stray(what, result, baseline, truth, x.q.dtype):
             return fault
     return None
@@ -152,6 +161,7 @@ def step_disagreement(name: str, x: Step) -> str | None:
 def _stray(
     what: str, result: Tensor, baseline: Tensor, truth: Tensor, dtype: torch.dtype
 ) -> str | None:
+    result, baseline, truth = (t.where(t != -torch.inf, -1.0) for t in (result, baseline, truth))
     rounding = max(torch.finfo(dtype).eps, 1e-5) * truth.abs().max().clamp(min=1)
     allowed = 3 * (baseline - truth).abs().max() + rounding
     if (error := (result - truth).abs().max()) <= allowed:
@@ -161,7 +171,7 @@ def _stray(
 
 def check(name: str, call: Call) -> str | None:
     """`disagreement` on a short sequence with the call's dtype, widths, head ratio and options."""
-    if call.decoding:
+    if call.decoding and not call.gathered:
         blocks = call.routing.block_size * 4 if call.routing else 0
         return step_disagreement(name, sample_step(call, 2, max(1333, min(blocks, 5000))))
     kv_heads = min(call.kv_heads, 2)
@@ -172,7 +182,8 @@ def check(name: str, call: Call) -> str | None:
         length = 5 * routing.block_size + 13
     if call.window is not None:  # wide enough to hold whole tiles, and shorter than the sequence
         call, length = call._replace(window=min(call.window, 400)), 777
-    x = sample(call._replace(documents=call.documents or call.ranking), 2, length)
+    queries = 1 if call.decoding else None
+    x = sample(call._replace(documents=call.documents or call.ranking), 2, length, queries)
     trial: Callable[..., str | None] = _choice_disagreement if call.ranking else disagreement
     for tuning in getattr(backend(name), "tunings", lambda: [nullcontext()])():
         with tuning:

@@ -22,11 +22,29 @@ def describe(
     return_lse: bool = False,
 ) -> Call:
     """The `Call` that these arguments of `attention` make, or an error if they do not fit."""
+    call = describe_operands(q, k, v, k_shared, score_mod)
+    check_reading(q, k, positions, window, chosen)
+    heads = call.heads
+    if sink is not None:
+        if not isinstance(sink, Tensor) or sink.shape != (heads,) or not sink.is_floating_point():
+            raise ZooError(f"sink must be [{heads}] floating-point logits, not {_shown(sink)}.")
+        _require_beside(q, "sink", sink)
+    return call._replace(
+        documents=positions is not None,
+        routing=None if chosen is None else Routing(chosen.size, chosen.numbers.size(3) + 1),
+        window=window,
+        lse=return_lse or sink is not None,
+    )
+
+
+def describe_operands(
+    q: Tensor, k: Tensor, v: Tensor, k_shared: Tensor | None, score_mod: ScoreMod | None
+) -> Call:
+    """The part of a `Call` that does not depend on which keys each query reads."""
     if not q.dim() == k.dim() == v.dim() == 4:
         raise ZooError("q, k and v must each be [batch, time, heads, width].")
     heads, (batch, length, kv_heads, k_dim) = q.size(2), k.shape
     shared_dim = 0 if k_shared is None else k_shared.size(-1)
-    check_reading(q, k, positions, window, chosen)
     if v.shape[:3] != k.shape[:3] or v.size(3) == 0:
         raise ZooError(
             f"k {list(k.shape)} and v {list(v.shape)} do not fit: they need the same batch, time "
@@ -44,20 +62,23 @@ def describe(
         x is not None and (x.dtype != q.dtype or x.device != q.device) for x in (k, v, k_shared)
     ):
         raise ZooError("Queries, keys and values must have the same dtype and device.")
-    if sink is not None:
-        if not isinstance(sink, Tensor) or sink.shape != (heads,) or not sink.is_floating_point():
-            raise ZooError(f"sink must be [{heads}] floating-point logits, not {_shown(sink)}.")
-        _require_beside(q, "sink", sink)
     if score_mod is not None and not callable(score_mod):
         raise ZooError("score_mod must be a function of (score, batch, head, query, key).")
-    return Call(
-        *(q.device, q.dtype, heads, kv_heads, k_dim, shared_dim, v.size(3)),
-        documents=positions is not None,
-        routing=None if chosen is None else Routing(chosen.size, chosen.numbers.size(3) + 1),
-        window=window,
-        lse=return_lse or sink is not None,
-        score_mod=score_mod is not None,
-    )
+    sizes = heads, kv_heads, k_dim, shared_dim, v.size(3)
+    return Call(q.device, q.dtype, *sizes, score_mod=score_mod is not None)
+
+
+def check_index(q: Tensor, k: Tensor, index: Tensor) -> None:
+    """Check the argument of `attend_gathered` that names each query's keys."""
+    batch, queries = q.shape[:2]
+    if k.size(0) != batch or 0 in (batch, queries):
+        raise ZooError(
+            f"q {list(q.shape)} and k {list(k.shape)} do not fit: they need the same batch, "
+            "and q at least one token."
+        )
+    if not _is_integer(index) or index.dim() != 3 or index.shape[:2] != (batch, queries):
+        raise ZooError(f"index must be [{batch}, {queries}, picks] integers, not {_shown(index)}.")
+    _require_beside(q, "index", index)
 
 
 def check_reading(

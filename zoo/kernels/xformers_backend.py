@@ -29,6 +29,8 @@ def decline(call: Call) -> str | None:
         return "it needs a CUDA GPU"
     if call.ranking:  # which is the `torch` back end's
         return None
+    if call.gathered:
+        return "it cannot gather single keys"
     if call.score_mod:
         return "its kernels cannot run a score_mod"
     if call.window is not None:

@@ -14,18 +14,23 @@ from zoo.kernels.score_mods.recording import ONE_SCORE, record, recordings, regi
 
 
 def attend(x: Operands) -> tuple[Tensor, Tensor]:
+    key, used, _kept_alive = recorded(x, token=x.past)
+    tensors = [x.q, x.joined_keys(), x.v, *used]
+    return _forward(tensors, x.positions, x.chosen, x.block_size, x.scale, x.window, key)
+
+
+def recorded(x: Operands, token: int) -> tuple[str, list[Tensor], object]:
+    """The key to a `score_mod` recorded at one token, its tensors, and what keeps the key alive."""
     assert x.score_mod is not None
     score = x.q.new_zeros(ONE_SCORE, dtype=torch.promote_types(x.q.dtype, torch.float32))
-    indices = [torch.full_like(score, i, dtype=torch.long) for i in (0, 0, x.past, x.past)]
-    recorded, used = record(x.score_mod, score, *indices)
+    indices = [torch.full_like(score, i, dtype=torch.long) for i in (0, 0, token, token)]
+    operations, used = record(x.score_mod, score, *indices)
     if torch.compiler.is_compiling():
         from zoo.kernels.tracing import register_once
 
-        key = register_once(*recorded)
-    else:
-        key, _kept_alive = register(*recorded)
-    tensors = [x.q, x.joined_keys(), x.v, *used]
-    return _forward(tensors, x.positions, x.chosen, x.block_size, x.scale, x.window, key)
+        return register_once(*operations), used, None
+    key, recording = register(*operations)
+    return key, used, recording
 
 
 @torch.library.custom_op("zoo::modified_attention", mutates_args=())

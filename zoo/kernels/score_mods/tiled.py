@@ -108,7 +108,7 @@ def backward(
         aten.softmax_backward_(d_modified, weights)
         if d_lse is not None:
             d_modified.addcmul_(weights, d_lse[groups, rows])
-        d_scores, *grads = _gradients(modified, [scores, *learning], d_modified.view(tile.shape))
+        d_scores, *grads = gradients(modified, [scores, *learning], d_modified.view(tile.shape))
         return weights, tile.hide_(d_scores, 0).flatten(1, 2), grads
 
     for tile in _tiles(x):
@@ -125,7 +125,7 @@ def backward(
     return [unfolded(dq.mul_(x.scale), x.q), unfolded(dk, x.k), unfolded(dv, x.v), *d_learning]
 
 
-def _gradients(result: Tensor, inputs: list[Tensor], d_result: Tensor) -> Sequence[Tensor]:
+def gradients(result: Tensor, inputs: list[Tensor], d_result: Tensor) -> Sequence[Tensor]:
     if not result.requires_grad:
         return [torch.zeros_like(t) for t in inputs]
     return torch.autograd.grad(result, inputs, d_result, materialize_grads=True)

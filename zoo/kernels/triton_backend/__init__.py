@@ -17,6 +17,8 @@ decode = decoding.decode
 
 
 def decline(call: Call) -> str | None:
+    if call.gathered:
+        return "it cannot gather single keys"
     if call.score_mod:
         return "its kernels cannot run a score_mod"
     if call.dtype not in (torch.bfloat16, torch.float16, torch.float32):

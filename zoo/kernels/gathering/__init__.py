@@ -1,0 +1,1 @@
+"""Attention in which each query reads single keys, which an index names."""
