@@ -51,7 +51,7 @@ class Call(NamedTuple):
     window: int | None = None
     lse: bool = False  # whether the log-sum-exp and its gradient are needed, as for a sink
     score_mod: bool = False
-    gathered: int = 0  # with an `index`, even in decoding: its picks, up to the next power of two
+    gathered: int = 0  # with `named` keys, even in decoding: its picks, up to the next power of two
 
     @property
     def ranking(self) -> bool:
@@ -74,7 +74,7 @@ class Operands(NamedTuple):
     score_mod: ScoreMod | None = None
     needs_lse: bool = False
     # [B, T, picks] integers. With it a query reads just these keys, and S may be less than T.
-    index: Tensor | None = None
+    named: Tensor | None = None
 
     @property
     def learns(self) -> bool:

@@ -13,7 +13,7 @@ def decline(call: Call) -> str | None:
 
 
 def attend(x: Operands) -> tuple[Tensor, Tensor]:
-    if x.index is not None:
+    if x.named is not None:
         x = _without_unnamed_keys(x)
     weights, lse = softmax_and_lse(scores(x), dim=-1)
     return torch.einsum("bths,bshd->bthd", weights.to(x.v.dtype), _per_query_head(x.v, x)), lse
@@ -26,7 +26,7 @@ def scores(x: Operands) -> Tensor:
     if x.score_mod is not None:
         batch, query, head, key = indices(scaled)
         # A masked pair stands in as one that is read, so that no NaN reaches a gradient.
-        if x.index is None:
+        if x.named is None:
             query = query + x.past
             key = key.where(keep, query)
         else:
@@ -49,8 +49,8 @@ def indices(x: Tensor) -> list[Tensor]:
 def mask(x: Operands) -> Tensor:
     """`[B, T, H or 1, S]`: true where the query may read the key."""
     key = torch.arange(x.k.size(1), device=x.k.device)
-    if x.index is not None:
-        place = x.index.long().clamp(-1, len(key)) + 1  # with a spare column at each end
+    if x.named is not None:
+        place = x.named.long().clamp(-1, len(key)) + 1  # with a spare column at each end
         named = place.new_zeros(*place.shape[:2], len(key) + 2, dtype=torch.bool)
         return named.scatter(-1, place, True)[:, :, None, 1:-1]
     distance = key[x.past :, None, None] - key

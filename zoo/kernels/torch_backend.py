@@ -49,7 +49,7 @@ def decline(call: Call) -> str | None:
 
 
 def attend(x: Operands) -> tuple[Tensor, Tensor | None]:
-    if x.index is not None:
+    if x.named is not None:
         return _attend_gathered(x)
     if x.score_mod is not None:
         return score_mods.attend(x)

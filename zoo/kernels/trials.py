@@ -59,7 +59,7 @@ def sample(
         window=call.window or 0,
         score_mod=RelativeBias(normal(1, call.heads, _BIASES)[0, 0]) if call.score_mod else None,
         needs_lse=call.lse,
-        index=_index(call, batch, length, queries or length, generator) if call.gathered else None,
+        named=_index(call, batch, length, queries or length, generator) if call.gathered else None,
     )
 
 

@@ -49,7 +49,7 @@ def attend_gathered(
             )  # fmt: skip
     call = describe_gathered(q, k, v, index, k_shared=k_shared, score_mod=score_mod)
     name = backend_for(kernel, call, len(q), max(q.size(1), k.size(1)))
-    x = Operands(q, k, v, k_shared, scale=scale, score_mod=score_mod, needs_lse=True, index=index)
+    x = Operands(q, k, v, k_shared, scale=scale, score_mod=score_mod, needs_lse=True, named=index)
     out, lse = run(name, _with_a_key_and_a_pick(x, index))
     assert lse is not None
     return out, lse
@@ -83,4 +83,4 @@ def _with_a_key_and_a_pick(x: Operands, index: Tensor) -> Operands:
         k, v = x.k.sum(1, keepdim=True), x.v.sum(1, keepdim=True)
         k_shared = None if x.k_shared is None else x.k_shared.sum(1, keepdim=True)
         x = x._replace(k=k, v=v, k_shared=k_shared)
-    return x._replace(index=index.new_full((*index.shape[:2], 1), -1, dtype=torch.int32))
+    return x._replace(named=index.new_full((*index.shape[:2], 1), -1, dtype=torch.int32))

@@ -74,9 +74,9 @@ def gathering_operator(name: str, forward: Forward, backward: Backward) -> Forwa
             return forward(x)
         own = list(x.differentiable().values())
         if x.score_mod is None:
-            return forward_op(own, x.index, len(own), x.scale, "")
+            return forward_op(own, x.named, len(own), x.scale, "")
         key, used, _kept_alive = recorded(x, token=0)
-        return forward_op([*own, *used], x.index, len(own), x.scale, key)
+        return forward_op([*own, *used], x.named, len(own), x.scale, key)
 
     forward_op.register_fake(lambda tensors, *_: empty_results(tensors[0], tensors[2]))
     backward_op.register_fake(fake_backward)
@@ -89,5 +89,5 @@ def _operands(tensors: list[Tensor], index: Tensor, own: int, scale: float, key:
         return recordings[key].replay(*arguments, *tensors[own:])
 
     q, k, v, *shared = tensors[:own]
-    x = Operands(q, k, v, shared[0] if shared else None, scale=scale, index=index)
+    x = Operands(q, k, v, shared[0] if shared else None, scale=scale, named=index)
     return x._replace(score_mod=score_mod) if key else x

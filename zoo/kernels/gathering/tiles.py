@@ -34,12 +34,12 @@ class Tile(NamedTuple):
 
 
 def tiles(x: Operands) -> Iterator[Tile]:
-    assert x.index is not None
-    batch, length, picks = x.index.shape
+    assert x.named is not None
+    batch, length, picks = x.named.shape
     step = max(2**21 // (batch * picks * x.k.size(2) * max(x.q.size(3), x.v.size(3))), 1)
     for first in range(0, length, step):
         rows, queries = slice(0, batch), slice(first, first + step)
-        index = x.index[rows, queries].long()
+        index = x.named[rows, queries].long()
         hidden = (index < 0) | (index >= x.k.size(1))
         last = index.masked_fill(hidden, -1).amax(dim=-1, keepdim=True)
         key = torch.where(hidden, last.clamp(min=0), index)
