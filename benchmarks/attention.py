@@ -58,7 +58,7 @@ def pytorch(x: Operands, visible: Tensor | None = None) -> Tensor:
 
 
 def routed(
-    given: Namespace, length: int, routing: Routing, dtype: str, **shape: int
+    given: Namespace, length: int, routing: Routing, dtype: str, **shape: Any
 ) -> dict[str, float]:
     x = sample(CALL._replace(dtype=DTYPES[dtype], **shape), 1, length)
     contenders = {
@@ -78,7 +78,7 @@ def moba(given: Namespace) -> None:
 
 def crossover(given: Namespace) -> None:
     lengths = [2**n for n in range(9, 15)]
-    ways = {"PyTorch, dense": pytorch, "zoo, dense": zoo}
+    ways: dict[str, Callable[[Operands], Tensor]] = {"PyTorch, dense": pytorch, "zoo, dense": zoo}
     ways |= {f"MoBA, block {n}, top-k 3": partial(zoo, routing=Routing(n, 3)) for n in (512, 64)}
     times = []
     for length in lengths:
@@ -87,7 +87,8 @@ def crossover(given: Namespace) -> None:
         times.append(race(f"{length:,} tokens", contenders, given))
     curves = {name: [each[name] for each in times] for name in ways}
     with matplotlib.rc_context(RC):
-        axes = Figure(figsize=(6, 3.6), layout="constrained").subplots()
+        figure = Figure(figsize=(6, 3.6), layout="constrained")
+        axes = figure.subplots()
         for n, (label, seconds) in zip((6, 3, 9, 7), curves.items(), strict=True):
             axes.loglog(lengths, [1e3 * s for s in seconds], label=label, **look(n))
         axes.set(
@@ -99,7 +100,7 @@ def crossover(given: Namespace) -> None:
         axes.set_xticks([], minor=True)
         log_ticks(axes.yaxis, *axes.get_ylim())
         axes.legend()
-        axes.figure.savefig("docs/figures/moba.png", dpi=130)
+        figure.savefig("docs/figures/moba.png", dpi=130)
 
 
 def widths(given: Namespace) -> None:

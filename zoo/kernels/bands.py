@@ -114,5 +114,5 @@ def _bands(x: Operands) -> Iterator[_Bands]:
 def _chunk_length(x: Operands) -> int:
     """Longer chunks multiply faster and copy fewer keys, but compute more that the mask hides."""
     if not x.q.is_cpu:
-        return 64 * max(x.window // 256, 1)
+        return min(64 * max(x.window // 256, 1), 1024)
     return min(32 * max(round(math.sqrt(x.window) / 4), 1), 256)

@@ -142,8 +142,8 @@ def top_blocks(
 
     Args:
         q: `[batch, queries, heads, width]`, of consecutive tokens.
-        summaries: `[batch, slots, a divisor of heads, width]`, in the slots of `grouped`, at least
-            up to the last query's. A slot that is not a query's candidate may hold anything.
+        summaries: `[batch, slots, a divisor of heads, width]`, in the slots of `grouped`: at
+            least the last query's index // `size`. A query ignores those that it cannot choose.
         size: Tokens in a block.
         picks: How many blocks to choose. A query with fewer earlier blocks gets -1 for the rest.
         starts: `[batch or 1, queries]`: the index of the first token of each query's document.
