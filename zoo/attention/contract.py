@@ -120,9 +120,9 @@ class Attention(nn.Module, ABC):
             sink, rotary = self.sink if site.sink else None, ctx.rotary if site.rope else None
             ctx = replace(ctx, window=site.window, sink=sink, rotary=rotary)
         q, state = self.project(x, ctx)
-        if ctx.router is not None:
+        if (router := ctx.router) is not None:
             ctx = replace(ctx, query_latent=self.query_latent)
-            router_queries, router_state = ctx.router.project(x, ctx)
+            router_queries, router_state = router.project(x, ctx)
             ctx = replace(ctx, router_queries=router_queries, router_state=router_state)
         cached, ctx = ctx.strategy.remember(state, ctx)
         heads = (self.decode if ctx.strategy.stepping else self.mix)(q, cached, ctx).flatten(2)

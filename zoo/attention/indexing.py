@@ -1,10 +1,10 @@
-"""Indexers: cheap, learned scores that choose keys for the attention, and the loss that trains them.
+"""Indexers: cheap scores that choose keys for the attention, and the loss that trains them.
 
 Scores exist for one tile of queries at a time, so memory is linear in the length.
 """
 
 from collections.abc import Callable, Iterator
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -18,8 +18,6 @@ from zoo.kernels import Blocks
 _SCORES_AT_ONCE = {"cpu": 2**22, "cuda": 2**28}
 _WORTH_GATHERING = 16  # keys for each chosen one, below which scoring them all is faster
 _LOWEST = -1e30  # for masked logits: a row of nothing else makes no NaN
-
-_Chosen = TypeVar("_Chosen", Blocks, Tokens)
 
 
 class Index(NamedTuple):
@@ -92,16 +90,15 @@ def loss(index: Index, read: Read, places: Places) -> Tensor:
     def of_all_keys(now: slice, end: int) -> Tensor:
         seen = _between(first[:, now], count[:, now], end)[:, :, None]
         if chosen is not None:
-            some = Places(*(x[:, now] for x in places))
-            seen = seen & kept(_of(chosen, now), some, end, index.pooled)
+            seen = seen & kept(chosen, places, now, end, index.pooled)
         scores = index.scores(index.keys[:, :end], *(x[:, now] for x in index.queries))
         target = products(q[:, now], k[:, :end], None if k_shared is None else k_shared[:, :end])
         return divergence(scores, target, seen, now, torch.arange(end, device=rows.device))
 
-    def of_chosen_keys(now: slice, _: int) -> Tensor:
+    def of_chosen_keys(now: slice, end: int) -> Tensor:
         """Each query becomes a row of the batch, with its own keys."""
         assert isinstance(chosen, Tokens)
-        key = _of(chosen, now).indices(first[:, now], count[:, now])
+        key = chosen._replace(numbers=chosen.numbers[:, now]).indices(first[:, now], count[:, now])
 
         def take(x: Tensor) -> Tensor:
             return x[rows, key.clamp(min=0)].flatten(0, 1)
@@ -137,8 +134,12 @@ def loss(index: Index, read: Read, places: Places) -> Tensor:
     return torch.stack(parts).sum() / (batch * queries)
 
 
-def kept(chosen: Blocks | Tokens, places: Places, length: int, pooled: int = 1) -> Tensor:
-    """`[batch, queries, groups, length]`: true at the chosen keys, and in a query's own block."""
+def kept(
+    chosen: Blocks | Tokens, places: Places, queries: slice | Tensor, length: int, pooled: int = 1
+) -> Tensor:
+    """`[batch, those queries, groups, length]`: true at the chosen keys, and in the own block."""
+    chosen = chosen._replace(numbers=chosen.numbers[:, queries])
+    places = Places(*(x[:, queries] for x in places))
     if isinstance(chosen, Tokens):
         numbers = chosen.indices(*places.reach(pooled))[:, :, None].long()
         return _marked(numbers, length)
@@ -185,7 +186,3 @@ def _best(scores: Tensor, allowed: Tensor, picks: int) -> Tensor:
     lowest = torch.iinfo(torch.int64).min
     best, place = ranks.where(allowed, lowest).topk(min(picks, length), sorted=False)
     return place.where(best > lowest, -1)
-
-
-def _of(chosen: _Chosen, queries: slice) -> _Chosen:
-    return chosen._replace(numbers=chosen.numbers[:, queries])

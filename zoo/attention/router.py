@@ -26,8 +26,12 @@ class RouterSite(Site):
     @classmethod
     def of(cls, layer: Attention) -> Self:
         latent = layer.query_latent_dim or layer.site.d_model
-        facts = {"kv_heads": layer.kv_heads, "rope_dim": layer.rope_dim, "query_latent_dim": latent}
-        return cls(**asdict(layer.site), **facts)
+        return cls(
+            **asdict(layer.site),
+            kv_heads=layer.kv_heads,
+            rope_dim=layer.rope_dim,
+            query_latent_dim=latent,
+        )
 
 
 class Router(nn.Module, ABC):

@@ -137,6 +137,6 @@ class Strategy:
     def mask(self, read: Read, ctx: "Context") -> Tensor:
         if isinstance(read.chosen, Tokens):
             length = read.keys().k.size(1)
-            return indexing.kept(read.chosen, self.places(ctx), length).transpose(1, 2)
+            return indexing.kept(read.chosen, self.places(ctx), slice(None), length).transpose(1, 2)
         limits: dict[str, Any] = {"window": read.window, "chosen": read.chosen}
         return kernels.mask(read.q, read.keys().k, positions=ctx.documents, **limits)

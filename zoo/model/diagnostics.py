@@ -84,8 +84,7 @@ def _examine(read: Read, places: Places, pooled: int = 1) -> list[Findings]:
     if read.window is not None:
         read_keys = (query[:, None] - key < read.window)[:, None]
     elif read.chosen is not None and not past:
-        chosen = read.chosen._replace(numbers=read.chosen.numbers[:, query])
-        by_group = kept(chosen, Places(*(x[:, query] for x in places)), length, pooled)[0]
+        by_group = kept(chosen := read.chosen, places, query, length, pooled)[0]
         read_keys = by_group.repeat_interleave(scores.size(1) // by_group.size(1), dim=1)
         starts = places.positions[0] % chosen.size == 0 if isinstance(chosen, Blocks) else key >= 0
         findings.blocks = (by_group & visible[:, None])[..., starts].float().mean(dim=1).cpu()

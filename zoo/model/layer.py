@@ -82,7 +82,8 @@ class Layer:
         """The sizes of its routing."""
         if self.routing is None:
             return None
-        assert self.routing.block_size and self.routing.top_k, "resolve the architecture first"
+        if self.routing.block_size is None or self.routing.top_k is None:
+            raise ZooError(f"The router {self.routing.router} needs routing.block_size and top_k.")
         return Routing(self.routing.block_size, self.routing.top_k)
 
     @property

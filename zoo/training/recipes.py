@@ -36,7 +36,7 @@ _REPLACES = {
 
 def bundled(*kinds: str) -> dict[str, Path]:
     """The recipes that ship with the zoo, by name, from the folders of the given kinds."""
-    folder, kinds = _folder(), kinds or (".", "sizes", "variants", "options")
+    folder, kinds = _folder(), kinds or (".", "sizes", "variants", "routers", "patterns", "options")
     return {file.stem: file for kind in kinds for file in sorted((folder / kind).glob("*.yaml"))}
 
 

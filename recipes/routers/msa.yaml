@@ -1,0 +1,3 @@
+# MiniMax's indexer, on any softmax variant: three blocks, each a sixteenth of the length.
+model:
+  routing: {router: msa, block_size: null, top_k: 3}
