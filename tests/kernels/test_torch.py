@@ -155,10 +155,10 @@ def test_no_index_is_divided_where_inductor_would_drop_a_partial_block():
         assert all(n.meta["example_value"].dim() == 4 for n in divided)  # only chosen blocks
         return graph
 
-    q = torch.randn(1, 50, 1, 8)
-    torch.compile(attention, fullgraph=True, backend=inspect)(
-        q, q, q, scale=1.0, routing=Routing(16, 2)
-    )
+    def run(q):
+        return attention(q, q, q, scale=1.0, routing=Routing(16, 2))
+
+    torch.compile(run, fullgraph=True, backend=inspect)(torch.randn(1, 50, 1, 8))
 
 
 def test_panels_find_the_log_sum_exp_when_the_own_key_has_no_weight():
