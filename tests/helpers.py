@@ -12,6 +12,18 @@ from zoo.model import Architecture, Transformer
 
 ROOT = Path(__file__).parents[1]
 every_variant = pytest.mark.parametrize("name", attention.names())
+ROUTED = {"block_size": 4, "top_k": 2}
+DSA, MSA = {"router": "dsa", "top_k": 5}, ROUTED | {"router": "msa"}
+# A test holds that the others refuse routing.
+ROUTABLE = [name for name in attention.names() if name not in ("csa", "gdn", "hca", "kda")]
+UNSPLIT = "csa", "eg_mla", "hca"  # they refuse tensor parallelism
+DESIGNS = {
+    **{name: (name, None) for name in attention.names()},
+    **{f"{name}-routed": (name, ROUTED) for name in ROUTABLE},
+    "mla-dsa": ("mla", DSA),
+    "gqa-msa": ("gqa", MSA),
+}
+every_design = pytest.mark.parametrize(("name", "routing"), DESIGNS.values(), ids=DESIGNS)
 
 
 def random_model(name, kernel="torch", seed=0, **settings):

@@ -4,14 +4,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.helpers import every_variant, random_model, random_tokens
+from tests.helpers import ROUTABLE, ROUTED, every_design, every_variant, random_model, random_tokens
+from zoo import ZooError
 from zoo.attention import Context, Rope, Site, build
 from zoo.model import Architecture, Transformer
-
-ROUTED = {"block_size": 4, "top_k": 2}
-with_and_without_routing = pytest.mark.parametrize(
-    "routing", [None, ROUTED], ids=["full", "routed"]
-)
 
 
 @every_variant
@@ -21,8 +17,7 @@ def test_no_options_are_needed(name, d_model, n_heads):
     assert model(random_tokens(1, 5)).shape == (1, 5, 256)
 
 
-@every_variant
-@with_and_without_routing
+@every_design
 def test_packed_documents_equal_separate_ones(name, routing):
     model, tokens = random_model(name, routing=routing), random_tokens(1, 17)
     lengths = [5, 11, 1]
@@ -34,6 +29,10 @@ def test_packed_documents_equal_separate_ones(name, routing):
 
 @every_variant
 def test_routing_changes_the_output_and_not_the_weights(name):
+    if name not in ROUTABLE:
+        with pytest.raises(ZooError, match="routing"):
+            random_model(name, routing=ROUTED)
+        return
     tokens = random_tokens(2, 16)
     routed = random_model(name, routing=ROUTED)
     everything = random_model(name, routing={"block_size": 4, "top_k": 4})
@@ -45,8 +44,7 @@ def test_routing_changes_the_output_and_not_the_weights(name):
     torch.testing.assert_close(routed(tokens), spec(tokens), atol=1e-5, rtol=1e-5)
 
 
-@every_variant
-@with_and_without_routing
+@every_design
 def test_one_token_documents_give_finite_gradients(name, routing):
     model, tokens = random_model(name, routing=routing), random_tokens(1, 12)
     model(tokens, torch.tensor([[0, 0, 0, 1, 2, 3, 4, 5, 0, 0, 1, 0]]), tokens)[0].backward()

@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file
 
 import zoo
-from tests.helpers import every_variant, random_model, random_tokens
+from tests.helpers import every_design, random_model, random_tokens
 from tests.interop.llamas import BOS, EOS, EOT, edit_config, edit_weights
 from zoo import interop
 from zoo.interop import exported
@@ -16,9 +16,9 @@ from zoo.storage.saved import Saved
 FORMAT_1 = Path(__file__).with_name("format_1")
 
 
-@every_variant
-def test_every_variant_comes_back_exactly(name, tmp_path):
-    model = random_model(name, routing={"block_size": 4, "top_k": 2}, tie_embeddings=False)
+@every_design
+def test_every_variant_comes_back_exactly(name, routing, tmp_path):
+    model = random_model(name, routing=routing, tie_embeddings=False)
     exported.write(Saved(model.architecture, model.state_dict().items, lambda: None), tmp_path)
     loaded, tokens = zoo.load(tmp_path), random_tokens(2, 17)
     assert (loaded.architecture, loaded.tokenizer) == (model.architecture, None)

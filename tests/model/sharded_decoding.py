@@ -2,17 +2,18 @@
 
 import weakref
 
+import pytest
 import torch
 
-from tests.helpers import random_model, random_tokens
-from zoo import attention
+import zoo
+from tests.helpers import DESIGNS, UNSPLIT, random_model, random_tokens
 from zoo.model import Cache, tensor_parallel
 
 torch.distributed.init_process_group("gloo")
 torch.manual_seed(torch.distributed.get_rank())
 tokens = random_tokens(2, 11)
-for name in sorted(set(attention.names()) - {"eg_mla"}):
-    for routing in (None, {"block_size": 4, "top_k": 2}):
+for name, routing in DESIGNS.values():
+    if name not in UNSPLIT:
         model = random_model(name, routing=routing)
         want = model(tokens)
         cache = Cache(tensor_parallel(model), 2, 11)
@@ -22,6 +23,16 @@ for name in sorted(set(attention.names()) - {"eg_mla"}):
         torch.testing.assert_close(got, want, atol=2e-5, rtol=1e-5)
         if torch.distributed.get_rank() == 0:
             print(name, "agrees", flush=True)
+
+
+class Wrong(zoo.attention.GQA):
+    def shard(self, rank, ranks):
+        return super().shard(0, ranks)
+
+
+zoo.register("wrong", Wrong)
+with pytest.raises(zoo.ZooError, match="has a `shard` that changes its result"):
+    tensor_parallel(random_model("wrong", n_layers=1))
 drawn = [None] * torch.distributed.get_world_size()
 torch.distributed.all_gather_object(drawn, model.generate([[1]], 8))
 assert all(each == drawn[0] for each in drawn)

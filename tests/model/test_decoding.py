@@ -2,16 +2,12 @@ import pytest
 import torch
 
 import zoo
-from tests.helpers import every_variant, random_model, random_tokens
+from tests.helpers import ROUTED, every_design, every_variant, random_model, random_tokens
 from zoo.model import Cache
 from zoo.model.cost import measure
 from zoo.model.decoding import cache, reading, stepping
 from zoo.model.decoding.generation import Sampling
 
-ROUTED = {"block_size": 4, "top_k": 2}
-with_and_without_routing = pytest.mark.parametrize(
-    "routing", [None, ROUTED], ids=["full", "routed"]
-)
 CLOSE = {"atol": 2e-5, "rtol": 1e-5}
 
 
@@ -31,8 +27,7 @@ def in_pieces(model, tokens, sizes, padding=None):
     return torch.cat([model.extend(piece, held) for piece in tokens.split(sizes, dim=1)], dim=1)
 
 
-@every_variant
-@with_and_without_routing
+@every_design
 @pytest.mark.parametrize(
     ("kernel", "device"),
     [
@@ -75,8 +70,7 @@ def test_long_ragged_rows_in_several_tiles(monkeypatch, name, args, routing):
     torch.testing.assert_close(got[1:, 77:], model(tokens[1:, 77:]), **CLOSE)
 
 
-@every_variant
-@with_and_without_routing
+@every_design
 def test_unequal_prompts_continue_together_as_they_do_alone(name, routing):
     model, tokens = random_model(name, routing=routing), random_tokens(2, 15)
     together = in_pieces(model, tokens, [4, 5, *[1] * 6], padding=[6, 0])
@@ -106,6 +100,13 @@ def test_the_cache_holds_what_the_formula_says(name):
     numbers = 2 * formula.get(name, 4 * h + h // 2)
     model = random_model(name).bfloat16()
     held = Cache(model, 3, 100)
+    # Others grow by entries, or not at all. Here are their bytes for each of 4 * 8 more tokens.
+    if (
+        growth := {"gdn": 0, "kda": 0, "hca": 2 * h * 2 / 8, "csa": 2 * 2 * h * 2 / 4}.get(name)
+    ) is not None:
+        assert Cache(model, 3, 132).nbytes - held.nbytes == 3 * 32 * growth
+        assert 3 * measure(model.architecture, 100).sequence_cache_bytes == held.nbytes
+        return
     storages = {
         b.untyped_storage().data_ptr(): b.untyped_storage().nbytes()
         for layer in held.layers
@@ -156,8 +157,7 @@ def test_decoding_can_be_full_after_a_routed_prompt():
     assert first != second
 
 
-@every_variant
-@with_and_without_routing
+@every_design
 def test_steps_of_fixed_shape_equal_ordinary_ones(monkeypatch, name, routing):
     """A trace, like a CUDA graph, freezes all that the host decided while it was recorded."""
     from torch.fx.experimental.proxy_tensor import make_fx
@@ -190,8 +190,7 @@ def test_a_graph_that_changes_the_logits_is_dropped(monkeypatch, caplog):
 
 
 @pytest.mark.gpu
-@every_variant
-@with_and_without_routing
+@every_design
 def test_a_cuda_graph_serves_every_variant(name, routing):
     model, tokens = random_model(name, "auto", routing=routing).cuda(), random_tokens(2, 40).cuda()
     step = stepping.Stepper(model, Cache(model, 2, 40))

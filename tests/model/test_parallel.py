@@ -1,29 +1,24 @@
 import pytest
 import torch
 
-from tests.helpers import ROOT, every_variant, python, random_model, random_tokens
+from tests.helpers import DESIGNS, ROOT, UNSPLIT, every_design, python, random_model
 from tests.training.test_distributed import free_port, torchrun
 from zoo import ZooError
-from zoo.attention import CannotShard
-from zoo.model import Architecture, Cache, parallel
+from zoo.model import Architecture, Cache, checks, parallel
 from zoo.model.cost import cache_per_device
+from zoo.model.subject import Declined, Subject
 
 
-@every_variant
-@pytest.mark.parametrize("ranks", [2, 4, 8])
-def test_shards_sum_to_the_whole(name, ranks):
-    model = random_model(name, output_gate=True, routing={"block_size": 4, "top_k": 2})
-    layer, x, ctx = (
-        model.blocks[0].attention,
-        torch.randn(2, 13, 40),
-        model.contexts(random_tokens(2, 13))[0],
-    )
-    if name == "eg_mla":
-        with pytest.raises(CannotShard, match="norm spans all heads"):
-            layer.shard(0, ranks)
-        return
-    parts = [layer.shard(rank, ranks)(x, ctx)[0] for rank in range(ranks)]
-    torch.testing.assert_close(sum(parts), layer(x, ctx)[0], atol=1e-5, rtol=1e-5)
+@every_design
+def test_shards_sum_to_the_whole(name, routing):
+    model = random_model(name, output_gate=True, routing=routing, n_layers=1)
+    subject = Subject(model.architecture, torch.device("cpu"), 0)
+    with subject.conditions("shards"):
+        if name in UNSPLIT:
+            with pytest.raises(Declined, match="cannot be split over ranks"):
+                checks.shards(subject)
+        else:
+            assert checks.shards(subject, (2, 4, 8)) == "2 and 4 and 8 shards sum to the whole"
 
 
 @pytest.mark.parametrize(
@@ -57,6 +52,6 @@ def test_a_degree_that_does_not_divide_is_refused(name, heads, ranks):
 def test_processes_give_the_single_processs_logits(ranks):
     launch = torchrun(f"--nproc-per-node={ranks}", f"--master-port={free_port()}")
     done = python(*launch, "-m", "tests.model.sharded_decoding", cwd=ROOT, timeout=200)
-    assert done.stdout.count("agrees") == 12 * 2
+    assert done.stdout.count("agrees") == sum(name not in UNSPLIT for name, _ in DESIGNS.values())
     assert "mla cannot split its cache" in done.stderr
     assert "mlra4 cannot" not in done.stderr

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import zoo.testing
-from tests.helpers import ROOT, every_variant, random_model
+from tests.helpers import ROOT, ROUTABLE, UNSPLIT, every_variant, random_model
 from zoo.attention import plugin_files
 from zoo.kernels import KERNELS
 from zoo.model import soundness
@@ -25,7 +25,12 @@ def _without_the_interpreter(monkeypatch, request):
 @pytest.mark.parametrize("check", CHECKS)
 def test_every_variant_conforms(name, check):
     result = zoo.testing.run(check, zoo.testing.small(name, n_layers=2), length=75)
-    declines = (name, check) in [("eg_mla", "shards"), ("moba", "window")]
+    declines = {
+        "shards": name in UNSPLIT,
+        "routing": name not in ROUTABLE,
+        "window": name not in ROUTABLE or name == "moba",
+        "kernels": name in ("gdn", "kda"),
+    }.get(check)
     assert result.status == ("declined" if declines else "passed"), result
 
 

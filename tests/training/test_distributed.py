@@ -53,6 +53,8 @@ def test_two_processes_train_as_one_does(lab, strategy):
         "--model.recompute=true",
     ]
     cases["mla"] += ["--data.micro_batch_size=2"]
+    cases["tpa"] += ["--config=dsa", "--model.routing.warmup=0.5"]
+    cases["mqa"] += ["--model.conv=2", "--model.layers=[{window: 8, sink: true}, {}]"]
     cases["mlra4"] += ["--config=muon"]
     cases["gqa"] += ["--data.eval_tokens=64"]
     on_two_ranks(

@@ -11,7 +11,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from tensorboard.plugins.hparams import metadata
 
 import zoo
-from tests.helpers import every_variant, random_model
+from tests.helpers import ROUTABLE, every_design, every_variant, random_model
 from zoo.data.datamodule import TextData
 from zoo.lightning.module import LanguageModel
 
@@ -166,8 +166,7 @@ def test_scoring_at_another_length_keeps_the_models_routing(lab, layers):
     assert float(printed.split()[1]) == pytest.approx(total.item() / 1024, abs=5e-6)
 
 
-@every_variant
-@pytest.mark.parametrize("routing", [None, {"block_size": 2, "top_k": 2}], ids=["full", "routed"])
+@every_design
 def test_the_datamodule_keeps_documents_apart(lab, name, routing):
     ids = torch.arange(18, dtype=torch.int16).index_fill(0, torch.tensor([4, 15, 16]), 255)
     (lab.folder / "shard.bin").write_bytes(ids.numpy().tobytes())
@@ -240,6 +239,8 @@ def test_triton_follows_torch(lab, variant):
 @pytest.mark.parametrize("kernel", ["auto", "triton", "xformers", "torch"])
 def test_a_gpu_follows_the_cpu(lab, name, kernel):
     lab.fit("cpu", "--config", name)
+    if kernel == "xformers" and name not in ROUTABLE:  # it has no window
+        kernel = "[xformers, torch]"
     lab.fit(
         "gpu",
         "--config",

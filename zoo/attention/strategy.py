@@ -31,7 +31,11 @@ class Strategy:
 
     def places(self, ctx: "Context") -> Places:
         index = torch.arange(ctx.positions.size(1), device=ctx.positions.device)[None]
-        positions = ctx.positions.minimum(index) if ctx.packed else index
+        # Without documents this is `index`. Inductor must not see that: on a CPU it leaves the end
+        # of `arange(n) // size` unwritten.
+        positions = ctx.positions.minimum(index)
+        if not ctx.packed:
+            positions = positions.maximum(index)
         return Places(index - positions, positions)
 
     def rotary_positions(self, ctx: "Context", time: int) -> Tensor:

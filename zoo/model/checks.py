@@ -8,7 +8,8 @@ from functools import wraps
 import torch
 from torch import Tensor
 
-from zoo.attention import CannotShard
+from zoo.attention import CannotShard, Context, Index, Tokens
+from zoo.attention.strategy import Strategy
 from zoo.errors import ZooError
 from zoo.model import parallel
 from zoo.model.abilities import honours_masks, require_options_in_effect
@@ -46,17 +47,17 @@ def causality(subject: Subject) -> str:
     return "later tokens change no earlier output"
 
 
-def _despite_ties(check: Check) -> Check:
+def _despite_ties(check: Callable[..., str]) -> Callable[..., str]:
     """Rounding can tip a router's near tie. A real fault recurs on other tokens, and that won't."""
 
     @wraps(check)
-    def repeated(subject: Subject) -> str:
+    def repeated(subject: Subject, *options: object) -> str:
         try:
-            return check(subject)
+            return check(subject, *options)
         except Failed:
             if not subject.chooses:
                 raise
-            return check(subject)
+            return check(subject, *options)
 
     return repeated
 
@@ -98,15 +99,27 @@ def decoding(subject: Subject) -> str:
     return "cached logits equal the full pass"
 
 
+class _SameChoices(Strategy):
+    """In a second pass, gives the keys that it chose in the first."""
+
+    def __init__(self) -> None:
+        self.chosen: dict[tuple[int, ...], Tokens] = {}
+
+    def top_keys(self, index: Index, picks: int, ctx: Context) -> Tokens:
+        call = picks, index.pooled, *index.keys.shape
+        return self.chosen.setdefault(call, super().top_keys(index, picks, ctx))
+
+
 def half_precision(subject: Subject, dtype: torch.dtype, cast: bool) -> float:
     """The logits' relative error where it is worst, under autocast or with the weights cast."""
-    # Errors add up over layers, and they tip a router's choices.
+    # Errors add up over layers, and they tip choices: routing is off, and an index keeps its own.
     model = subject.model(miniature(subject.architecture, 3).without_routing())
     length = max(subject.length, SHORT)
     tokens = subject.tokens(1, length)
-    exact = model(tokens)
+    choices = [_SameChoices() for _ in model.layers]
+    exact = model(tokens, strategies=choices)
     with torch.autocast(subject.device.type, dtype, enabled=not cast):
-        rounded = model.to(dtype if cast else torch.float32)(tokens)
+        rounded = model.to(dtype if cast else torch.float32)(tokens, strategies=choices)
     quarters = zip((rounded - exact).chunk(4, dim=1), exact.chunk(4, dim=1), strict=True)
     worst = max(
         (error.norm() / size.norm()).nan_to_num(torch.inf).item() for error, size in quarters

@@ -42,6 +42,7 @@ LABELS = {
 _COLOURS = (
     *("#c2185b", "#6a3d9a", "#b58be0", "#1b9e50", "#8c564b", "#9a9a00", "#1a1a1a", "#1f6fd0"),
     *("#f39c12", "#d62718", "#00a5b5", "#0b3a75", "#f078b4", "#6cc24a", "#a34a00", "#00675b"),
+    *("#e6c200", "#7fb2f0", "#5c1a33", "#ff7f6b"),
 )
 SHORT = FuncFormatter(lambda x, _: short(x) if x >= 1e4 or x % 1000 == 0 else f"{x:.4g}")
 _MARKERS = "sD^vP<oX>*hpd"
