@@ -2,16 +2,18 @@
 
 python -m benchmarks.decoding llama deepseek untuned    # against transformers
 python -m benchmarks.decoding shortcuts                 # against our own plain paths
+python -m benchmarks.decoding designs                   # plugins and sparse designs, against GQA
 """
 
 from argparse import Namespace
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
 import torch
 
 from benchmarks.race import DEVICE, main, race
-from zoo.attention import Attention
+from zoo.attention import Attention, plugin_files
 from zoo.model import Architecture, RoutingPolicy, Transformer
 from zoo.model.timing import Work, decoding_step
 
@@ -125,6 +127,32 @@ def shortcuts(given: Namespace) -> None:
     race(f"moba layer, block 512, top-k 3, {context:,} tokens, bf16", contenders, given)
 
 
+def designs(given: Namespace) -> None:
+    """The one-file examples and the newer designs, against plain GQA of the same size."""
+    for file in (Path(__file__).parents[1] / "examples/one_file").glob("*.py"):
+        plugin_files.load(file)
+    blocks = {"block_size": 256, "top_k": 3}
+    changes = {
+        **{
+            name: {"attention": name} for name in ("gqa", "forgetting", "conv_kv", "value_residual")
+        },
+        **{
+            name: {"routing": blocks | {"router": name}}
+            for name in ("narrow_router", "moba", "msa")
+        },
+        "dsa": {"routing": {"router": "dsa", "top_k": 640}},
+        "window of 512, sink": {"window": 512, "sink": True},
+        **{name: {"attention": name} for name in ("csa", "hca")},
+    }
+    for context in [40] if given.tiny else [1024, 16_384]:
+        dtype = list(DTYPES.values())[-1]
+        contenders = {
+            name: ours(GQA.overridden(each).resolved(16_384), 1, context, dtype)
+            for name, each in changes.items()
+        }
+        race(f"{context:,} tokens, {dtype}", contenders, given)
+
+
 if __name__ == "__main__":
     other = {"d_model": 768, "n_heads": 12, "head_dim": 64, "n_layers": 3, "ffn_dim": 2048}
     narrow = {"attention_args": {"kv_rank": 256, "q_rank": 384, "rope_dim": 32}}
@@ -136,5 +164,6 @@ if __name__ == "__main__":
             [(replace(GQA, **other), 5, 3000), (replace(MLA, **other, **narrow), 3, 1500)],
         ),
         "shortcuts": shortcuts,
+        "designs": designs,
     }
     main(__doc__, parts)

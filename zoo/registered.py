@@ -28,13 +28,20 @@ ADDED: dict[Key, Added] = {}
 _recorded_files: dict[str, str] = {}
 
 
+def entries_of(model: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """Those of `model.layers`, where a name stands for `{attention: name}`."""
+    layers = model.get("layers")
+    entries = layers if isinstance(layers, list | tuple) else []
+    return [dict(each) if isinstance(each, Mapping) else {"attention": each} for each in entries]
+
+
 def used_by(model: Mapping[str, Any]) -> list[Key]:
     """All that a recipe's `model` section, or an architecture's dict, names.
 
     A run's identity, its record and what is sent to other processes all follow from this.
     """
-    entries = [e if isinstance(e, Mapping) else {"attention": e} for e in model.get("layers") or []]
-    variants = [entry.get("attention", model["attention"]) for entry in entries or [model]]
+    entries = entries_of(model)
+    variants = [entry.get("attention", model["attention"]) for entry in entries or [{}]]
     routings = [each.get("routing") for each in (model, *entries)]
     routers = [
         each["router"] for each in routings if isinstance(each, Mapping) and "router" in each

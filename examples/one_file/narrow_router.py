@@ -20,7 +20,9 @@ class NarrowRouter(zoo.Router):
         width: Of a summary.
     """
 
-    def __init__(self, site: zoo.attention.RouterSite, routing: zoo.kernels.Routing, width: int = 8) -> None:
+    def __init__(
+        self, site: zoo.attention.RouterSite, routing: zoo.kernels.Routing, width: int = 8
+    ) -> None:
         super().__init__(site, routing)
         self.width, self.index = width, nn.Linear(site.d_model, (site.n_heads + 1) * width, False)
 

@@ -127,6 +127,14 @@ def test_routing_goes_with_its_variant():
     assert [bool(layer.routing) for layer in design.all_layers()] == [True, False] * 2
 
 
+def test_overrides_reach_the_entries_that_have_the_setting():
+    design = Architecture(layers=["moba", {"window": 16}, {}]).resolved(seq_len=512)
+    assert design.overridden({"routing": {"block_size": 4}, "window": 2}).label == (
+        "(moba, top-3 of 4-blocks) + (mha, window 2) + (mha)"
+    )
+    assert design.overridden({"routing": None, "window": None}).label == "(moba) + 2 × (mha)"
+
+
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
@@ -140,6 +148,7 @@ def test_routing_goes_with_its_variant():
         ({"layers": [{"routing": {"full_after": 0.5}}]}, "for the whole model"),
         ({"layers": ["gqa"] * 5}, "5 entries, and n_layers is 2"),
         ({"layers": "gqa"}, "must be a list"),
+        ({"layers": ["mla"], "attention_args": {"kv_heads": 2}}, "which no entry"),
         ({"layers": [7]}, "not 7"),
         ({"layers": ["gqaa"]}, "Did you mean 'gqa'"),
         ({"layers": ["decayed", "gqa"], "window": 8}, "window would have no effect.*window: null"),

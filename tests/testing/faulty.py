@@ -1,5 +1,7 @@
 """Plugins with one fault each, named for the check that must catch them."""
 
+from dataclasses import replace
+
 import torch
 from torch import nn
 
@@ -142,6 +144,51 @@ class LeakyRouter(zoo.Router):
     def choose(self, q, state, read, ctx):
         size = self.block_size
         return ctx.top_blocks(read.q.roll(-1, 1), ctx.mean_keys(read, size), size, self.top_k - 1)
+
+
+class PooledQueries(zoo.Router):
+    """A block's queries choose together, so each sees those after it. It needs large blocks."""
+
+    def __init__(self, site, routing):
+        super().__init__(site, routing)
+        assert routing.block_size >= 64
+
+    def choose(self, q, state, read, ctx):
+        size, time = self.block_size, read.q.size(1)
+        blocks = nn.functional.pad(read.q, (0, 0, 0, 0, 0, -time % size)).unflatten(1, (-1, size))
+        pooled = blocks.mean(dim=2).repeat_interleave(size, dim=1)[:, :time]
+        return ctx.top_blocks(pooled, ctx.mean_keys(read, size), size, self.top_k - 1)
+
+
+class RowBlocks(PooledQueries):
+    """Its blocks' means ignore where documents start."""
+
+    def choose(self, q, state, read, ctx):
+        means = zoo.kernels.grouped(read.keys().k, self.block_size).mean(dim=2)
+        return ctx.top_blocks(read.q, means, self.block_size, self.top_k - 1)
+
+
+class LeakInLateLayers(GQA):
+    def project(self, x, ctx):
+        return super().project(x + x.roll(-1, dims=1) if self.site.layer > 9 else x, ctx)
+
+
+class FixedWindow(GQA):
+    def __init__(self, site):
+        super().__init__(replace(site, window=16))
+
+
+class Demanding(GQA):
+    """Not a fault: it needs its own sizes, and convolves its output across blocks' edges."""
+
+    def __init__(self, site):
+        assert site.d_model == site.n_heads * site.head_dim
+        assert (site.window or 32) >= 32
+        super().__init__(site)
+        self.conv = zoo.attention.ShortConv("heads", site.d_model, 20)
+
+    def mix(self, q, state, ctx):
+        return self.conv(super().mix(q, state, ctx).flatten(2), ctx)
 
 
 class Bf16(GQA):

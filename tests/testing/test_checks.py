@@ -1,3 +1,4 @@
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -136,6 +137,34 @@ def test_a_router_that_reads_the_future_is_refused(lab):
     plugin = "--plugin", Path(__file__).with_name("faulty.py")
     flags = "--config=small.yaml", "--model.routing={router: leaky_router, top_k: 2}"
     assert "reads the future" in lab.error("fit", *flags, *plugin)
+
+
+@pytest.mark.parametrize(
+    ("settings", "words"),
+    [
+        ({"routing": {"router": "pooled_queries", "block_size": 128}}, "reads the future"),
+        ({"routing": {"router": "row_blocks", "block_size": 128}}, "across masked documents"),
+        (
+            {"attention": "leak_in_late_layers", "n_layers": 11, "d_model": 4096, "head_dim": 8},
+            "reads the future",
+        ),
+        ({"attention": "fixed_window", "window": 48}, "fixed_window sets it to 16"),
+        ({"attention": "demanding", "window": 40}, None),
+        ({"attention": "demanding", "routing": {}}, None),
+    ],
+)
+def test_the_check_before_training_reaches_the_designs_own_sizes(settings, words):
+    plugin_files.load(Path(__file__).with_name("faulty.py"))
+    design = zoo.Architecture(
+        **{"d_model": 96, "n_heads": 2, "n_layers": 1, "ffn_dim": 8} | settings
+    )
+    where = design.resolved(640), torch.device("cpu"), 640, torch.float32
+    with pytest.raises(zoo.ZooError, match=words) if words else nullcontext():
+        soundness.require_for_scores(*where, cast=False, masked=True)
+
+
+def test_the_command_checks_what_it_names(lab):
+    assert "No layer would be tpa" in lab.error("check", "tpa", "--model.layers=[gqa, mla]")
 
 
 @pytest.mark.gpu

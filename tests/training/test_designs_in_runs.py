@@ -56,6 +56,21 @@ def test_later_recipes_replace_a_pattern_only_if_it_leaves_them_no_layer(lab):
     assert model("quickstart", {"model.layers": named})["layers"] == named
     assert model({"model.layers": named}, "mla")["layers"] is None
     assert model({"model.layers": open_ended}, "mla")["layers"] == open_ended
+    routed = {"model.layers": [{"routing.top_k": 2}, "mla"], "model.attention_args.bias": True}
+    assert model(routed)["layers"][0] == {"routing": {"top_k": 2}}
+    assert model(routed, {"model.routing": None})["layers"][0] == {"routing": None}
+    assert (
+        model(routed, {"model.layers": ["mla"], "model.attention": "gqa"})["attention_args"] == {}
+    )
+
+
+def test_a_studys_options_and_control_follow_its_patterns(lab):
+    (lab.folder / "study.yaml").write_text(
+        "{base: [small.yaml, {model.attention_args.kv_rank: 8}], seeds: 1, control: 8,"
+        " arms: {mixed: {model.layers: [gdn, mla]}}}"
+    )
+    planned = zoo.sweep("study.yaml", dry_run=True)
+    assert planned["cache_per_token"].iloc[1] == 2 * (8 + 4)
 
 
 @pytest.mark.parametrize(

@@ -91,6 +91,12 @@ def _architecture(name: str | None, settings: dict[str, Any]) -> Architecture:
     elif not settings.keys() & {"attention", "layers", "routing"}:
         raise ZooError("Name a variant or a router, or give --model.layers. `zoo list` has them.")
     try:
-        return testing.small(settings.pop("attention", "gqa"), **settings)
+        architecture = testing.small(settings.pop("attention", "gqa"), **settings)
     except TypeError as error:
         raise ZooError(f"model: a value in {settings} has the wrong type: {error}.") from error
+    routers = (layer.routing.router for layer in architecture.all_layers() if layer.routing)
+    if name is not None and name not in (*architecture.variants, *routers):
+        raise ZooError(
+            f"No layer would be {name}. Put it in --model.layers, or leave its name out."
+        )
+    return architecture

@@ -31,18 +31,27 @@ def require_options_in_effect(model: Network, layers: list[LayerFacts]) -> None:
     """Refuse a window, a sink or routing that a layer would ignore."""
     for layer, block, facts in zip(model.layers, model.blocks, layers, strict=True):
         attends = any(each.call and not each.pooled for each in facts.readings)
-        masks, own = attends or block.attention.honours_masks, block.attention.site
+        masks = attends or block.attention.honours_masks
+        for setting, unset in {
+            "window": None,
+            "sink": False,
+            "output_gate": False,
+            "rope": True,
+        }.items():
+            asked, own = getattr(layer.site, setting), getattr(block.attention.site, setting)
+            if asked not in (unset, own):
+                raise ZooError(
+                    f"model.{setting} would have no effect: {layer.attention} sets it to {own}."
+                )
         for setting, is_ignored, off in (
-            ("window", layer.site.window and not (masks and own.window), "null"),
+            ("window", layer.site.window and not masks, "null"),
             ("routing", layer.routing and not masks, "null"),
-            ("sink", layer.site.sink and not (attends and own.sink), "false"),
+            ("sink", layer.site.sink and not attends, "false"),
         ):
             if not is_ignored:
                 continue
             reason = f"{layer.attention} takes no softmax through `ctx.attend`."
-            if attends:
-                reason = f"{layer.attention} must give the base class the site that it was given."
-            elif facts.state and setting != "sink":
+            if facts.state and setting != "sink":
                 reason = f"{layer.attention} does its own scoring. {_HOW}"
             if model.architecture.layers:
                 reason += f" Give its entry in model.layers `{setting}: {off}`."

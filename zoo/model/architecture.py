@@ -18,6 +18,7 @@ from zoo.model.layer import Layer, RoutingPolicy, default_routing
 SUBSECTIONS = {"routing": RoutingPolicy, "rope_scaling": RopeScaling}
 DESIGN = "attention", "attention_args", "routing", "output_gate", "window", "sink", "rope", "conv"
 _GEOMETRY = "n_heads", "head_dim", "rope_base", "rope_scaling"
+_IN_ENTRIES = "routing", "window", "rope_base", "rope_scaling"  # what an override reaches there
 _OF_ALL_LAYERS = "full_layers", "full_after", "decode"  # of `routing`
 
 
@@ -159,9 +160,23 @@ class Architecture:
         return self._label(own if routed else replace(own, routing=None))
 
     def overridden(self, changes: Mapping[str, Any]) -> "Architecture":
-        """With some settings replaced. Those that are mappings merge by key."""
-        turned_off = changes.get("routing", ...) is None
-        settings = (self.without_routing() if turned_off else self).to_dict()
+        """With some settings replaced. Those that are mappings merge by key.
+
+        A setting that entries of `layers` have is replaced there, and stays off where it is off.
+        """
+        if changes.get("routing", ...) is None and self.routed:
+            return self.without_routing().overridden(changes)
+        settings, changes = self.to_dict(), dict(changes)
+        if self.layers and "layers" not in changes:
+            entries = self._entries
+            for key, value in list(changes.items()):
+                having = [entry for entry in entries if key in _IN_ENTRIES and entry.get(key)]
+                for entry in having:
+                    _merged(entry, {key: value})
+                if having and not settings.get(key):
+                    del changes[key]
+            if entries != self._entries:
+                settings["layers"] = entries
         if changes.get("attention", self.attention) != self.attention and self.routing is None:
             settings["routing"] = "auto"
         try:
@@ -258,6 +273,11 @@ class Architecture:
         if len(self._pattern) > self.n_layers:
             raise ZooError(
                 f"model.layers has {len(self._pattern)} entries, and n_layers is {self.n_layers}."
+            )
+        if self.attention_args and self.attention not in self.variants:
+            raise ZooError(
+                f"model.attention_args is for {self.attention}, which no entry of model.layers "
+                "uses. Give the options in the entries."
             )
         if not isinstance(self.routing, RoutingPolicy | None):
             raise ZooError(f"routing takes settings, `auto` or null, not {self.routing!r}.")

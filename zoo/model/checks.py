@@ -1,9 +1,9 @@
 """The checks that results rest on. Each says what it saw, or raises `Failed` or `Declined`."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
-from functools import wraps
+from functools import partial, wraps
 
 import torch
 from torch import Tensor
@@ -15,36 +15,50 @@ from zoo.model import parallel
 from zoo.model.abilities import honours_masks, require_options_in_effect
 from zoo.model.initialisation import seeded
 from zoo.model.layer import Layer
-from zoo.model.subject import SHORT, Declined, Failed, Subject, by_layer, in_pieces, miniature
+from zoo.model.network import Network
+from zoo.model.subject import SHORT, Declined, Failed, Subject, by_layer, in_pieces, shallow, widest
 from zoo.model.survey import survey
 
 Check = Callable[[Subject], str]
 
 _HALF_PRECISION_ERROR = 0.08
-_FAR = 32  # tokens: past what a shift or a short convolution reaches
+_FAR = 16  # tokens: past what a shift or a short convolution reaches without `lookback`
 _LOOKING_BACK = "To see earlier tokens, use ctx.lookback, ctx.recur or ctx.pool."
 _DECODING = "`project` sees only new tokens, and the state in `mix` is longer than `q`."
 
 
 def causality(subject: Subject) -> str:
     for model, length in subject.cases():
-        tokens = subject.tokens(1, length)
-        others = (tokens + 1 + subject.tokens(1, length) % 7) % model.vocab_size
-
-        def logits(ids: Tensor) -> Tensor:
-            with seeded(0, "dropout", subject.device):
-                return model.train()(ids)[0]  # noqa: B023 (it is called at once)
-
-        before = logits(tokens)
-        for cut in (1, 14, 39, 61, 74) if length == SHORT else (length // 2 + 1, length - 3):
-            after = logits(torch.cat([tokens[:, :cut], others[:, cut:]], dim=1))
-            change = (after - before)[:cut].abs().amax(dim=-1)
-            if change.max() > (0.05 if subject.autocast else 1e-4):
-                raise Failed(
-                    f"changing tokens from {cut} on changes the logits at position "
-                    f"{int(change.argmax())} by {change.max():.2g}"
-                )
+        # Choices are made late in a long sequence, and a leak may end at a block's edge.
+        late = [int(share * length) for share in (0.53, 0.79, 0.92)]
+        _require_causal(subject, model, length, (1, 14, 39, 61, 74) if length == SHORT else late)
     return "later tokens change no earlier output"
+
+
+def _require_causal(subject: Subject, model: Network, length: int, cuts: Iterable[int]) -> None:
+    tokens = subject.tokens(1, length)
+    others = (tokens + 1 + subject.tokens(1, length) % 7) % model.vocab_size
+
+    def logits(ids: Tensor, end: int) -> Tensor:
+        with seeded(0, "dropout", subject.device):
+            return model.train()(ids)[:, :end]
+
+    before = logits(tokens, length)
+    for cut in cuts:
+        after = logits(torch.cat([tokens[:, :cut], others[:, cut:]], dim=1), cut)
+        change = (after - before[:, :cut]).abs().amax(dim=-1)
+        if change.max() <= (0.05 if subject.autocast else 1e-4):
+            continue
+        # Kernels group queries by their choices, so later ones can change how earlier ones round.
+        rounds = length > SHORT and subject.chooses
+        if rounds and not subject.difference(
+            after, before[:, :cut], model, partial(logits, tokens, cut)
+        ):
+            continue
+        raise Failed(
+            f"changing tokens from {cut} on changes the logits at position "
+            f"{int(change.argmax())} by {change.max():.2g}"
+        )
 
 
 def _despite_ties(check: Callable[..., str]) -> Callable[..., str]:
@@ -64,9 +78,11 @@ def _despite_ties(check: Callable[..., str]) -> Callable[..., str]:
 
 @_despite_ties
 def batch_rows(subject: Subject) -> str:
-    model, tokens = subject.model(subject.shrunk()), subject.tokens(3, 21)
+    model, tokens = subject.model(subject.shrunk), subject.tokens(3, 21)
     alone = torch.cat([model(row[None]) for row in tokens])
-    return subject.same(model(tokens), alone, "a row's logits in a batch and alone")
+    return subject.same_logits(
+        alone, model, partial(model, tokens), "a row's logits in a batch and alone"
+    )
 
 
 @_despite_ties
@@ -74,29 +90,34 @@ def documents(subject: Subject) -> str:
     for model, length in subject.cases():
         if not honours_masks(model):
             raise Declined("it does its own scoring, and does not set honours_masks")
-        lengths = [5, length // 3 + 1, 1, length - length // 3 - 7]
+        lengths = [5, length // 7 + 1, 1, length - length // 7 - 7]
         tokens = subject.tokens(1, length)
         positions = torch.cat([torch.arange(n) for n in lengths])[None].to(subject.device)
         separate = torch.cat([model(part) for part in tokens.split(lengths, dim=1)], dim=1)
-        parts = {"packed and separate documents": torch.ones(length, dtype=torch.bool)}
-        subject.same_logits(separate, model, (tokens, positions), parts, _LOOKING_BACK)
+        packed = partial(model, tokens, positions)
+        subject.same_logits(separate, model, packed, "packed and separate documents", _LOOKING_BACK)
     return "packed documents equal separate ones"
 
 
 @_despite_ties
 def decoding(subject: Subject) -> str:
     for model, length in subject.cases():
-        short = length == SHORT
-        tokens, sizes = subject.tokens(2 if short else 1, length), [3, *[1] * 8, 7, length - 24]
-        last = torch.arange(length) >= length - 6
-        parts = {"decoded and full logits": last, "cached and full logits": ~last}
-        cached = in_pieces(model, tokens, [*sizes, *[1] * 6])
-        subject.same_logits(cached, model, (tokens,), parts, _DECODING)
-        if short and honours_masks(model):
+        tokens = subject.tokens(2 if length == SHORT else 1, length)
+        cached = in_pieces(model, tokens, [3, *[1] * 8, 7, length - 24, *[1] * 6])
+        want, among = model(tokens), "" if length == SHORT else f" within {length:,} tokens"
+        for what, part in ("decoded", slice(-6, None)), ("cached", slice(-6)):
+            again = partial(_logits_of, model, tokens, part)
+            if error := subject.difference(cached[:, part], want[:, part], model, again):
+                raise Failed(f"{what} and full logits differ by {error:.2g}{among}. {_DECODING}")
+        if length == SHORT and honours_masks(model):
             padded = in_pieces(model, tokens[:, :33], [4, 9, *[1] * 8, 11, 1], padding=[0, 6])
-            alone = model(tokens[1:, 6:33])
-            subject.same(padded[1:, 6:], alone, "a short prompt in a batch and alone")
+            alone = partial(model, tokens[1:, 6:33])
+            subject.same_logits(padded[1:, 6:], model, alone, "a short prompt in a batch and alone")
     return "cached logits equal the full pass"
+
+
+def _logits_of(model: Network, tokens: Tensor, part: slice) -> Tensor:
+    return model(tokens)[:, part]
 
 
 class _SameChoices(Strategy):
@@ -113,7 +134,7 @@ class _SameChoices(Strategy):
 def half_precision(subject: Subject, dtype: torch.dtype, cast: bool) -> float:
     """The logits' relative error where it is worst, under autocast or with the weights cast."""
     # Errors add up over layers, and they tip choices: routing is off, and an index keeps its own.
-    model = subject.model(miniature(subject.architecture, 3).without_routing())
+    model = subject.model(shallow(subject.architecture, 3).without_routing())
     length = max(subject.length, SHORT)
     tokens = subject.tokens(1, length)
     choices = [_SameChoices() for _ in model.layers]
@@ -135,7 +156,7 @@ def half_precision(subject: Subject, dtype: torch.dtype, cast: bool) -> float:
 
 @_despite_ties
 def shards(subject: Subject, degrees: tuple[int, ...] = (2, 4)) -> str:
-    model, done = subject.model(subject.shrunk()), []
+    model, done = subject.model(subject.shrunk), []
     given = subject.tokens(2, 21), subject.inputs(2, 21)
     for ranks in degrees:
         slices = [copy.deepcopy(model) for _ in range(ranks)]
@@ -164,14 +185,14 @@ def routing(subject: Subject) -> str:
     )
     everything, model.routed = model(tokens), False
     subject.same(everything, model(tokens), "routing to every block and full attention")
-    local = with_option(plain, routing={"block_size": _FAR, "top_k": 1})
+    local = with_option(plain, routing={"block_size": _far(plain), "top_k": 1})
     _require_local(local, "with top_k 1", lambda layer: layer.routing)
     return "only the chosen blocks are read"
 
 
 def window(subject: Subject) -> str:
     if any(layer.site.window for layer in subject.architecture.all_layers()):
-        windowed = replace(subject, architecture=subject.shrunk(), length=SHORT)
+        windowed = replace(subject, architecture=subject.shrunk, length=SHORT)
     else:
         windowed = with_option(subject, window=5)
     _require_local(windowed, "with a short window", lambda layer: layer.site.window)
@@ -198,14 +219,24 @@ def with_option(subject: Subject, **option: object) -> Subject:
     try:
         model = varied.model()
         require_options_in_effect(model, survey(model))
-    except ZooError as reason:
+    except (ValueError, AssertionError) as reason:  # as a plugin refuses a size, or the zoo does
         raise Declined(str(reason).partition(" Its `mix`")[0]) from reason
     return varied
 
 
+def _far(subject: Subject) -> int:
+    """More tokens than any one layer looks back."""
+    tails = (
+        sum(x.size(1) for name, x in facts.fixed.items() if name not in facts.recurrences)
+        for facts in survey(subject.model())
+    )
+    return _FAR + max(tails)
+
+
 def _require_local(subject: Subject, how: str, applies: Callable[[Layer], object]) -> None:
     """Layer by layer, since a shift or a convolution may carry a change on in the next."""
-    model, tokens, x = subject.model(), subject.tokens(1, 2 * _FAR), subject.inputs(1, 2 * _FAR)
+    far = _far(subject) + max(_far(subject), widest(subject.architecture))
+    model, tokens, x = subject.model(), subject.tokens(1, far + 8), subject.inputs(1, far + 8)
     changed = torch.cat([subject.inputs(1, 4), x[:, 4:]], dim=1)
     layers = zip(model.layers, survey(model), by_layer(model, tokens, x), strict=True)
     for layer, facts, (block, ctx, before) in layers:
@@ -214,7 +245,7 @@ def _require_local(subject: Subject, how: str, applies: Callable[[Layer], object
         after, whole = block.attention(changed, ctx)[0], f"layer {layer.site.layer}'s outputs"
         try:
             what = f"{how}, {whole} before and after changing far tokens"
-            subject.same(after[:, _FAR:], before[:, _FAR:], what)
+            subject.same(after[:, far:], before[:, far:], what)
         except Failed:
             if not (facts.recurrences or facts.pooled):  # which may see any distance
                 raise

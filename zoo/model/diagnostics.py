@@ -50,12 +50,12 @@ class _Examiner(Strategy):
 
     def attend(self, read: Read, ctx: Context) -> Any:
         with torch.autocast(read.q.device.type, enabled=False):
-            self.found += _examine(read, self.places(ctx))
+            self.found += examine(read, self.places(ctx))
         return super().attend(read, ctx)
 
     def attend_pooled(self, read: Read, size: int, ctx: Context) -> tuple[Tensor, Tensor]:
         with torch.autocast(read.q.device.type, enabled=False):
-            self.found += _examine(read, self.places(ctx), size)
+            self.found += examine(read, self.places(ctx), size)
         return super().attend_pooled(read, size, ctx)
 
     def recur(
@@ -66,8 +66,8 @@ class _Examiner(Strategy):
         return out
 
 
-def _examine(read: Read, places: Places, pooled: int = 1) -> list[Findings]:
-    """Nothing, if no query has a key."""
+def examine(read: Read, places: Places, pooled: int = 1) -> list[Findings]:
+    """The findings for one call, or none if no query has a key."""
     first, count = (x[0] for x in places.reach(pooled))
     # Without the row's first token, which has nothing to choose from.
     query = _some_of(count[1:].nonzero()[:, 0] + 1)

@@ -10,13 +10,12 @@ from zoo.attention import registry
 from zoo.errors import ZooError, brief
 from zoo.model import abilities, checks
 from zoo.model.architecture import Architecture, count_parameters
-from zoo.model.subject import SHORT, Declined, Failed, Subject, miniature
+from zoo.model.subject import SHORT, Declined, Failed, Subject, shallow, widest
 from zoo.model.survey import survey
 
-LONGEST = 4096  # tokens that a check before use goes up to
-_MOST_WEIGHTS = 30_000_000  # in the layers of the copy, beyond its first four
+LONGEST = 4096  # tokens that a check before use goes up to, unless queries read half as many
 _CACHE_FAULT = "gives other logits from its cache than in training"
-_passed: set[tuple[object, ...]] = set()
+_passed: dict[tuple[object, ...], int] = {}  # the most tokens at which each check has
 
 
 def require_for_scores(
@@ -102,7 +101,9 @@ class _Copy:
         self.architecture, self.device, self.dtype = architecture, device, dtype
         self.plugins, self.names = architecture.plugins, _named(architecture)
         self.is_plugin = not all(map(registry.built_in, self.plugins))
-        self.length = min(1 << (length - 1).bit_length(), LONGEST) if self.is_plugin else SHORT
+        self.length = SHORT
+        if self.is_plugin:
+            self.length = max(SHORT, min(length, max(LONGEST, 2 * widest(architecture))))
 
     def require_precision(self, cast: bool) -> None:
         if self.dtype.itemsize < 4:
@@ -110,7 +111,7 @@ class _Copy:
 
     def require(self, check: Callable[..., object], fault: str, *options: object) -> None:
         design = repr(self.architecture), *self.plugins
-        if (key := (*design, self.device, self.length, check, options)) in _passed:
+        if _passed.get(key := (*design, self.device, check, options), 0) >= self.length:
             return
         try:
             with self.subject.conditions(check.__name__):
@@ -121,26 +122,23 @@ class _Copy:
             raise ZooError(
                 f"{self.names} {fault}: {str(reason).rstrip('.')}. `zoo check` tells more."
             ) from None
-        _passed.add(key)
+        _passed[key] = self.length
 
     @cached_property
     def subject(self) -> Subject:
-        with torch.device("meta"):
-            weights = sum(count_parameters(self.architecture.layer(0).build_attention()))
-        layers = max(4, _MOST_WEIGHTS // max(weights, 1) if self.is_plugin else 0)
-        subject = Subject(miniature(self.architecture, layers), self.device, self.length)
-        if self.is_plugin and self.dtype.itemsize < 4 and not _runs(subject):
-            return replace(subject, autocast=self.dtype)  # as some kernels have no float32 form
-        return subject
-
-
-def _runs(subject: Subject) -> bool:
-    try:
-        with subject.conditions("trial"):
-            subject.model(miniature(subject.architecture, 1))(subject.tokens(1, 8))
-    except Exception:  # any other fault recurs in the check
-        return False
-    return True
+        """Narrow and in float32, as far as a plugin allows. Any of its layers may be at fault."""
+        full = self.architecture
+        real = replace(shallow(full, full.n_layers if self.is_plugin else 4), ffn_dim=8)
+        narrow = replace(
+            real, d_model=min(full.d_model, 64), vocab_size=min(full.vocab_size or 256, 256)
+        )
+        options = (
+            Subject(architecture, self.device, self.length, autocast)
+            for autocast in ([None, self.dtype] if self.dtype.itemsize < 4 else [None])
+            for architecture in (narrow, real)
+        )
+        running = (subject for subject in options if subject.runs(subject.architecture))
+        return next(running, Subject(real, self.device, self.length))
 
 
 def _named(architecture: Architecture) -> str:

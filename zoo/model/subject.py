@@ -1,10 +1,9 @@
 """A model under test: small around its attention, with random weights, on the user's device."""
 
-import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import cache, cached_property
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor
@@ -51,24 +50,33 @@ class Subject:
 
     def cases(self) -> Iterator[tuple[Network, int]]:
         """A model whose window and blocks bite within few tokens, and then the model as it is."""
-        yield self.model(self.shrunk()), SHORT
+        yield self.model(self.shrunk), SHORT
         if self.length > SHORT:
             yield self.model(), self.length
 
+    @cached_property
     def shrunk(self) -> Architecture:
-        """Another's router may need the sizes that it was given."""
+        """With the smallest windows and blocks that its plugins accept."""
 
-        def changes(layer: Layer) -> dict:
-            if (blocks := layer.blocks) and registry.built_in(layer.plugins[-1]):
-                return {
-                    "routing": {
-                        "block_size": min(blocks.block_size, 4),
-                        "top_k": min(blocks.top_k, 3),
-                    }
-                }
-            return {"window": min(layer.site.window, 5)} if layer.site.window else {}
+        def changes(size: int, layer: Layer) -> dict:
+            if (blocks := layer.blocks) is not None:
+                sizes = {"block_size": min(blocks.block_size, size), "top_k": min(blocks.top_k, 3)}
+                return {"routing": sizes}
+            return {"window": min(layer.site.window, size + 1)} if layer.site.window else {}
 
-        return self.architecture.varied(changes)
+        smaller = (self.architecture.varied(partial(changes, size)) for size in (4, 16))
+        return next(filter(self.runs, smaller), self.architecture)
+
+    def runs(self, architecture: Architecture) -> bool:
+        """A plugin may need sizes, or a precision, that a check would like to change."""
+        if all(map(registry.built_in, architecture.plugins)):
+            return True
+        try:
+            with self.conditions("trial"):
+                self.model(architecture)(self.tokens(1, 8))
+        except Exception:  # any other fault recurs in the check
+            return False
+        return True
 
     def model(self, architecture: Architecture | None = None) -> Network:
         """One whose every weight matters. A fresh one's attention puts out zeros."""
@@ -84,7 +92,9 @@ class Subject:
 
     def tokens(self, rows: int, length: int) -> Tensor:
         vocab_size = self.architecture.layer(0).site.vocab_size
-        return torch.randint(vocab_size, (rows, length), device="cpu").to(self.device)
+        # Few repeats, since a router without positions would find them tied.
+        order = torch.rand(rows, max(vocab_size, length), device="cpu").argsort(dim=1)
+        return (order[:, :length] % vocab_size).to(self.device)
 
     def inputs(self, rows: int, length: int) -> Tensor:
         """For one layer."""
@@ -112,47 +122,48 @@ class Subject:
             raise Failed(f"{what} differ by {error:.2g}" + (hint and f". {hint}"))
         return f"{what} agree"
 
-    def same_logits(
-        self,
-        got: Tensor,
-        model: Network,
-        given: tuple[Tensor, ...],
-        parts: dict[str, Tensor],
-        hint: str,
-    ) -> None:
-        """Compare with `model(*given)`, in each named part of the tokens.
+    def difference(
+        self, got: Tensor, want: Tensor, model: Network, again: Callable[[], Tensor]
+    ) -> float:
+        """How far `[rows, time, vocab]` logits are from `want`, or 0 if rounding explains that.
 
-        A router meets near ties in them, so it is judged by the median token. Long sums round, so
-        the logits may differ as much as they do when the inputs are rounded otherwise.
+        Long sums round, and a router meets near ties. To see how much that does, `again` gives
+        `want` once more, from inputs that are rounded otherwise.
         """
-        want, long = model(*given), given[0].size(1) > SHORT
+        if (error := (got - want).abs().nan_to_num(torch.inf).max().item()) <= self._allowed(want):
+            return 0
+        jitter, draws = 1e-5 if self.chooses else 1e-6, torch.Generator().manual_seed(0)
+        with model.embedding.register_forward_hook(
+            lambda _, __, x: x * (1 + jitter * torch.randn(x.shape, generator=draws).to(x))
+        ):
+            jittered = again()
+        ours, rounding = ((x - want).abs().amax(dim=-1) for x in (got, jittered))
+        size = torch.mean if self.chooses else torch.max  # a tipped choice moves a few tokens far
+        return 0 if size(ours) <= 4 * size(rounding) else error
 
-        @cache
-        def jittered() -> Tensor:
-            other = copy.deepcopy(model)
-            other.embedding.weight.mul_(1 + 1e-6 * torch.randn_like(model.embedding.weight))
-            return other(*given)
-
-        def distance(logits: Tensor, where: Tensor) -> float:
-            errors = (logits - want).abs().amax(dim=-1)[:, where]
-            return (errors.median() if long and self.chooses else errors.max()).item()
-
-        for what, where in parts.items():
-            error = distance(got, where)
-            if error <= self._allowed(want) or (long and error <= 4 * distance(jittered(), where)):
-                continue
-            among = f" within {len(where):,} tokens" if long else ""
-            raise Failed(f"{what} differ by {error:.2g}{among}. {hint}")
+    def same_logits(
+        self, got: Tensor, model: Network, run: Callable[[], Tensor], what: str, hint: str = ""
+    ) -> str:
+        if error := self.difference(got, run(), model, run):
+            raise Failed(f"{what} differ by {error:.2g}" + (hint and f". {hint}"))
+        return f"{what} agree"
 
     def _allowed(self, want: Tensor) -> float:
         return (0.05 if self.autocast else 1e-4) * max(want.abs().max().item(), 0.01)
 
 
-def miniature(architecture: Architecture, layers: int) -> Architecture:
-    """The same attention, in these few layers or one whole pattern, with little around it."""
+def shallow(architecture: Architecture, layers: int) -> Architecture:
+    """Its first few layers, or one whole pattern, all with their routing."""
     layers = min(architecture.n_layers, max(layers, len(architecture.layers or [])))
     routing = architecture.routing and replace(architecture.routing, full_layers=[])
-    return replace(architecture, n_layers=layers, ffn_dim=8, vocab_size=64, routing=routing)
+    return replace(architecture, n_layers=layers, routing=routing)
+
+
+def widest(architecture: Architecture) -> int:
+    """The most tokens that a window or routing lets a query read."""
+    layers = architecture.all_layers()
+    routed = (layer.blocks.block_size * layer.blocks.top_k for layer in layers if layer.blocks)
+    return max(*(layer.site.window or 0 for layer in layers), *routed, 0)
 
 
 def in_pieces(

@@ -29,7 +29,13 @@ class Transformer(Network):
         place: Callable[[Block], object] = lambda block: None,
     ) -> None:
         super().__init__(architecture, seed, kernel, place)
-        options = any(each.site.window or each.site.sink or each.routing for each in self.layers)
+        options = any(
+            layer.site.window
+            or layer.site.sink
+            or layer.routing
+            or layer.site != block.attention.site
+            for layer, block in zip(self.layers, self.blocks, strict=True)
+        )
         if options and not any(map(is_sharded, self.parameters())):
             try:
                 layers = survey(self)

@@ -16,6 +16,7 @@ from zoo.data.datamodule import TextData
 from zoo.errors import ZooError
 from zoo.model.cost import Cost
 from zoo.model.soundness import require_for_scores
+from zoo.registered import entries_of
 from zoo.storage.records import RECORD, read_record
 from zoo.studies import values
 from zoo.studies.names import as_folder
@@ -199,7 +200,12 @@ class _Planner:
 
 def _require_sound(experiment: Experiment) -> None:
     """Before any arm trains. Each run checks again, on its own device and in its own precision."""
-    given = experiment.architecture, torch.device("cpu"), experiment.seq_len, torch.float32
+    given = (
+        experiment.architecture,
+        torch.device("cpu"),
+        min(experiment.seq_len, 256),
+        torch.float32,
+    )
     try:
         require_for_scores(*given, cast=False, masked=experiment.data.mask_documents)
     except ZooError:
@@ -226,12 +232,13 @@ def _with_base_options(group: Group) -> dict[str, list[Recipe]]:
     for arm, layers in group.arms.items():
         model = recipes.layer([base, *layers])["model"]
         top = model.get("attention")
-        entries = [{"attention": e} if isinstance(e, str) else e for e in model.get("layers") or []]
-        own: Recipe = {"model.attention_args": with_options(top, model)}
+        entries = entries_of(model)
+        in_use = not entries or any(e.get("attention", top) == top for e in entries)
+        own: Recipe = {"model.attention_args": with_options(top, model)} if in_use else {}
         if entries and options:  # an entry that names another variant starts from no options
             own["model.layers"] = [
                 entry | {"attention_args": with_options(entry["attention"], entry)}
-                if isinstance(entry, dict) and entry.get("attention", top) != top
+                if entry.get("attention", top) != top
                 else entry
                 for entry in entries
             ]

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from zoo.errors import ZooError, require_positive, suggest
+from zoo.registered import entries_of
 from zoo.studies.layout import checked_figures
 from zoo.studies.results import CONTROL
 from zoo.training import recipes
@@ -167,10 +168,17 @@ def _group(name: str, spec: Recipe, folder: Path) -> Group:
     if "control" in spec:
         if CONTROL in arms:
             raise ZooError(f"control adds an arm named {CONTROL}, and there is one already.")
-        plain = dict.fromkeys(("model.routing", "model.window", "model.layers"))
+        plain = _one_plain_design(recipes.layer([*base, *arms[baseline]])["model"])
         local = {"model.routing": {"block_size": spec["control"], "top_k": 1}}
         arms[CONTROL] = [*arms[baseline], plain, local]
     return Group(name, arms, baseline, base)
+
+
+def _one_plain_design(model: Recipe) -> Recipe:
+    """Of a pattern, the last entry's, which by custom is the full attention."""
+    last = (entries_of(model) or [{}])[-1]
+    design = {key: value for key, value in last.items() if key != "routing"}
+    return {"model": design | dict.fromkeys(("routing", "window", "layers"))}
 
 
 def _layer(given: Any, folder: Path) -> Recipe:

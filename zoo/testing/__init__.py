@@ -15,12 +15,19 @@ import torch
 from zoo.attention import registry
 from zoo.errors import ZooError, brief, suggest
 from zoo.model import Architecture
-from zoo.model.subject import Declined, Failed, Subject
+from zoo.model.subject import Declined, Failed, Subject, widest
 from zoo.testing.checks import CHECKS
 
 __all__ = ["CHECKS", "Result", "require", "run", "small"]
 
-SIZE = {"d_model": 64, "n_layers": 4, "n_heads": 8, "head_dim": 16, "ffn_dim": 32, "vocab_size": 64}
+SIZE = {
+    "d_model": 64,
+    "n_layers": 4,
+    "n_heads": 8,
+    "head_dim": 16,
+    "ffn_dim": 32,
+    "vocab_size": 256,
+}
 LENGTH, _LONGEST = 2048, 8192
 
 
@@ -45,9 +52,8 @@ def beyond_its_sizes(architecture: Architecture) -> int:
         for cls, args in zip(layer.plugins, given, strict=False):
             options = {name: each.default for name, each in registry.options(cls).items()}
             sizes += (options | args).values()
-        blocks = layer.blocks
-        sizes += [layer.site.window, blocks and blocks.block_size * blocks.top_k]
-    return max([LENGTH, *(n + n // 4 for n in sizes if type(n) is int and n <= _LONGEST)])
+    counts = (n + n // 4 for n in sizes if type(n) is int and n <= _LONGEST)
+    return max(LENGTH, 2 * min(widest(architecture), _LONGEST), *counts)
 
 
 def run(

@@ -63,7 +63,7 @@ def _require_recomputable(subject: Subject, model: Network) -> None:
 
 
 def bf16(subject: Subject) -> str:
-    model, tokens = subject.model(subject.shrunk()), subject.tokens(2, 21)
+    model, tokens = subject.model(subject.shrunk), subject.tokens(2, 21)
     with torch.autocast(subject.device.type, torch.bfloat16), torch.enable_grad():
         total = model(tokens, targets=tokens).total
     if not all(grad.isfinite().all() for grad in _gradients_of(total, model).values()):
@@ -80,11 +80,13 @@ def depth(subject: Subject) -> str:
     tokens = subject.tokens(1, 4)
     model(tokens[:, :1])
     what = f"decoded and full logits of {layers} layers"
-    return subject.same(in_pieces(model, tokens, [1, 2, 1]), model(tokens), what)
+    return subject.same_logits(
+        in_pieces(model, tokens, [1, 2, 1]), model, lambda: model(tokens), what
+    )
 
 
 def compilation(subject: Subject) -> str:
-    model, tokens = subject.model(subject.shrunk()), subject.tokens(2, 13)
+    model, tokens = subject.model(subject.shrunk), subject.tokens(2, 13)
     eager = _gradients(model, tokens)
     torch.compiler.reset()
     for block in model.blocks:  # the graph is what is checked: generating C++ would take a minute
@@ -111,7 +113,7 @@ def checkpoint(subject: Subject) -> str:
 
 
 def kernels(subject: Subject) -> str:
-    model, tokens = subject.model(subject.shrunk()), subject.tokens(1, 21)
+    model, tokens = subject.model(subject.shrunk), subject.tokens(1, 21)
     calls = {call for layer in survey(model) for call in layer.calls}
     if not calls:
         raise Declined("it uses no attention kernel")

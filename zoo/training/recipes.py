@@ -13,7 +13,7 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from zoo.errors import ZooError, first_line, suggest
-from zoo.registered import ADDED, GROUPS
+from zoo.registered import ADDED, GROUPS, entries_of
 
 Recipe = dict[str, Any]
 
@@ -159,6 +159,8 @@ def layer(layers: Iterable[Mapping[str, Any]]) -> Recipe:
         _make_way(model, dict(settings))
         unset = [_REPLACES[k] for k, v in settings if k in _REPLACES and v not in (None, -1)]
         for name, value in unset + settings:
+            if name == "model.layers" and isinstance(value, list):  # whose keys may be dotted too
+                value = [_nested(each) if isinstance(each, dict) else each for each in value]
             *parents, key = name.split(".")
             section = recipe
             for parent in parents:
@@ -170,13 +172,20 @@ def layer(layers: Iterable[Mapping[str, Any]]) -> Recipe:
     return recipe
 
 
+def _nested(entry: Recipe) -> Recipe:
+    return layer([{"model": entry}])["model"]
+
+
 def _make_way(model: Recipe, settings: Mapping[str, Any]) -> None:
     """Drop what belonged to the variant or the router that the new settings replace."""
+    top, new = model.get("attention"), entries_of({"layers": settings.get("model.layers")})
+    if new and all(entry.get("attention", top) != top for entry in new):
+        model.pop("attention_args", None)
+    entries = entries_of(model)
+    if settings.get("model.routing", ...) is None and any(e.get("routing") for e in entries):
+        model["layers"] = [e | {"routing": None} if e.get("routing") else e for e in entries]
     if (named := settings.get("model.attention")) is not None:
-        entries = model.get("layers")
-        if isinstance(entries, list) and all(
-            not isinstance(entry, dict) or "attention" in entry for entry in entries
-        ):
+        if entries and all("attention" in entry for entry in entries):
             model["layers"] = None  # or no layer would be the one that is named
         if model.get("attention", named) != named:
             model.pop("attention_args", None)

@@ -65,7 +65,8 @@ class Decoding(Strategy):
         new = state | {ROUTERS + name: x for name, x in ctx.router_state.items()}
         for name in store.facts.own:
             if name in new:  # a router may have been switched off
-                axis.write(store.buffers[name], new[name])
+                x = new[name].expand(len(self.now.padding), *new[name].shape[1:])
+                axis.write(store.buffers[name], x)
 
         def cached(buffers: State) -> State:
             return {name: axis.read(buffer) for name, buffer in buffers.items()}

@@ -1,0 +1,49 @@
+"""Prefill with DeepSeek Sparse Attention, against transformers' DeepSeek-V3.2.
+
+python -m benchmarks.sparse prefill untuned
+"""
+
+from argparse import Namespace
+from functools import partial
+
+import torch
+
+from benchmarks.race import DEVICE, main, race
+from zoo.model import Architecture, Transformer, timing
+
+RANKS = {"kv_rank": 128, "q_rank": 128, "rope_dim": 32}
+
+
+def prefill(heads: int, length: int, top_k: int, given: Namespace) -> None:
+    """One layer, with heads of 64, and an indexer of four such heads."""
+    import transformers
+
+    length, d_model = 300 if given.tiny else length, heads * 64
+    routing = {"router": "dsa", "top_k": top_k, "router_args": {"heads": 4, "width": 64}}
+    sizes = {"d_model": d_model, "n_heads": heads, "n_layers": 1, "ffn_dim": 2 * d_model}
+    design = Architecture("mla", RANKS, routing, **sizes)
+    config = transformers.DeepseekV32Config(
+        **{"hidden_size": d_model, "intermediate_size": 2 * d_model, "num_hidden_layers": 1},
+        **{"num_attention_heads": heads, "num_key_value_heads": heads, "vocab_size": 256},
+        **{"kv_lora_rank": 128, "q_lora_rank": 128, "qk_rope_head_dim": 32},
+        **{"qk_nope_head_dim": 64, "v_head_dim": 64, "mlp_layer_types": ["dense"]},
+        **{"index_n_heads": 4, "index_head_dim": 64, "index_topk": top_k},
+    )
+    tokens = torch.randint(256, (1, length), device=DEVICE)
+    for dtype in (torch.float32, torch.bfloat16):
+        ours = Transformer(design).to(DEVICE, dtype).eval()
+        theirs = (
+            transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).to(DEVICE).eval()
+        )
+
+        @torch.inference_mode()
+        def peer(model: torch.nn.Module = theirs) -> list[int]:
+            return model(tokens, logits_to_keep=1).logits.argmax(dim=-1).tolist()
+
+        contenders = {"zoo": timing.prefill(ours, 1, length), "transformers": peer}
+        race(f"{heads} heads, top-{top_k} of {length:,}, {dtype}", contenders, given)
+
+
+if __name__ == "__main__":
+    parts = {"prefill": partial(prefill, 4, 16_384, 256), "untuned": partial(prefill, 6, 5000, 100)}
+    main(__doc__, parts)
