@@ -52,6 +52,7 @@ def test_the_released_code_is_the_code_that_is_here():
 def test_every_variant_trains_as_it_did_in_the_first_release(stored):
     wanted = json.loads(Path("losses.json").read_text())
     old = [f"--{k}={json.dumps(v)}" for k, v in history.BEFORE_IT_EXISTED.items()]
+    old.append("--model.rope_scaling.factor=1")  # its other settings need one
     for index, (flags, loss) in enumerate(wanted["val/loss"].items()):
         stored.zoo("fit", *old, *wanted["flags"].split(), *flags.split(), f"--name=n{index}")
         assert stored.record(f"n{index}")["results"]["val/loss"] == pytest.approx(loss, abs=2e-5)

@@ -16,7 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from zoo.attention.context import Context
-from zoo.attention.contract import any_order, linear, split_heads
+from zoo.attention.contract import any_order, linear
 from zoo.attention.keys import Keys, Take
 from zoo.attention.latent import MLA
 from zoo.attention.sharding import CannotShard
@@ -47,13 +47,14 @@ class EGMLA(MLA):
         scale_latents: bool = True,
         gate_dim: int | None = None,
         layer_group: int = 0,
+        value_dim: int | None = None,
     ) -> None:
         if layer_group < 0:
             raise ZooError(f"attention_args.layer_group must be 0 or more, not {layer_group}.")
         kv_rank = option("kv_rank", kv_rank, site.head_dim)
         gate_dim = option("gate_dim", gate_dim, multiple_of_8(site.d_model / 3))
-        super().__init__(site, kv_rank, q_rank, rope_dim, scale_latents)
-        width = site.n_heads * 2 * site.head_dim
+        super().__init__(site, kv_rank, q_rank, rope_dim, scale_latents, value_dim)
+        width = site.n_heads * (site.head_dim + self.value_dim)
         self.table = nn.Embedding(site.vocab_size, gate_dim)
         self.gate = linear(gate_dim, width)
         self.gate_norm = nn.LayerNorm(width, eps=1e-6)
@@ -95,7 +96,7 @@ class EGMLA(MLA):
         return ctx.attend_rebuilt(q, rebuild, scale=self.scale)
 
     def keys(self, z: Tensor, gate: Tensor, k_rope: Tensor) -> Keys:
-        k, v = split_heads(self.gate_norm(self.expand(z) * gate), 2 * self.head_dim).chunk(2, -1)
+        k, v = self.keys_and_values(self.gate_norm(self.expand(z) * gate))
         return Keys(k, v, k_rope)
 
     def shard(self, rank: int, ranks: int) -> Self:

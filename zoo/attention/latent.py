@@ -36,8 +36,10 @@ class MLA(Attention):
     Args:
         kv_rank: Width of all the cached latents together. Default: 4 * head_dim.
         q_rank: Rank of the query projection. Default: d_model / 2, or / 3 with several latents.
+            0 projects the queries straight from the input.
         rope_dim: Width of the shared rotary key. Default: head_dim / 2.
         scale_latents: Scale the normed latents up to the variance that d_model inputs would give.
+        value_dim: Width of a head's values. Default: head_dim.
     """
 
     paper = "arXiv 2405.04434"
@@ -51,24 +53,28 @@ class MLA(Attention):
         q_rank: int | None = None,
         rope_dim: int | None = None,
         scale_latents: bool = True,
+        value_dim: int | None = None,
     ) -> None:
         d, heads, h, n, b = site.d_model, site.n_heads, site.head_dim, self.latents, self.branches
         c, r = option("kv_rank", kv_rank, 4 * h), rotary_width(site, rope_dim)
-        q_rank = option("q_rank", q_rank, multiple_of_8(d / 2 if n == 1 else d / 3))
+        v = option("value_dim", value_dim, h)
+        if q_rank != 0:
+            q_rank = option("q_rank", q_rank, multiple_of_8(d / 2 if n == 1 else d / 3))
         if c % n:
             raise ZooError(f"attention_args.kv_rank ({c}) must be a multiple of the {n} latents.")
         if b * heads % n:
             raise ZooError(f"n_heads ({heads}) must be a multiple of {n // b} for this variant.")
-        super().__init__(site, qk_dim=h + r, v_dim=h, rope_dim=r)
+        super().__init__(site, qk_dim=h + r, v_dim=v, rope_dim=r)
         self.head_dim, self.kv_rank, self.branch_gain = h, c, 1 / math.sqrt(b)
-        self.q_gain = math.sqrt(d / q_rank) if scale_latents else 1.0
+        self.q_rank, self.value_dim = q_rank, v
+        self.q_gain = math.sqrt(d / q_rank) if scale_latents and q_rank else 1.0
         self.kv_gain = math.sqrt(d / (c / n)) if scale_latents else 1.0
-        self.q_down = linear(d, q_rank)
-        self.q_norm = RMSNorm(q_rank)
-        self.q_up = linear(q_rank, heads * (h + r))
+        self.q_down = linear(d, q_rank) if q_rank else nn.Identity()
+        self.q_norm = RMSNorm(q_rank) if q_rank else nn.Identity()
+        self.q_up = linear(q_rank or d, heads * (h + r))
         self.kv_down = linear(d, c + r)
         self.kv_norm = RMSNorm(c, groups=n)
-        self.kv_up = nn.Parameter(0.02 * torch.randn(n, b * heads // n * 2 * h, c // n))
+        self.kv_up = nn.Parameter(0.02 * torch.randn(n, b * heads // n * (h + v), c // n))
 
     def project(self, x: Tensor, ctx: Context) -> tuple[Tensor, State]:
         z, k_rope = self.kv_down(x).split([self.kv_rank, self.rope_dim], -1)
@@ -85,15 +91,19 @@ class MLA(Attention):
         """Every virtual head's [k | v], side by side."""
         return torch.einsum("btnc,noc->btno", z, self.kv_up).flatten(2)
 
+    def keys_and_values(self, expanded: Tensor) -> tuple[Tensor, ...]:
+        widths = [self.head_dim, self.value_dim]
+        return split_heads(expanded, sum(widths)).split(widths, -1)
+
     def mix(self, q: Tensor, state: State, ctx: Context) -> Tensor:
-        k, v = split_heads(self.expand(state["z"]), 2 * self.head_dim).chunk(2, -1)
+        k, v = self.keys_and_values(self.expand(state["z"]))
         return self._merged(ctx.attend(self._virtual(q), k, v, state["k_rope"], scale=self.scale))
 
     @any_order
     def decode(self, q: Tensor, state: State, ctx: Context) -> Tensor:
         """Attend over the latents themselves: q · (Wk z) = (q Wk) · z, and Σ p Wv z = Wv Σ p z."""
-        h, z = self.head_dim, state["z"]
-        w_k, w_v = self.kv_up.view(-1, 2 * h, z.size(-1)).chunk(2, dim=1)
+        h, v, z = self.head_dim, self.value_dim, state["z"]
+        w_k, w_v = self.kv_up.view(-1, h + v, z.size(-1)).split([h, v], dim=1)
         plain, rotary = self._virtual(q).split([h, self.rope_dim], -1)
         folded = torch.cat([torch.einsum("btjh,jhc->btjc", plain, w_k), rotary], -1)
         read = ctx.attend(folded, z, z, state["k_rope"], scale=self.scale)
@@ -127,7 +137,7 @@ class MLA(Attention):
             part(self.kv_norm.weight, latents, width),
             len(latents),
         )
-        layer.kv_up = part(part(self.kv_up, latents, 1), columns, 2 * h, dim=1)
+        layer.kv_up = part(part(self.kv_up, latents, 1), columns, h + self.value_dim, dim=1)
         return layer
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from zoo.errors import ZooError
+from zoo.errors import ZooError, require_positive
 
 Angles = tuple[Tensor, Tensor]  # [cos | cos] and [-sin | sin], as [batch or 1, time, 1, width]
 
@@ -17,28 +17,84 @@ class RopeScaling:
 
     Args:
         factor: How many times slower.
-        original_length: If set, Llama 3's rule applies: pairs that turn more than `high_turns`
-            times in this length keep their speed, those under `low_turns` are slowed fully, and
-            those in between are blended. Otherwise all pairs are slowed.
-        low_turns: Llama 3's low_freq_factor.
-        high_turns: Llama 3's high_freq_factor.
+        original_length: If set, pairs that turn often in this length keep their speed, those that
+            turn seldom are slowed fully, and those in between are blended, by Llama 3's rule or
+            YaRN's. Otherwise all pairs are slowed.
+        low_turns: Llama 3's low_freq_factor: under this many turns is seldom.
+        high_turns: Llama 3's high_freq_factor: over this many turns is often.
+        yarn: Blend as YaRN does (arXiv 2309.00071), by a pair's number and not by its turns.
+        beta_slow: YaRN's low_turns.
+        beta_fast: YaRN's high_turns.
+        truncate: Widen YaRN's blend to whole pairs.
+        attention_factor: Multiplies the rotated columns of queries and keys. Default:
+            1 + 0.1 ln(factor) for YaRN without `mscale`, and otherwise 1.
+        mscale: DeepSeek's mscale_all_dim. Scores are multiplied by (1 + 0.1 mscale ln(factor))².
     """
 
     factor: float
     original_length: int | None = None
     low_turns: float = 1.0
     high_turns: float = 4.0
+    yarn: bool = False
+    beta_slow: float = 1.0
+    beta_fast: float = 32.0
+    truncate: bool = True
+    attention_factor: float | None = None
+    mscale: float = 0.0
 
     def __post_init__(self) -> None:
         if not (self.factor > 0 and self.low_turns < self.high_turns):
             raise ZooError("rope_scaling needs a factor above 0, and low_turns below high_turns.")
+        sizes = "original_length", "beta_slow", "attention_factor"
+        require_positive(**{f"rope_scaling.{name}": getattr(self, name) for name in sizes})
+        if self.yarn and not (self.original_length and self.beta_slow <= self.beta_fast):
+            raise ZooError(
+                "rope_scaling.yarn needs an original_length, and beta_slow at most beta_fast."
+            )
+        unused = ("low_turns", "high_turns") if self.yarn else ("beta_slow", "beta_fast", "truncate")
+        for name in unused:
+            if getattr(self, name) != getattr(RopeScaling, name):
+                rule = "Llama 3's rule, and yarn is on" if self.yarn else "YaRN, and yarn is off"
+                raise ZooError(f"rope_scaling.{name} is for {rule}.")
 
-    def apply(self, frequency: Tensor) -> Tensor:
+    @property
+    def rotary_gain(self) -> float:
+        """Of the rotated columns of queries and of keys."""
+        default = yarn_gain(self.factor) if self.yarn and not self.mscale else 1.0
+        return self.attention_factor or default
+
+    @property
+    def score_gain(self) -> float:
+        return yarn_gain(self.factor, self.mscale) ** 2
+
+    def apply(self, frequency: Tensor, base: float) -> Tensor:
         if self.original_length is None:
             return frequency / self.factor
-        turns = self.original_length * frequency / math.tau
-        kept = ((turns - self.low_turns) / (self.high_turns - self.low_turns)).clamp(0, 1)
-        return torch.lerp(frequency / self.factor, frequency, kept)
+        if self.yarn:
+            kept = 1 - self._yarn_ramp(frequency, self.original_length, base)
+        else:
+            turns = self.original_length * frequency / math.tau
+            kept = (turns - self.low_turns) / (self.high_turns - self.low_turns)
+        return torch.lerp(frequency / self.factor, frequency, kept.clamp(0, 1))
+
+    def _yarn_ramp(self, frequency: Tensor, length: int, base: float) -> Tensor:
+        """0 at the pair that turns `beta_fast` times in the length, and 1 at `beta_slow`."""
+        pairs = len(frequency)
+        first, last = (
+            pairs * math.log(length / (turns * math.tau)) / math.log(base)
+            for turns in (self.beta_fast, self.beta_slow)
+        )
+        if self.truncate:
+            first, last = math.floor(first), math.ceil(last)
+        # Published models were trained with the width as the bound, not the number of pairs.
+        first, last = max(first, 0), min(last, 2 * pairs - 1)
+        pair = torch.arange(pairs, dtype=frequency.dtype, device=frequency.device)
+        return (pair - first) / (last - first or 1e-3)
+
+
+def yarn_gain(factor: float, weight: float = 1.0) -> float:
+    """What sharpens a softmax again, once it spans `factor` times as many tokens."""
+    return 1 + 0.1 * weight * math.log(max(factor, 1))
 
 
 @dataclass(frozen=True)
@@ -53,9 +109,11 @@ class Rope:
         pair = torch.arange(0, width, 2, dtype=torch.float64, device=positions.device)
         frequency = self.base ** (-pair / width)
         if self.scaling is not None:
-            frequency = self.scaling.apply(frequency)
+            frequency = self.scaling.apply(frequency, self.base)
         angle = positions[..., None, None] * frequency
         cos, sin = angle.cos().float(), angle.sin().float()
+        if self.scaling is not None and (gain := self.scaling.rotary_gain) != 1:
+            cos, sin = cos * gain, sin * gain
         return torch.cat([cos, cos], dim=-1), torch.cat([-sin, sin], dim=-1)
 
 

@@ -91,7 +91,10 @@ class Layer:
         return ", ".join([*parts, self.routing.label] if self.routing else parts)
 
     def build_attention(self) -> Attention:
-        return registry.build(self.attention, self.site, self.attention_args)
+        attention = registry.build(self.attention, self.site, self.attention_args)
+        if self.rotary.scaling is not None and attention.site.rope:
+            attention.scale *= self.rotary.scaling.score_gain
+        return attention
 
     def build_router(self) -> Router | None:
         if self.routing is None or (blocks := self.blocks) is None:
