@@ -51,7 +51,9 @@ class RopeScaling:
             raise ZooError(
                 "rope_scaling.yarn needs an original_length, and beta_slow at most beta_fast."
             )
-        unused = ("low_turns", "high_turns") if self.yarn else ("beta_slow", "beta_fast", "truncate")
+        unused = (
+            ("low_turns", "high_turns") if self.yarn else ("beta_slow", "beta_fast", "truncate")
+        )
         for name in unused:
             if getattr(self, name) != getattr(RopeScaling, name):
                 rule = "Llama 3's rule, and yarn is on" if self.yarn else "YaRN, and yarn is off"

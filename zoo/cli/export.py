@@ -17,6 +17,12 @@ def main(command: str, args: list[str]) -> None:
         default="float32",
         help="the type of the saved weights (default: %(default)s)",
     )
+    parser.add_argument(
+        "--format",
+        choices=interop.FORMATS,
+        default="zoo",
+        help="zoo holds any model, and transformers those of its families (default: %(default)s)",
+    )
     given = parser.parse(args)
-    interop.export(given.source, given.folder, DTYPES[given.dtype])
+    interop.export(given.source, given.folder, DTYPES[given.dtype], format=given.format)
     print(f"Exported to {given.folder}")

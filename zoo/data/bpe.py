@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable
+from typing import Any
 
 from zoo.data.tokenizer import END_TOKENS, JsonTokenizer
 from zoo.errors import ZooError
@@ -29,7 +30,7 @@ def train_bpe(texts: Iterable[str], size: int) -> JsonTokenizer:
 
     trainer = rustbpe.Tokenizer()
     trainer.train_from_iterator(iter(texts), size - 1, buffer_size=256, pattern=WORDS)
-    letters = _byte_letters()
+    letters = byte_letters()
     tokens = [
         token.decode("latin-1").translate(letters) for token, _ in trainer.get_mergeable_ranks()
     ]
@@ -46,20 +47,24 @@ def train_bpe(texts: Iterable[str], size: int) -> JsonTokenizer:
         for cut in range(1, len(token))
         if token[:cut] in vocab and token[cut:] in vocab
     ]
+    return JsonTokenizer(f"bpe:{size}", json.dumps(byte_level_spec(vocab, merges)))
+
+
+def byte_level_spec(vocab: dict[str, int], merges: list[tuple[str, str]]) -> dict[str, Any]:
+    """A `tokenizer.json` for tokens spelt in `byte_letters`, and then an end token."""
     byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False}
     end = {"id": len(vocab), "content": END_TOKENS[0], "special": True}
     matching = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
-    spec = {
+    return {
         "version": "1.0",
         "added_tokens": [end | matching],
         "pre_tokenizer": byte_level,
         "decoder": byte_level,
         "model": {"type": "BPE", "vocab": vocab, "merges": merges},
     }
-    return JsonTokenizer(f"bpe:{size}", json.dumps(spec))
 
 
-def _byte_letters() -> dict[int, int]:
+def byte_letters() -> dict[int, int]:
     """A byte-level vocabulary writes the bytes that print as blanks with letters from U+0100."""
     blanks = [byte for byte in range(256) if byte == 32 or not chr(byte).isprintable()]
     return {byte: 256 + i for i, byte in enumerate(blanks)}

@@ -54,6 +54,13 @@ class Tokenizer(ABC):
         """In all but name, so with the same start and end tokens too."""
         return self.state() | {"name": None} == other.state() | {"name": None}
 
+    def require_fit(self, rows: int) -> None:
+        """Refuse a model whose embedding has too few rows."""
+        if self.vocab_size > rows:
+            raise ZooError(
+                f"This model has {rows} tokens, but its tokenizer has {self.vocab_size}."
+            )
+
     def encode(self, text: str) -> list[int]:
         return self.encode_batch([text])[0].tolist()
 

@@ -6,20 +6,13 @@ tokenizer.json     unless the model reads bytes, or has no tokenizer
 """
 
 import json
-import os
-import shutil
-import uuid
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError
-from safetensors.torch import save_file
-from torch import Tensor
-
 from zoo.data.tokenizer import Tokenizer, restore_tokenizer
 from zoo.errors import ZooError
-from zoo.interop.folders import CONFIG, TOKENIZER, WEIGHTS, Folder
+from zoo.interop.folders import CONFIG, TOKENIZER, Folder, write_folder
 from zoo.model import Architecture
 from zoo.storage.history import filled_architecture
 from zoo.storage.saved import Saved
@@ -49,24 +42,6 @@ def read(folder: Folder, config: Mapping[str, Any]) -> Saved:
 
 
 def write(saved: Saved, folder: Path) -> None:
-    """The folder gets its name only once it is whole and on the disk."""
-    draft = folder.resolve().parent / f".{uuid.uuid4().hex[:8]}.partial"
-    try:
-        if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-            raise ZooError(f"{folder} already exists. Export to a new folder.")
-        draft.mkdir(parents=True)
-        _fill(draft, saved)
-        for path in draft.iterdir():
-            with path.open("ab") as file:
-                os.fsync(file.fileno())
-        draft.rename(folder.resolve())  # fails if a file has appeared there since
-    except (OSError, SafetensorError) as error:
-        raise ZooError(f"Cannot export to {folder}: {error}") from error
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
-
-
-def _fill(folder: Path, saved: Saved) -> None:
     config = {
         "model_type": MODEL_TYPE,
         "format": FORMAT,
@@ -74,22 +49,11 @@ def _fill(folder: Path, saved: Saved) -> None:
         **{key: getattr(saved, key) for key in _PLAIN_FIELDS},
         "tokenizer": None,
     }
+    texts = {}
     if (tokenizer := saved.tokenizer()) is not None:
         state = tokenizer.state()
         del state["name"]  # often a path on the exporter's machine
         if "json" in state:
-            (folder / TOKENIZER).write_bytes(state.pop("json").encode())
+            texts[TOKENIZER] = state.pop("json")
         config["tokenizer"] = state or "bytes"
-    (folder / CONFIG).write_text(json.dumps(config, indent=2) + "\n")
-    save_file(_unshared(saved.weights()), folder / WEIGHTS, metadata={"format": "pt"})
-    shutil.copymode(folder / CONFIG, folder / WEIGHTS)  # safetensors makes its file private
-
-
-def _unshared(weights: Iterable[tuple[str, Tensor]]) -> dict[str, Tensor]:
-    """A plugin may tie its weights, and safetensors refuses tensors that share memory."""
-    tensors, seen = {}, set()
-    for name, weight in weights:
-        memory = weight.untyped_storage().data_ptr()
-        tensors[name] = (weight.clone() if memory in seen else weight).contiguous()
-        seen.add(memory)
-    return tensors
+    write_folder(folder, texts | {CONFIG: json.dumps(config, indent=2) + "\n"}, saved.weights)

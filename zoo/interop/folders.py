@@ -1,15 +1,18 @@
 """Model folders as the Hugging Face hub lays them out, on this machine or on the hub."""
 
 import json
+import os
 import re
-from collections.abc import Iterator
+import shutil
+import uuid
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from huggingface_hub import snapshot_download
 from huggingface_hub.utils import tqdm
 from safetensors import SafetensorError
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from zoo.errors import ZooError, first_line
@@ -102,3 +105,36 @@ def _read(path: Path) -> dict[str, Tensor]:
         return load_file(path)
     except (OSError, SafetensorError) as error:
         raise ZooError(f"{path} is missing, truncated or damaged.") from error
+
+
+def write_folder(
+    folder: Path, texts: Mapping[str, str], weights: Callable[[], Iterable[tuple[str, Tensor]]]
+) -> None:
+    """`texts` are files by name. The folder gets its name only once it is whole and on the disk."""
+    draft = folder.resolve().parent / f".{uuid.uuid4().hex[:8]}.partial"
+    try:
+        if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+            raise ZooError(f"{folder} already exists. Export to a new folder.")
+        draft.mkdir(parents=True)
+        for name, text in texts.items():
+            (draft / name).write_bytes(text.encode())
+        save_file(_unshared(weights()), draft / WEIGHTS, metadata={"format": "pt"})
+        shutil.copymode(draft / CONFIG, draft / WEIGHTS)  # safetensors makes its file private
+        for path in draft.iterdir():
+            with path.open("ab") as file:
+                os.fsync(file.fileno())
+        draft.rename(folder.resolve())  # fails if a file has appeared there since
+    except (OSError, SafetensorError) as error:
+        raise ZooError(f"Cannot export to {folder}: {error}") from error
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+def _unshared(weights: Iterable[tuple[str, Tensor]]) -> dict[str, Tensor]:
+    """A plugin may tie its weights, and safetensors refuses tensors that share memory."""
+    tensors, seen = {}, set()
+    for name, weight in weights:
+        memory = weight.untyped_storage().data_ptr()
+        tensors[name] = (weight.clone() if memory in seen else weight).contiguous()
+        seen.add(memory)
+    return tensors

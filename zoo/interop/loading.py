@@ -9,14 +9,17 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from zoo.errors import ZooError
-from zoo.interop import exported, llama, mlra
+from zoo.errors import ZooError, suggest
+from zoo.interop import exported, mlra
+from zoo.interop.families import reading, writing
 from zoo.interop.folders import CONFIG, Folder
 from zoo.kernels import Kernel
 from zoo.model import Transformer
 from zoo.model.weights import load_weights
 from zoo.storage.checkpoints import LAST, Checkpoint, hint, is_checkpoint
 from zoo.storage.saved import Saved, from_checkpoint
+
+FORMATS = "zoo", "transformers"
 
 
 def load(
@@ -44,12 +47,31 @@ def load(
     return model
 
 
-def export(source: str | Path, folder: str | Path, dtype: torch.dtype = torch.float32) -> None:
-    """Write anything that `load` reads to a new folder, as safetensors with a config."""
-    saved = read(source)
+def export(
+    source: str | Path,
+    folder: str | Path,
+    dtype: torch.dtype = torch.float32,
+    *,
+    format: str = "zoo",
+) -> None:
+    """Write anything that `load` reads to a new folder, as safetensors with a config.
+
+    Args:
+        source: As for `load`.
+        folder: A new or empty one.
+        dtype: The type of the saved weights.
+        format: `zoo` holds any model. `transformers` holds those that one of its model types can
+            express, and otherwise the error names the setting that has no counterpart.
+    """
+    if format not in FORMATS:
+        raise ZooError(f"There is no export format '{format}'. {suggest(format, FORMATS)}")
+    saved, folder = read(source), Path(folder).expanduser()
     # Through a model, so that weights which do not fit are refused now and not by their reader.
-    checked = replace(saved, weights=lambda: _build(saved, dtype=dtype).state_dict().items())
-    exported.write(checked, Path(folder).expanduser())
+    if format == "transformers":
+        writing.write(saved, _build, folder, dtype)
+    else:
+        checked = replace(saved, weights=lambda: _build(saved, dtype=dtype).state_dict().items())
+        exported.write(checked, folder)
 
 
 def read(source: str | Path) -> Saved:
@@ -64,7 +86,7 @@ def read(source: str | Path) -> Saved:
         return _from_folder(folder, folder.settings(CONFIG))
     except KeyError as error:
         raise ZooError(f"{CONFIG} in {source} lacks {error}.") from error
-    except (TypeError, AttributeError, ZeroDivisionError) as error:
+    except (TypeError, AttributeError, IndexError, ZeroDivisionError) as error:
         raise ZooError(f"{CONFIG} in {source} has an invalid setting: {error}.") from error
 
 
@@ -72,15 +94,9 @@ def _from_folder(folder: Folder, config: dict[str, Any]) -> Saved:
     kind = config.get("model_type")
     if kind == exported.MODEL_TYPE:
         return exported.read(folder, config)
-    if kind in llama.DEFAULTS:
-        return llama.read(folder, config)
     if kind == "gpt2" and config.get("architectures") == ["GPT"]:
         return mlra.read(config, dict(folder.weights()))  # only its tensors tell the variant
-    reasons = "; ".join(llama.obstacles(config))
-    raise ZooError(
-        f"{folder.name} holds a model of type '{kind}', which zoo cannot read"
-        + (f": it has {reasons}." if reasons else ".")
-    )
+    return reading.read(folder, config)
 
 
 def _overridden(saved: Saved, overrides: dict[str, Any]) -> Saved:

@@ -84,11 +84,7 @@ def score(
 def tokenizer_of(model: Transformer) -> Tokenizer:
     if (tokenizer := model.tokenizer) is None:
         raise ZooError("This model has no tokenizer.json, so it cannot read text.")
-    if tokenizer.vocab_size > model.vocab_size:
-        raise ZooError(
-            f"This model has {model.vocab_size} tokens, but its tokenizer has "
-            f"{tokenizer.vocab_size}."
-        )
+    tokenizer.require_fit(model.vocab_size)
     return tokenizer
 
 
