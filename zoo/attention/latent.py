@@ -69,6 +69,7 @@ class MLA(Attention):
         self.q_rank, self.value_dim = q_rank, v
         self.q_gain = math.sqrt(d / q_rank) if scale_latents and q_rank else 1.0
         self.kv_gain = math.sqrt(d / (c / n)) if scale_latents else 1.0
+        self.kv_heads, self.query_latent_dim = n, q_rank or d
         self.q_down = linear(d, q_rank) if q_rank else nn.Identity()
         self.q_norm = RMSNorm(q_rank) if q_rank else nn.Identity()
         self.q_up = linear(q_rank or d, heads * (h + r))
@@ -81,8 +82,11 @@ class MLA(Attention):
         z = (self.kv_norm(z) * self.kv_gain).unflatten(-1, (self.latents, -1))
         return self.queries(x, ctx), {"z": z, "k_rope": ctx.rope(k_rope[:, :, None])}
 
+    def query_latent(self, x: Tensor) -> Tensor:
+        return self.q_norm(self.q_down(x))
+
     def queries(self, x: Tensor, ctx: Context) -> Tensor:
-        q = self.q_up(self.q_norm(self.q_down(x)) * self.q_gain)
+        q = self.q_up(self.query_latent(x) * self.q_gain)
         widths = [self.head_dim, self.rope_dim]
         plain, rotary = split_heads(q, sum(widths)).split(widths, -1)
         return torch.cat([plain, ctx.rope(rotary)], -1)

@@ -36,7 +36,7 @@ _REPLACES = {
 
 def bundled(*kinds: str) -> dict[str, Path]:
     """The recipes that ship with the zoo, by name, from the folders of the given kinds."""
-    folder, kinds = _folder(), kinds or (".", "sizes", "variants", "options")
+    folder, kinds = _folder(), kinds or (".", "sizes", "variants", "routers", "patterns", "options")
     return {file.stem: file for kind in kinds for file in sorted((folder / kind).glob("*.yaml"))}
 
 
@@ -185,6 +185,7 @@ def _make_way(model: Recipe, settings: Mapping[str, Any]) -> None:
     router, routing = settings.get("model.routing.router"), model.get("routing")
     if router is not None and isinstance(routing, dict) and routing.get("router", router) != router:
         routing.pop("router_args", None)
+        routing.pop("warmup", None)
 
 
 def interpolate(recipe: Recipe) -> Recipe:
