@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from tests.helpers import every_variant, random_model, random_tokens
+from zoo import testing
 from zoo.attention import Context, Rope, Site, build
 from zoo.model import Architecture, Transformer
 
@@ -51,6 +52,12 @@ def test_one_token_documents_give_finite_gradients(name, routing):
     model, tokens = random_model(name, routing=routing), random_tokens(1, 12)
     model(tokens, torch.tensor([[0, 0, 0, 1, 2, 3, 4, 5, 0, 0, 1, 0]]), tokens)[0].backward()
     assert all(weight.grad.isfinite().all() for weight in model.parameters())
+
+
+@pytest.mark.parametrize("name", ["mla", "mlra2", "eg_mla"])
+@pytest.mark.parametrize("check", ["decoding", "shards"])
+def test_latents_with_direct_queries_and_narrow_values(name, check):
+    testing.require(check, name, n_layers=1, attention_args={"q_rank": 0, "value_dim": 6})
 
 
 def test_eg_mla_follows_its_equations():

@@ -19,6 +19,7 @@ TINY = {
     "max_position_embeddings": 48,
     "bos_token_id": BOS,
     "eos_token_id": [EOS, EOT],
+    "pad_token_id": None,
 }
 
 
@@ -29,7 +30,7 @@ def write_llama(folder, model_type="llama", shard="1GB", **settings):
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **TINY | settings))
     with torch.no_grad():
         for weight in model.parameters():  # large enough that attention is far from uniform
-            weight.normal_(*((1, 0.2) if weight.dim() == 1 else (0, weight.size(1) ** -0.5)))
+            weight.normal_(*((1, 0.2) if weight.dim() == 1 else (0, weight.size(-1) ** -0.5)))
     model.save_pretrained(folder, max_shard_size=shard)
     (folder / "tokenizer.json").write_text(json.dumps(_tokenizer()))
     return model.eval()

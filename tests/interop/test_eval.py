@@ -40,6 +40,27 @@ def test_every_token_is_scored_as_transformers_scores_it(lab):
     assert table.split()[-2:] == ["16-19", f"{late:.4f}"]
 
 
+@torch.no_grad()
+def test_ropes_settings_can_be_changed(lab, llama):
+    yarn = {"rope_type": "yarn", "factor": 3.0, "original_max_position_embeddings": 16}
+    write_llama(Path("stretched"), rope_parameters=yarn | {"rope_theta": 500.0})
+    Path("pride.txt").write_text(TEXT)
+    data, scaling = "--data.path=pride.txt", "--model.rope_scaling"
+    flags = f"{scaling}.yarn=true", f"{scaling}.factor=3", f"{scaling}.original_length=16"
+    plain, stretched = report(lab, llama, data), report(lab, "stretched", data)
+    assert plain["loss"] != stretched["loss"]
+    changed = report(lab, llama, data, "--model.rope_base=5e2", *flags)
+    assert changed == stretched | {"source": str(llama)}
+    undone = report(lab, "stretched", data, "--model.rope_base=10000", f"{scaling}=null")
+    assert undone["loss"] == plain["loss"]
+    assert "factor" in lab.error("eval", llama, data, flags[0])
+    assert "original_length" in lab.error("eval", llama, data, *flags[:2])
+    assert "yarn is off" in lab.error("eval", llama, data, flags[1], f"{scaling}.beta_fast=8")
+    assert "a number" in lab.error("generate", llama, "--prompt=a", "--model.rope_base=high")
+    write_llama(Path("unrotated"), "smollm3", no_rope_layers=[0, 0])
+    assert "no layer" in lab.error("eval", "unrotated", data, "--model.rope_base=500")
+
+
 def test_a_run_is_scored_as_it_was_validated(lab):
     lines = Path("text.txt").read_text().splitlines()[100:200]
     Path("held.jsonl").write_text("".join(json.dumps({"text": line}) + "\n" for line in lines))

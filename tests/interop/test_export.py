@@ -10,7 +10,7 @@ import zoo
 from tests.helpers import every_variant, random_model, random_tokens
 from tests.interop.llamas import BOS, EOS, EOT, edit_config, edit_weights
 from zoo import interop
-from zoo.interop import exported
+from zoo.interop import exported, folders
 from zoo.storage.saved import Saved
 
 FORMAT_1 = Path(__file__).with_name("format_1")
@@ -49,19 +49,21 @@ def test_an_export_loads_from_the_hub_with_its_special_ids(lab, llama, hub):
     assert (loaded.tokenizer.bos_id, loaded.tokenizer.stop_ids) == (BOS, [EOS, EOT])
 
 
-def test_nothing_is_overwritten_or_half_written(lab, llama, monkeypatch):
+@pytest.mark.parametrize("format", interop.FORMATS)
+def test_nothing_is_overwritten_or_half_written(lab, llama, monkeypatch, format):
     def full_disk(tensors, path, metadata):
         path.write_bytes(b"half")
         raise OSError("No space left on device")
 
+    export = "export", f"--format={format}"
     before = set(lab.folder.rglob("*"))
-    assert "already exists" in lab.error("export", FORMAT_1, llama)
-    assert "already exists" in lab.error("export", llama, "text.txt")
+    assert "already exists" in lab.error(*export, llama, llama)
+    assert "already exists" in lab.error(*export, llama, "text.txt")
     with monkeypatch.context() as patch:
-        patch.setattr(exported, "save_file", full_disk)
-        assert "No space left" in lab.error("export", llama, "out")
+        patch.setattr(folders, "save_file", full_disk)
+        assert "No space left" in lab.error(*export, llama, "out")
     edit_weights(llama, lambda weights: weights | {"lm_head.weight": torch.ones(3, 3)})
-    assert "head.weight" in lab.error("export", llama, "out")
+    assert "head.weight" in lab.error(*export, llama, "out")
     assert set(lab.folder.rglob("*")) == before
 
 

@@ -14,6 +14,7 @@ LLAMA3 = {
     "high_freq_factor": 5.0,
     "original_max_position_embeddings": 128,  # of 8 pairs, 2 are kept, 1 is blended and 5 slowed
 }
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256}
 LONG = {"head_dim": 16, "max_position_embeddings": 1024}
 
 
@@ -41,7 +42,17 @@ def test_logits_match_transformers(tmp_path, settings):
     assert (tmp_path / "model.safetensors.index.json").exists() == ("shard" in settings)
 
 
-@pytest.mark.parametrize("scaling", [LLAMA3, {"type": "linear", "factor": 4.0}], ids=str)
+@pytest.mark.parametrize(
+    "scaling",
+    [
+        LLAMA3,
+        {"type": "linear", "factor": 4.0},
+        YARN,
+        YARN | {"truncate": False, "beta_fast": 8.0, "beta_slow": 2.0, "attention_factor": 0.9},
+        YARN | {"mscale": 1.0, "mscale_all_dim": 0.5},  # only DeepSeek scales its scores by it
+    ],
+    ids=str,
+)
 def test_rope_scaling_in_both_spellings(tmp_path, scaling):
     theirs = write_llama(tmp_path, rope_parameters=scaling | {"rope_theta": 5000.0}, **LONG)
     assert_same_logits(tmp_path, theirs)
@@ -63,24 +74,37 @@ def test_old_files_with_frequencies_and_a_tied_head_saved_twice(tmp_path):
 @pytest.mark.parametrize(
     ("settings", "named"),
     [
-        ({"attention_bias": True}, "biases .attention_bias"),
+        ({"attention_bias": True}, r"lacks the tensor layers\.0\.self_attn\.q_proj\.bias"),
+        ({"model_type": "mistral", "attention_bias": True}, "biases .attention_bias"),
         ({"mlp_bias": True}, "biases .mlp_bias"),
-        ({"model_type": "mistral"}, "sliding window .sliding_window: 4096"),
+        ({"sliding_window": 4096}, "sliding window .sliding_window: 4096"),
+        ({"layer_types": ["full_attention", "sliding_attention"]}, "sliding_attention"),
+        ({"model_type": "mistral", "layer_types": ["full_attention"] * 2}, "ministral"),
+        ({"model_type": "qwen2", "layer_types": ["sliding_attention"] * 2}, "use_sliding_window"),
+        ({"per_layer_config": {"1": {"head_dim": 4}}}, "per_layer_config"),
+        ({"model_type": "deepseek_v3", "first_k_dense_replace": 1}, "experts .first_k_dense"),
+        ({"model_type": "deepseek_v3"}, "num_key_value_heads"),
+        ({"model_type": "deepseek_v32", "rope_interleave": False}, "rope_interleave"),
+        ({"model_type": "kimi_linear", "mlp_layer_types": ["dense", "sparse"]}, "experts"),
+        ({"model_type": "kimi_linear", "mla_use_nope": False}, "mla_use_nope"),
+        ({"model_type": "qwen3_5_text", "attn_output_gate": False}, "attn_output_gate"),
         ({"hidden_act": "gelu"}, "activation.*gelu"),
-        ({"rope_parameters": {"rope_type": "yarn", "factor": 2}}, "yarn"),
+        ({"rope_parameters": {"rope_type": "longrope", "factor": 2}}, "longrope"),
+        ({"rope_parameters": {"llama_4_scaling_beta": 0.1}}, "llama_4_scaling_beta"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "dynamic"),
         ({"rope_parameters": {"full_attention": {"rope_theta": 1e6}}}, "per layer"),
         ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial rotary"),
         ({"rope_interleaved": True}, "interleaved"),
         ({"quantization_config": {"quant_method": "gptq"}}, "quantised"),
         ({"auto_map": {"AutoModelForCausalLM": "theirs.Model"}}, "code of its own"),
-        ({"model_type": "qwen3"}, "'qwen3'.*QK norms"),
+        ({"model_type": "qwen3"}, "lacks the tensor .*q_norm"),
+        ({"model_type": "cohere", "use_qk_norm": True}, "'cohere'.*QK norms"),
         ({"model_type": "mixtral", "num_local_experts": 8}, "'mixtral'.*experts"),
         ({"model_type": "granite", "residual_multiplier": 0.2}, "'granite'.*multipliers"),
         ({"model_type": "helium"}, "'helium'"),
         ({"tie_word_embeddings": True}, "head and embedding differ"),
-        ({"num_hidden_layers": 1}, r"blocks\.1\."),
-        ({"num_hidden_layers": 3}, r"blocks\.2\."),
+        ({"num_hidden_layers": 1}, r"layers\.1\."),
+        ({"num_hidden_layers": 3}, r"layers\.2\."),
         ({"rope_scaling": {"type": "linear"}}, "lacks 'factor'"),
         ({"hidden_size": "wide"}, "invalid setting"),
     ],
@@ -102,7 +126,7 @@ def test_what_cannot_be_represented_is_refused_by_name(llama, settings, named):
 )
 def test_tensors_that_the_config_does_not_mention_are_refused(llama, name, tensor):
     edit_weights(llama, lambda weights: weights | {name: tensor})
-    with pytest.raises(zoo.ZooError, match=name):
+    with pytest.raises(zoo.ZooError, match=name.removeprefix("model.")):
         zoo.load(llama)
 
 

@@ -51,6 +51,7 @@ def main(command: str, args: list[str]) -> None:
     ]
     shape = model.design
     report = {"source": given.source, "model": shape.label, "seq_len": data["seq_len"]}
+    report |= {key: shape.to_dict()[key] for key in ("rope_base", "rope_scaling")}
     if not given.json:
         print(f"{shape.label}; sequences of {data['seq_len']:,} tokens")
     if given.path:

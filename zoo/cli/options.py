@@ -8,7 +8,8 @@ import torch
 
 from zoo import interop
 from zoo.errors import ZooError
-from zoo.model import RoutingPolicy, Transformer
+from zoo.model import Transformer
+from zoo.model.architecture import SUBSECTIONS
 from zoo.model.memory import retain_freed_memory
 from zoo.training.recipes import parse_value
 
@@ -24,11 +25,13 @@ def add_model_options(parser: ArgumentParser) -> None:
     parser.add_argument("source", help="a checkpoint, or a folder or hub name that zoo.load reads")
     add_device_options(parser)
     parser.add_argument("--model.kernel", metavar="KERNEL", default="auto", help="as in zoo fit")
-    parser.add_argument(
-        "--model.routing", metavar="YAML", help="null turns the model's routing off"
-    )
-    for field in fields(RoutingPolicy):
-        parser.add_argument(f"--model.routing.{field.name}", metavar="VALUE", help="as in zoo fit")
+    parser.add_argument("--model.rope_base", metavar="VALUE", help="as in zoo fit")
+    for name, section in SUBSECTIONS.items():
+        parser.add_argument(f"--model.{name}", metavar="YAML", help="null turns it off")
+        for field in fields(section):
+            parser.add_argument(
+                f"--model.{name}.{field.name}", metavar="VALUE", help="as in zoo fit"
+            )
     parser.add_argument("--model.attention_args", metavar="YAML", help="options to override")
 
 
@@ -55,23 +58,30 @@ def load_model(args: Namespace, move: bool = True) -> Transformer:
         for key, text in vars(args).items()
         if key.startswith("model.") and text is not None
     }
-    routing = {k.partition(".")[2]: given.pop(k) for k in list(given) if k.startswith("routing.")}
-    if routing and given.get("routing", {}) is None:
-        raise ZooError(f"--model.routing null turns off what --model.routing.{min(routing)} sets.")
-    if routing or given.get("routing") is not None:
-        stored = interop.read(args.source).architecture.to_dict()["routing"]
-        given["routing"] = _checked_routing(stored, given.get("routing") or {}, routing)
-    return interop.load(args.source, dtype=dtype, device=device if move else "cpu", **given)
+    for name in SUBSECTIONS:
+        keys = {k.partition(".")[2]: given.pop(k) for k in list(given) if k.startswith(f"{name}.")}
+        if keys and given.get(name, {}) is None:
+            raise ZooError(f"--model.{name} null turns off what --model.{name}.{min(keys)} sets.")
+        if keys or given.get(name) is not None:
+            stored = interop.read(args.source).architecture.to_dict()[name]
+            given[name] = _checked(name, stored, given.get(name) or {}, keys)
+    if type(base := given.get("rope_base", 1)) not in (int, float):
+        raise ZooError(f"--model.rope_base must be a number, not {base!r}.")
+    model = interop.load(args.source, dtype=dtype, device=device if move else "cpu", **given)
+    rotates = any(block.attention.site.rope for block in model.blocks)
+    if not rotates and (unused := given.keys() & {"rope_base", "rope_scaling"}):
+        raise ZooError(f"--model.{min(unused)} changes nothing: no layer of this model has RoPE.")
+    return model
 
 
-def _checked_routing(stored: dict[str, Any] | None, whole: Any, keys: dict[str, Any]) -> Any:
+def _checked(name: str, stored: dict[str, Any] | None, whole: Any, keys: dict[str, Any]) -> Any:
     from jsonargparse import ArgumentError
     from jsonargparse import ArgumentParser as TypedParser
 
     typed = TypedParser(exit_on_error=False)
-    typed.add_class_arguments(RoutingPolicy, "model.routing")
+    typed.add_class_arguments(SUBSECTIONS[name], f"model.{name}")
     try:
-        merged = {"model": {"routing": {**(stored or {}), **whole, **keys}}}
-        return typed.parse_object(merged).as_dict()["model"]["routing"]
+        merged = {"model": {name: {**(stored or {}), **whole, **keys}}}
+        return typed.parse_object(merged).as_dict()["model"][name]
     except (ArgumentError, TypeError) as error:
-        raise ZooError(f"--model.routing: {error}") from error
+        raise ZooError(f"--model.{name}: {error}") from error

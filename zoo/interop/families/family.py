@@ -53,6 +53,7 @@ class Family:
         settle: The keys that follow from others, so that the table finds all that it names.
         spell: The reverse: more keys to write. Those that start with `_` are never written.
         reads: The keys of `obstacles.FEATURES` that this family has a place for.
+        ties: Whether transformers obeys `tie_word_embeddings`.
         norms: The links of the blocks' norms and the last one.
         aliases: Patterns in tensors' names, and what to read them as.
         unread: A pattern for the tensors that play no part in the logits of text.
@@ -65,6 +66,7 @@ class Family:
     settle: Callable[[Config], Config]
     spell: Callable[[Config], Config]
     reads: tuple[str, ...] = ()
+    ties: bool = True
     norms: Callable[[Mapping[str, str]], list[Link]] = renamed
     aliases: Mapping[str, str] = field(default_factory=dict)
     unread: str = r".*rotary_emb\.inv_freq"  # old files hold what the config implies
@@ -76,7 +78,8 @@ class Family:
 
     def settled(self, config: Config) -> Config:
         config = self.completed(config)
-        config |= self.settle(config) | {"tie_word_embeddings": bool(config["tie_word_embeddings"])}
+        config |= self.settle(config)
+        config["tie_word_embeddings"] = self.ties and bool(config["tie_word_embeddings"])
         types, count = config["layer_types"], config["num_hidden_layers"]
         if len(types) != count:
             raise ZooError(f"layer_types has {len(types)} entries, for {count} layers.")

@@ -195,5 +195,6 @@ KIMI_LINEAR = Family(
     settle=_settle_kimi,
     spell=_spell_kimi,
     reads=deepseek.EXPERTS,
+    ties=False,
     aliases={r"\.block_sparse_moe\.": ".mlp."},  # transformers saves dense layers so too
 )

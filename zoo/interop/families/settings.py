@@ -68,7 +68,7 @@ def _of_layer(layer: Layer) -> Settings:
     attention = layer.build_attention()
     variant, options = _VARIANTS.get(layer.attention, (layer.attention, lambda _: {}))
     site, routing = attention.site, None
-    if layer.routing and (router := layer.build_router()):
+    if layer.routing and (router := layer.build_router(attention)):
         decided = _ROUTERS.get(layer.routing.router, lambda _: {})(router)
         routing = asdict(layer.routing) | {"router_args": layer.routing.router_args | decided}
     return {
@@ -125,4 +125,6 @@ def _nested(layer: Settings) -> Settings:
         design["attention_args"] = args
     if design["attention"] == "gdn":
         design["head_dim"] = design["attention_args"]["value_dim"]
+    if "routing" in design:
+        design["routing"]["warmup"] = 0.0  # its router has learnt already
     return design

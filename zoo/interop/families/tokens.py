@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from zoo.data.bpe import byte_level_spec, byte_letters
+from zoo.data.bpe import byte_letters, byte_level_spec
 from zoo.data.tokenizer import END_TOKENS, ByteTokenizer, JsonTokenizer, Tokenizer
 from zoo.interop.families.family import Config
 from zoo.interop.folders import GENERATION, TOKENIZER, Folder

@@ -4,6 +4,7 @@ import json
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,7 +13,7 @@ from zoo.attention import MLA
 from zoo.data.tokenizer import Tokenizer
 from zoo.errors import ZooError
 from zoo.interop.families import FAMILIES, settings, tokens
-from zoo.interop.families.family import Config, Family, Settings
+from zoo.interop.families.family import LINEAR, Config, Family, Settings
 from zoo.interop.families.links import converted
 from zoo.interop.folders import CONFIG, GENERATION, write_folder
 from zoo.model import Architecture, Transformer
@@ -33,13 +34,15 @@ def write(
     links = [link.reversed() for link in family.links(family.settled(config))]
 
     def weights() -> Iterator[tuple[str, Tensor]]:
-        ours = _plain_weights(build(saved), config["vocab_size"])
+        ours = _plain_weights(build(saved), config)
         for name, weight in converted(links, ours.items(), shape.label):
             yield name if name == "lm_head.weight" else f"model.{name}", weight.to(dtype)
 
-    ids, type_name = tokens.special_ids(tokenizer), str(dtype).removeprefix("torch.")
-    config |= ids | {"max_position_embeddings": saved.seq_len, "torch_dtype": type_name}
-    files = {CONFIG: config, GENERATION: ids, **(tokens.files(tokenizer) if tokenizer else {})}
+    generation, type_name = tokens.special_ids(tokenizer), str(dtype).removeprefix("torch.")
+    if set(config.get("layer_types", ())) == {LINEAR}:
+        generation["use_cache"] = False  # their cache needs a softmax layer, to count tokens
+    config |= generation | {"max_position_embeddings": saved.seq_len, "torch_dtype": type_name}
+    files = {CONFIG: config, GENERATION: generation, **(tokens.files(tokenizer) if tokenizer else {})}
     write_folder(
         folder, {name: json.dumps(f, indent=2) + "\n" for name, f in files.items()}, weights
     )
@@ -47,9 +50,11 @@ def write(
 
 def choose(shape: Architecture, tokenizer: Tokenizer | None) -> tuple[Family, Config]:
     """The first family whose config, read back, gives every setting of every layer."""
-    layers, faults = settings.of_architecture(shape), {}
+    ours, faults = settings.of_architecture(shape), {}
     for family in FAMILIES.values():
-        if family.has_variants_of(layers) and _accepts(family, layers[0], tokenizer):
+        if family.has_variants_of(ours) and _accepts(family, ours[0], tokenizer):
+            tied = {"tie_embeddings": shape.tie_embeddings and family.ties}  # or else a copy
+            layers = [layer | tied for layer in ours]
             config = family.config(layers)
             faults[family.name] = _differences(layers, family.settings(family.settled(config)))
             if not faults[family.name]:
@@ -58,8 +63,10 @@ def choose(shape: Architecture, tokenizer: Tokenizer | None) -> tuple[Family, Co
     if not faults:
         variants = " with ".join(shape.variants)
         raise ZooError(f"{refusal}: model.attention {variants} has no counterpart.")
-    nearest = min(faults, key=lambda name: len(faults[name]))
-    raise ZooError(f"{refusal}. The nearest is {nearest}, but {'; '.join(faults[nearest])}.")
+    nearest = min(faults, key=lambda n: (len(faults[n]), sum(d.theirs is None for d in faults[n])))
+    raise ZooError(
+        f"{refusal}. The nearest is {nearest}, but {'; '.join(map(str, faults[nearest]))}."
+    )
 
 
 def _accepts(family: Family, layer: Settings, tokenizer: Tokenizer | None) -> bool:
@@ -69,29 +76,40 @@ def _accepts(family: Family, layer: Settings, tokenizer: Tokenizer | None) -> bo
     return tokens.suits(family.name, tokenizer)
 
 
-def _differences(ours: list[Settings], theirs: list[Settings]) -> list[str]:
-    """For each setting that differs, its first layer."""
-    found: dict[str, str] = {}
+class _Difference(NamedTuple):
+    setting: str
+    layer: int
+    ours: object
+    theirs: object
+
+    def __str__(self) -> str:
+        value = "off" if self.ours is None else self.ours
+        instead = "has no counterpart" if self.theirs is None else f"would be {self.theirs}"
+        return f"model.{self.setting} ({value} in layer {self.layer}) {instead}"
+
+
+def _differences(ours: list[Settings], theirs: list[Settings]) -> list[_Difference]:
+    """Each setting's first. One that only follows from another's difference is left out."""
+    found: dict[str, _Difference] = {}
     for index, (wanted, got) in enumerate(zip(ours, theirs, strict=True)):
-        for name in wanted | got:
-            if (value := wanted.get(name)) != (other := got.get(name)):
-                # One line tells of routing, and of whether a layer rotates.
-                topic = name if name.startswith("attention_args") else name.split(".")[0]
-                if name.startswith("rope_") and wanted["rope"] != got["rope"]:
-                    continue
-                instead = "has no counterpart" if other is None else f"would be {other}"
-                found.setdefault(topic, f"model.{name} ({value} in layer {index}) {instead}")
+        names = [name for name in wanted | got if wanted.get(name) != got.get(name)]
+        for cause, prefix in (("rope", "rope"), ("routing.router", "routing.")):
+            if cause in names:
+                names = [name for name in names if name == cause or not name.startswith(prefix)]
+        for name in names:
+            found.setdefault(name, _Difference(name, index, wanted.get(name), got.get(name)))
     return list(found.values())
 
 
-def _plain_weights(model: Transformer, rows: int) -> dict[str, Tensor]:
-    """Those of the same model with `scale_latents` off, and only `rows` tokens."""
-    weights = model.state_dict()
+def _plain_weights(model: Transformer, config: Config) -> dict[str, Tensor]:
+    """Those of the same model with `scale_latents` off, and the config's vocabulary and head."""
+    weights, rows = model.state_dict(), config["vocab_size"]
     for index, block in enumerate(model.blocks):
         if isinstance(layer := block.attention, MLA):
             # Not into the norms: an indexer reads the query latent before its gain.
             weights[f"blocks.{index}.attention.q_up.weight"] *= layer.q_gain
             weights[f"blocks.{index}.attention.kv_up"] *= layer.kv_gain
-    for name in weights.keys() & {"embedding.weight", "head.weight"}:
-        weights[name] = weights[name][:rows]
+    weights["embedding.weight"] = weights["embedding.weight"][:rows]
+    if not config["tie_word_embeddings"]:
+        weights["head.weight"] = model.head_weight.detach()[:rows]
     return weights
