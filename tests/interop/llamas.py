@@ -31,6 +31,9 @@ def write_llama(folder, model_type="llama", shard="1GB", **settings):
     with torch.no_grad():
         for weight in model.parameters():  # large enough that attention is far from uniform
             weight.normal_(*((1, 0.2) if weight.dim() == 1 else (0, weight.size(-1) ** -0.5)))
+        for module in model.modules():
+            if type(module).__name__ == "Qwen3_5RMSNorm":  # it adds the 1 itself
+                module.weight -= 1
     model.save_pretrained(folder, max_shard_size=shard)
     (folder / "tokenizer.json").write_text(json.dumps(_tokenizer()))
     return model.eval()
