@@ -70,8 +70,8 @@ def attention_operator(name: str, forward: Forward, backward: Backward) -> Forwa
         tensors = x.q, x.k, x.v, x.k_shared, x.positions, x.chosen
         return forward_op(*tensors, x.block_size, x.scale, x.window)
 
-    forward_op = _define(name, f"({_OPERANDS}) -> (Tensor, Tensor)", run_forward, fake_forward)
-    backward_op = _define(
+    forward_op = define(name, f"({_OPERANDS}) -> (Tensor, Tensor)", run_forward, fake_forward)
+    backward_op = define(
         f"{name}_backward", f"({_UPSTREAM}, {_OPERANDS}) -> Tensor[]", run_backward, fake_backward
     )
     forward_op.register_autograd(differentiate, setup_context=save)
@@ -90,11 +90,11 @@ def ranking_operator(
         x = Ranking(*fields)
         return x.q.new_empty(*x.q.shape[:3], x.picks, dtype=torch.int32)
 
-    op = _define(name, f"({_RANKING}) -> Tensor", run, fake)
+    op = define(name, f"({_RANKING}) -> Tensor", run, fake)
     return lambda x: op(*x)
 
 
-def _define(
+def define(
     name: str, schema: str, real: Callable[..., Any], fake: Callable[..., Any]
 ) -> torch.library.CustomOpDef:
     op = torch.library.custom_op(f"zoo::{name}", real, mutates_args=(), schema=schema)

@@ -57,15 +57,15 @@ def obstacle(name: str, call: Call) -> str | None:
     """Why a back end cannot serve a call here, or None if it can."""
     reason = _declines(name, call)
     if reason is None and name != "reference" and call.device.type in _TRIED_ON:
-        return _or_what_it_raised(lambda: verdicts.fault(name, call))
+        return or_what_it_raised(lambda: verdicts.fault(name, call))
     return reason
 
 
 def _declines(name: str, call: Call) -> str | None:
-    return _or_what_it_raised(lambda: backend(name).decline(call))
+    return or_what_it_raised(lambda: backend(name).decline(call))
 
 
-def _or_what_it_raised(reason: Callable[[], str | None]) -> str | None:
+def or_what_it_raised(reason: Callable[[], str | None]) -> str | None:
     try:
         return reason()
     except Exception as error:  # a broken library can raise anything

@@ -92,7 +92,7 @@ def disagreement(name: str, x: Operands, routing: Routing | None = None) -> str 
     plain = _both_passes("reference", x, d_out, d_lse)
     ours = _both_passes(name, x, d_out, d_lse)
     for what, truth in exact.items():
-        if fault := _stray(what, ours[what], plain[what], truth, x.q.dtype):
+        if fault := stray(what, ours[what], plain[what], truth, x.q.dtype):
             return fault
     return None
 
@@ -144,12 +144,12 @@ def step_disagreement(name: str, x: Step) -> str | None:
     outcomes = run_step(name, x), reference.decode(x), reference.decode(wide)
     for what, *three in zip(("output", "log-sum-exp"), *outcomes, strict=True):
         result, baseline, truth = (t.where(t != -torch.inf, -1.0) for t in three)
-        if fault := _stray(what, result, baseline, truth, x.q.dtype):
+        if fault := stray(what, result, baseline, truth, x.q.dtype):
             return fault
     return None
 
 
-def _stray(
+def stray(
     what: str, result: Tensor, baseline: Tensor, truth: Tensor, dtype: torch.dtype
 ) -> str | None:
     rounding = max(torch.finfo(dtype).eps, 1e-5) * truth.abs().max().clamp(min=1)

@@ -8,7 +8,7 @@ from contextlib import suppress
 from functools import cache
 from importlib import metadata
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 
@@ -19,12 +19,12 @@ from zoo.kernels.call import Call
 T = TypeVar("T")
 
 
-def fault(name: str, call: Call) -> str | None:
+def fault(name: str, call: Any, check: Callable[..., str | None] | None = None) -> str | None:
     """Why the back end fails its check. Only passes are stored: a failure may not last."""
     record = _record("passed", name, call)
     if record.exists():
         return None
-    reason = _in_isolation(lambda: trials.check(name, call), call.device)
+    reason = _in_isolation(lambda: (check or trials.check)(name, call), call.device)
     if reason is None:
         _store(record, "")
     return reason
@@ -72,7 +72,7 @@ def _versions() -> list[str]:
     source = b"".join(file.read_bytes() for file in sorted(Path(__file__).parent.rglob("*.py")))
     libraries = [
         f"{name} {found.version}"
-        for name in ("triton", "xformers")
+        for name in ("triton", "xformers", "fla-core")
         for found in metadata.distributions(name=name)
     ]
     return [torch.__version__, *libraries, hashlib.sha256(source).hexdigest()]

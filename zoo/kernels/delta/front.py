@@ -1,10 +1,13 @@
 """The delta rule's front door: check a call, pick its back end, and run it."""
 
+import operator
+
 import torch
 from torch import Tensor
 
-from zoo.kernels.delta import reference
-from zoo.kernels.delta.call import Operands, check
+from zoo.kernels.delta.backends import BACKENDS
+from zoo.kernels.delta.call import Call, Operands, check
+from zoo.kernels.delta.selection import choose
 from zoo.kernels.selection import Kernel
 
 
@@ -32,7 +35,8 @@ def delta_rule(
         scale: What the outputs are multiplied by.
         state: `[batch, heads, width, v_width]`: `S` before the first token. Default: zero.
         starts: `[batch or 1, time]`, true at a document's first token, before which `S` is zeroed.
-        kernel: `auto`, a back end's name, or a list of names in order of preference.
+        kernel: `auto`, `fla`, `torch` or `reference`. Any other setting of `attention`'s is
+            taken too: the first name of a list decides, and a softmax kernel's means `auto`.
 
     Returns:
         `[batch, time, heads, v_width]`, and `S` after the last token, in float32 or wider.
@@ -55,4 +59,17 @@ def delta_rule(
     x = Operands(q, k, v, log_decay.to(wide), beta.to(wide), state.to(wide), starts, scale)
     if q.size(1) == 0:
         return v.clone(), x.state
-    return reference.scan(x)
+    # A decoding step has nothing to chunk, and must never stop for a back end's check.
+    return BACKENDS["reference" if q.size(1) == 1 else _backend_for(kernel, x.call())].scan(x)
+
+
+def _backend_for(kernel: Kernel, call: Call) -> str:
+    if not torch.compiler.is_compiling():
+        return choose(kernel, call).name
+    from zoo.kernels.delta.tracing import choose_once
+
+    # Numbers may be symbols here, and these must be pinned.
+    sizes = [operator.index(n) for n in (call.heads, call.key_heads, call.k_dim, call.v_dim)]
+    return choose_once(
+        kernel, call.device, call.dtype, *sizes, bool(call.by_column), call.documents
+    )

@@ -1,0 +1,35 @@
+"""Which of the delta rule's back ends a `kernel` setting comes to, with the reasons."""
+
+import warnings
+from functools import lru_cache
+
+from zoo.errors import ZooError
+from zoo.kernels import selection, verdicts
+from zoo.kernels.delta import fla_backend, trials
+from zoo.kernels.delta.call import Call
+from zoo.kernels.selection import Choice, Kernel
+
+
+def choose(kernel: Kernel, call: Call) -> Choice:
+    """`torch` and `reference` serve any call. The names of softmax kernels mean `auto` here."""
+    return _choose(kernel if kernel == "fla" else selection.candidates(kernel)[0], call)
+
+
+def obstacle(call: Call) -> str | None:
+    """Why `fla` cannot serve a call here, or None if it can."""
+    return selection.or_what_it_raised(
+        lambda: fla_backend.decline(call) or verdicts.fault("fla", call, trials.check)
+    )
+
+
+@lru_cache(maxsize=1024)
+def _choose(first: str, call: Call) -> Choice:
+    if first in ("torch", "reference"):
+        return Choice(first, {})
+    if (reason := obstacle(call)) is None:
+        return Choice("fla", {"torch": "fla comes first"})
+    if first == "fla":
+        raise ZooError(f"kernel: fla cannot run here, as {reason}.")
+    if call.device.type == "cuda":
+        warnings.warn(f"The delta rule runs on torch and not on fla, as {reason}.", stacklevel=1)
+    return Choice("torch", {"fla": reason})
