@@ -34,9 +34,19 @@ def write_llama(folder, model_type="llama", shard="1GB", **settings):
         for module in model.modules():
             if type(module).__name__ == "Qwen3_5RMSNorm":  # it adds the 1 itself
                 module.weight -= 1
+    remember_longer(model)
     model.save_pretrained(folder, max_shard_size=shard)
     (folder / "tokenizer.json").write_text(json.dumps(_tokenizer()))
     return model.eval()
+
+
+@torch.no_grad()
+def remember_longer(model):
+    """A delta rule that forgets at once tests little of its memory. transformers' chunks then also
+    differ from its own recurrence by more than 1e-4."""
+    for name, weight in model.named_parameters():
+        if name.lower().endswith("a_log"):
+            weight -= 3
 
 
 def edit_config(folder, drop=(), **settings):

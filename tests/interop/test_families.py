@@ -8,7 +8,16 @@ import torch
 
 import zoo
 from tests.helpers import random_model, random_tokens
-from tests.interop.llamas import BOS, EOS, EOT, TINY, edit_config, edit_weights, write_llama
+from tests.interop.llamas import (
+    BOS,
+    EOS,
+    EOT,
+    TINY,
+    edit_config,
+    edit_weights,
+    remember_longer,
+    write_llama,
+)
 from zoo import interop
 from zoo.data.tokenizer import ByteTokenizer, JsonTokenizer
 from zoo.interop import exported
@@ -173,6 +182,7 @@ def test_a_bias_on_the_output_is_refused(tmp_path):
 @pytest.mark.parametrize(("family", "name", "settings"), OURS, ids=str)
 def test_our_models_go_out_and_come_back(tmp_path, family, name, settings):
     model = random_model(name, **{"vocab_size": 320} | settings)
+    remember_longer(model)
     want = model(TOKENS)[..., :256]
     theirs = export(save(model, tmp_path / "ours", ByteTokenizer()), tmp_path / "out")
     assert theirs.config.model_type == family

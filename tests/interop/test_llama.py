@@ -106,6 +106,7 @@ def test_old_files_with_frequencies_and_a_tied_head_saved_twice(tmp_path):
         ({"num_hidden_layers": 1}, r"layers\.1\."),
         ({"num_hidden_layers": 3}, r"layers\.2\."),
         ({"rope_scaling": {"type": "linear"}}, "lacks 'factor'"),
+        ({"num_hidden_layers": 0}, "num_hidden_layers must be above 0"),
         ({"hidden_size": "wide"}, "invalid setting"),
     ],
     ids=str,

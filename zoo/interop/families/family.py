@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from zoo.errors import ZooError
+from zoo.errors import ZooError, require_positive
 from zoo.interop.families import rotary
 from zoo.interop.families.links import Link, renamed, within
 
@@ -78,6 +78,7 @@ class Family:
 
     def settled(self, config: Config) -> Config:
         config = self.completed(config)
+        require_positive(num_hidden_layers=config["num_hidden_layers"])
         config |= self.settle(config)
         config["tie_word_embeddings"] = self.ties and bool(config["tie_word_embeddings"])
         types, count = config["layer_types"], config["num_hidden_layers"]

@@ -42,10 +42,11 @@ def write(
     if set(config.get("layer_types", ())) == {LINEAR}:
         generation["use_cache"] = False  # their cache needs a softmax layer, to count tokens
     config |= generation | {"max_position_embeddings": saved.seq_len, "torch_dtype": type_name}
-    files = {CONFIG: config, GENERATION: generation, **(tokens.files(tokenizer) if tokenizer else {})}
-    write_folder(
-        folder, {name: json.dumps(f, indent=2) + "\n" for name, f in files.items()}, weights
-    )
+    files = {CONFIG: config, GENERATION: generation}
+    if tokenizer is not None:
+        files |= tokens.files(tokenizer)
+    texts = {name: json.dumps(contents, indent=2) + "\n" for name, contents in files.items()}
+    write_folder(folder, texts, weights)
 
 
 def choose(shape: Architecture, tokenizer: Tokenizer | None) -> tuple[Family, Config]:
