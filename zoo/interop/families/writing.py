@@ -1,0 +1,116 @@
+"""Write a model as the plainest family that computes the same."""
+
+import json
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from zoo.attention import MLA
+from zoo.data.tokenizer import Tokenizer
+from zoo.errors import ZooError
+from zoo.interop.families import FAMILIES, settings, tokens
+from zoo.interop.families.family import LINEAR, Config, Family, Settings
+from zoo.interop.families.links import converted
+from zoo.interop.folders import CONFIG, GENERATION, write_folder
+from zoo.model import Architecture, Transformer
+from zoo.storage.saved import Saved
+
+
+def write(
+    saved: Saved, build: Callable[[Saved], Transformer], folder: Path, dtype: torch.dtype
+) -> None:
+    """`build` gives the model in float32, so that what is folded into a weight is rounded once."""
+    saved, tokenizer = replace(saved, architecture=saved.as_it_ended), saved.tokenizer()
+    shape = saved.architecture.resolved(saved.seq_len)
+    if tokenizer is not None:
+        tokenizer.require_fit(shape.vocab_size or 0)
+        # The padding rows go: we never sample them, but others would.
+        shape = replace(shape, vocab_size=tokenizer.vocab_size)
+    family, config = choose(shape, tokenizer)
+    links = [link.reversed() for link in family.links(family.settled(config))]
+
+    def weights() -> Iterator[tuple[str, Tensor]]:
+        ours = _plain_weights(build(saved), config)
+        for name, weight in converted(links, ours.items(), shape.label):
+            yield name if name == "lm_head.weight" else f"model.{name}", weight.to(dtype)
+
+    generation, type_name = tokens.special_ids(tokenizer), str(dtype).removeprefix("torch.")
+    if set(config.get("layer_types", ())) == {LINEAR}:
+        generation["use_cache"] = False  # their cache needs a softmax layer, to count tokens
+    config |= generation | {"max_position_embeddings": saved.seq_len, "torch_dtype": type_name}
+    files = {CONFIG: config, GENERATION: generation}
+    if tokenizer is not None:
+        files |= tokens.files(tokenizer)
+    texts = {name: json.dumps(contents, indent=2) + "\n" for name, contents in files.items()}
+    write_folder(folder, texts, weights)
+
+
+def choose(shape: Architecture, tokenizer: Tokenizer | None) -> tuple[Family, Config]:
+    """The first family whose config, read back, gives every setting of every layer."""
+    ours, faults = settings.of_architecture(shape), {}
+    for family in FAMILIES.values():
+        if family.has_variants_of(ours) and _accepts(family, ours[0], tokenizer):
+            tied = {"tie_embeddings": shape.tie_embeddings and family.ties}  # or else a copy
+            layers = [layer | tied for layer in ours]
+            config = family.config(layers)
+            faults[family.name] = _differences(layers, family.settings(family.settled(config)))
+            if not faults[family.name]:
+                return family, config
+    refusal = f"transformers has no model type for {shape.label}"
+    if not faults:
+        variants = " with ".join(shape.variants)
+        raise ZooError(f"{refusal}: model.attention {variants} has no counterpart.")
+    nearest = min(faults, key=lambda n: (len(faults[n]), sum(d.theirs is None for d in faults[n])))
+    raise ZooError(
+        f"{refusal}. The nearest is {nearest}, but {'; '.join(map(str, faults[nearest]))}."
+    )
+
+
+def _accepts(family: Family, layer: Settings, tokenizer: Tokenizer | None) -> bool:
+    """Limits that transformers puts on a family, and that its mathematics does not."""
+    if family.name == "llama" and layer["d_model"] % layer["n_heads"]:
+        return False
+    return tokens.suits(family.name, tokenizer)
+
+
+class _Difference(NamedTuple):
+    setting: str
+    layer: int
+    ours: object
+    theirs: object
+
+    def __str__(self) -> str:
+        value = "off" if self.ours is None else self.ours
+        instead = "has no counterpart" if self.theirs is None else f"would be {self.theirs}"
+        return f"model.{self.setting} ({value} in layer {self.layer}) {instead}"
+
+
+def _differences(ours: list[Settings], theirs: list[Settings]) -> list[_Difference]:
+    """Each setting's first. One that only follows from another's difference is left out."""
+    found: dict[str, _Difference] = {}
+    for index, (wanted, got) in enumerate(zip(ours, theirs, strict=True)):
+        names = [name for name in wanted | got if wanted.get(name) != got.get(name)]
+        for cause, prefix in (("rope", "rope"), ("routing.router", "routing.")):
+            if cause in names:
+                names = [name for name in names if name == cause or not name.startswith(prefix)]
+        for name in names:
+            found.setdefault(name, _Difference(name, index, wanted.get(name), got.get(name)))
+    return list(found.values())
+
+
+def _plain_weights(model: Transformer, config: Config) -> dict[str, Tensor]:
+    """Those of the same model with `scale_latents` off, and the config's vocabulary and head."""
+    weights, rows = model.state_dict(), config["vocab_size"]
+    for index, block in enumerate(model.blocks):
+        if isinstance(layer := block.attention, MLA):
+            # Not into the norms: an indexer reads the query latent before its gain.
+            weights[f"blocks.{index}.attention.q_up.weight"] *= layer.q_gain
+            weights[f"blocks.{index}.attention.kv_up"] *= layer.kv_gain
+    weights["embedding.weight"] = weights["embedding.weight"][:rows]
+    if not config["tie_word_embeddings"]:
+        weights["head.weight"] = model.head_weight.detach()[:rows]
+    return weights
