@@ -20,7 +20,7 @@ from triton.backends.compiler import GPUTarget
 from zoo.kernels import Call, Routing
 from zoo.kernels.blocks import Blocks, mean_keys, ranking
 from zoo.kernels.call import Operands, Step, Upstream
-from zoo.kernels.triton_backend import backward, choice, decoding, forward, launch
+from zoo.kernels.triton_backend import backward, choice, decoding, forward, gathering, launch
 from zoo.kernels.triton_backend.launch import Launch
 from zoo.kernels.triton_backend.tilings import Tiling
 
@@ -54,6 +54,9 @@ def launches(call: Call, card: int, batch: int = 2, length: int = 8192) -> list[
         window=call.window or 0,
         needs_lse=call.lse,
     )
+    if call.gathered:
+        k = x.v[..., : call.k_dim] if call.kv_heads == 1 else x.k  # as a latent cache has it
+        x = x._replace(k=k, named=empty(1, call.gathered)[:, :, 0].long())
     with _recording(card) as seen:
         all_passes(x, call.routing)
     return seen
@@ -69,10 +72,14 @@ def all_passes(x: Operands, routing: Routing | None) -> None:
         blocks = Blocks(numbers, size, checked=True)
         x = x._replace(chosen=blocks.first_tokens(*places, x.q.size(2)), block_size=size)
         del means, numbers
-    out, lse = forward.forward(x)
+    out, lse = forward.forward(x) if x.named is None else gathering.forward(x)
     del blocks  # which `attention` holds until it returns
     d_lse = torch.empty_like(lse) if x.needs_lse else None
-    backward.backward(x, Upstream(out, lse, torch.empty_like(out), d_lse))
+    upstream = Upstream(out, lse, torch.empty_like(out), d_lse)
+    if x.named is None:
+        backward.backward(x, upstream)
+    else:
+        gathering.backward(x, upstream)
 
 
 def decoding_launches(x: Step, card: int) -> list[Launch]:

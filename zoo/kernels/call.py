@@ -51,7 +51,7 @@ class Call(NamedTuple):
     window: int | None = None
     lse: bool = False  # whether the log-sum-exp and its gradient are needed, as for a sink
     score_mod: bool = False
-    gathered: int = 0  # with `named` keys, even in decoding: its picks, up to the next power of two
+    gathered: int = 0  # with `named` keys, even in decoding: picks, rounded up to a power of two
 
     @property
     def ranking(self) -> bool:
@@ -219,6 +219,12 @@ class Ranking(NamedTuple):
 def require_count(name: str, value: object, least: int = 1) -> None:
     if isinstance(value, bool) or not isinstance(value, (int, torch.SymInt)) or value < least:
         raise ZooError(f"{name} must be a whole number of at least {least}, not {value!r}.")
+
+
+def is_tied(k: Tensor, v: Tensor) -> bool:
+    """Whether the key is the value's first columns, so that one load serves both."""
+    ours, theirs = ((t.untyped_storage(), t.storage_offset(), t.stride()) for t in (k, v))
+    return ours == theirs and k.shape[:3] == v.shape[:3] and k.size(3) <= v.size(3)
 
 
 def widen(x: Tensor, width: int) -> Tensor:

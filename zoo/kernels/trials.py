@@ -184,6 +184,9 @@ def check(name: str, call: Call) -> str | None:
         call, length = call._replace(window=min(call.window, 400)), 777
     queries = 1 if call.decoding else None
     x = sample(call._replace(documents=call.documents or call.ranking), 2, length, queries)
+    may_tie = call.gathered and call.k_dim <= call.v_dim  # one load then serves key and value
+    if may_tie and (fault := disagreement(name, x._replace(k=x.v[..., : call.k_dim]))):
+        return fault
     trial: Callable[..., str | None] = _choice_disagreement if call.ranking else disagreement
     for tuning in getattr(backend(name), "tunings", lambda: [nullcontext()])():
         with tuning:

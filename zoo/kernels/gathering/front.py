@@ -71,8 +71,10 @@ def describe_gathered(
     picks = 16
     while picks < index.size(2):
         picks *= 2
-    decoding = bool(q.size(1) == 1) and not Operands(q, k, v, k_shared).learns
-    return call._replace(gathered=picks, decoding=decoding, lse=True)
+    call = call._replace(gathered=picks, lse=True)
+    if q.size(1) == 1 and not Operands(q, k, v, k_shared).learns:
+        return call._replace(decoding=True)
+    return call
 
 
 def _with_a_key_and_a_pick(x: Operands, index: Tensor) -> Operands:
@@ -82,5 +84,5 @@ def _with_a_key_and_a_pick(x: Operands, index: Tensor) -> Operands:
     if not x.k.size(1):  # a sum over no keys is one key of zeros, and still has a gradient
         k, v = x.k.sum(1, keepdim=True), x.v.sum(1, keepdim=True)
         k_shared = None if x.k_shared is None else x.k_shared.sum(1, keepdim=True)
-        x = x._replace(k=k, v=v, k_shared=k_shared)
+        x = x._replace(k=k, v=v, k_shared=k_shared, score_mod=None)  # which may index by key
     return x._replace(named=index.new_full((*index.shape[:2], 1), -1, dtype=torch.int32))

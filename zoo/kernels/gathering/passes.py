@@ -18,66 +18,69 @@ from zoo.kernels.score_mods.tiled import gradients
 def forward(x: Operands) -> tuple[Tensor, Tensor]:
     out, lse = empty_results(x.q, x.v)
     for tile in tiles(x):
-        weights, lse[tile.at] = _softmax(tile, _modified(x, tile, _scores(x, tile)))
-        mixed = tile.reader.mix(weights.to(out.dtype), x.v[tile.rows])
-        out[tile.at] = mixed.masked_fill_(tile.idle, 0)
+        scores = _scores(tile, _queries(x, tile), x.scale)
+        if x.score_mod is not None:
+            scores = scores.copy_(x.score_mod(scores, *tile.indices()))
+        weights = tile.hide_(scores, -torch.inf).softmax(dim=-1)
+        largest, mixed = scores.amax(dim=-1), tile.reader.mix(weights.to(tile.v.dtype), tile.v)
+        tile_lse = largest - weights.amax(dim=-1).log_()
+        idle = largest == -torch.inf  # such a query has only NaN so far
+        if not idle.is_cpu or idle.any():
+            mixed.masked_fill_(idle[..., None], 0)
+            tile_lse.masked_fill_(idle, -torch.inf)
+        tile.of(out).copy_(mixed)
+        tile.of(lse).copy_(tile_lse)
     return out, lse
 
 
 def backward(x: Operands, upstream: Upstream, learning: Sequence[Tensor]) -> list[Tensor]:
-    dtype, wide = x.q.dtype, upstream.lse.dtype
-    dq = x.q.new_empty(x.q.shape)
-    dv, *d_keys = (t.new_zeros(t.shape, dtype=wide) for t in (x.v, *_key_parts(x)))
+    _, lse, d_out, d_lse = upstream
+    idle, wide, dq = lse[..., None] == -torch.inf, lse.dtype, x.q.new_empty(x.q.shape)
+    lse = lse[..., None].masked_fill(idle, 0)
+    _, *sources = x.differentiable().values()
+    dk, dv, *d_shared = (t.new_zeros(t.movedim(2, 0).shape, dtype=wide) for t in sources)
     d_learning = [torch.zeros_like(t, dtype=torch.promote_types(t.dtype, wide)) for t in learning]
     for tile in tiles(x):
-        reader, rows, d_out = tile.reader, tile.rows, upstream.d_out[tile.at]
-        scores = _scores(x, tile).requires_grad_(x.score_mod is not None)
-        with torch.enable_grad():
-            modified = _modified(x, tile, scores)
-        weights, _ = _softmax(tile, modified)
-        d_scores = reader.dots(d_out, x.v[rows]).to(wide).contiguous()
+        reader, dtype, queries = tile.reader, tile.v.dtype, _queries(x, tile)
+        modified = scores = _scores(tile, queries, x.scale)
+        if x.score_mod is not None:
+            tile.hide_(scores, 0).requires_grad_()
+            with torch.enable_grad():
+                modified = x.score_mod(scores, *tile.indices()).to(wide).expand_as(scores)
+        weights = tile.hide_((modified - tile.of(lse)).exp_(), 0).contiguous()
+        d_mixed = tile.of(d_out).to(dtype).contiguous()
+        d_scores = tile.hide_(reader.dots(d_mixed, tile.v).to(wide), 0).contiguous()
         aten.softmax_backward_(d_scores, weights)
-        if upstream.d_lse is not None:
-            d_scores.addcmul_(weights, upstream.d_lse[tile.at][..., None])
-        d_scores.masked_fill_(tile.idle, 0)
+        if d_lse is not None:
+            d_scores.addcmul_(weights, tile.of(d_lse)[..., None])
         if x.score_mod is not None:
             d_scores, *grads = gradients(modified, [scores, *learning], d_scores)
-            d_scores = d_scores.masked_fill(tile.hidden, 0)
+            d_scores = tile.hide_(d_scores.contiguous(), 0)
             for total, grad in zip(d_learning, grads, strict=True):
-                total += grad.masked_fill(tile.idle.all(), 0)
-        reader.spread_(dv[rows], weights.to(dtype), d_out)
-        d_products = (d_scores * x.scale).to(dtype)
-        parts = _key_parts(x), d_keys, _split(x, x.q[tile.at]), _split(x, dq[tile.at])
-        for k, dk, q, dq_part in zip(*parts, strict=True):
-            dq_part.copy_(reader.mix(d_products, k[rows]).masked_fill_(tile.idle, 0))
-            reader.spread_(dk[rows], d_products, q)
-    return [dq, d_keys[0], dv, *d_keys[1:], *d_learning]
+                total += grad.masked_fill(tile.of(idle).all(), 0)  # no query could stand in
+
+        reader.spread_(dv[tile.groups, tile.rows], weights.to(dtype), d_mixed)
+        d_products = d_scores.mul_(x.scale).to(dtype)
+        totals = [dk[tile.groups, tile.rows], *(total[:, tile.rows] for total in d_shared)]
+        parts = tile.keys, totals, queries, _split(tile, dq)
+        for k, total, q, dq_part in zip(*parts, strict=True):
+            dq_part.copy_(reader.mix(d_products, k))
+            reader.spread_(total, d_products, q)
+    if x.q.size(1) == 1:  # the key that an idle query stands on may hold NaN
+        dq.masked_fill_(idle, 0)
+    return [dq, *(total.movedim(0, 2) for total in (dk, dv, *d_shared)), *d_learning]
 
 
-def _scores(x: Operands, tile: Tile) -> Tensor:
-    """`[B, T, H, picks]`, in float32 or wider."""
-    pairs = zip(_split(x, x.q[tile.at]), _key_parts(x), strict=True)
-    own, *shared = (tile.reader.dots(q, k[tile.rows]) for q, k in pairs)
-    return sum(shared, own.to(torch.promote_types(own.dtype, torch.float32))).mul_(x.scale)
+def _queries(x: Operands, tile: Tile) -> list[Tensor]:
+    return [part.to(tile.v.dtype).contiguous() for part in _split(tile, x.q)]
 
 
-def _modified(x: Operands, tile: Tile, scores: Tensor) -> Tensor:
-    if x.score_mod is None:
-        return scores
-    modified = x.score_mod(scores.masked_fill(tile.idle, 0), *tile.indices(scores.size(2)))
-    return modified.to(scores.dtype).expand_as(scores)
+def _split(tile: Tile, like_q: Tensor) -> Sequence[Tensor]:
+    """The tile's columns for each part of the keys."""
+    return tile.of(like_q).split_with_sizes([part.size(3) for part in tile.keys], dim=-1)
 
 
-def _softmax(tile: Tile, scores: Tensor) -> tuple[Tensor, Tensor]:
-    scores = scores.masked_fill(tile.hidden, -torch.inf)
-    weights, largest = scores.softmax(dim=-1), scores.amax(dim=-1, keepdim=True)
-    weights.masked_fill_(largest == -torch.inf, 0)
-    return weights, (largest - weights.amax(-1, keepdim=True).clamp_(min=1e-30).log_())[..., 0]
-
-
-def _key_parts(x: Operands) -> list[Tensor]:
-    return [x.k] if x.k_shared is None else [x.k, x.k_shared]
-
-
-def _split(x: Operands, like_q: Tensor) -> Sequence[Tensor]:
-    return like_q.split([part.size(3) for part in _key_parts(x)], dim=-1)
+def _scores(tile: Tile, queries: Sequence[Tensor], scale: float) -> Tensor:
+    """`[H, B, T, picks]`, in float32 or wider."""
+    own, *shared = (tile.reader.dots(q, k) for q, k in zip(queries, tile.keys, strict=True))
+    return sum(shared, own.to(torch.promote_types(own.dtype, torch.float32))).mul_(scale)

@@ -1,24 +1,29 @@
 """The `triton` back end: dense, windowed and routed attention, forward, backward and decoding."""
 
 import torch
+from torch import Tensor
 
-from zoo.kernels.call import Call
+from zoo.kernels.call import Call, Operands
+from zoo.kernels.gathering.operator import gathering_operator
 from zoo.kernels.operators import attention_operator, ranking_operator
-from zoo.kernels.triton_backend import backward, choice, decoding, forward
+from zoo.kernels.triton_backend import backward, choice, decoding, forward, gathering
 from zoo.kernels.triton_backend.launch import capability, padded_width, shared_memory, tunings
 from zoo.kernels.triton_backend.tiles import INTERPRETED
 from zoo.kernels.triton_backend.tilings import SMALLEST
 
 __all__ = ["attend", "decline", "decode", "top_blocks", "tunings"]
 
-attend = attention_operator("triton_attention", forward.forward, backward.backward)
+_attend = attention_operator("triton_attention", forward.forward, backward.backward)
+_attend_gathered = gathering_operator("triton_gathered", gathering.forward, gathering.backward)
 top_blocks = ranking_operator("triton_top_blocks", choice.top_blocks)
 decode = decoding.decode
 
 
+def attend(x: Operands) -> tuple[Tensor, Tensor]:
+    return _attend(x) if x.named is None else _attend_gathered(x)
+
+
 def decline(call: Call) -> str | None:
-    if call.gathered:
-        return "it cannot gather single keys"
     if call.score_mod:
         return "its kernels cannot run a score_mod"
     if call.dtype not in (torch.bfloat16, torch.float16, torch.float32):
@@ -32,6 +37,8 @@ def decline(call: Call) -> str | None:
         return f"it needs an Ampere GPU (sm_80) or newer, not sm_{generation}"
     if _trains_routed(call) and torch.are_deterministic_algorithms_enabled():
         return "its routed backward pass adds in no fixed order, and determinism was asked for"
+    if call.gathered and not call.decoding and torch.are_deterministic_algorithms_enabled():
+        return "it adds gathered keys' gradients in no fixed order, and determinism was asked for"
     needed = least_shared_memory(call)
     available = shared_memory(call.device)
     if needed > available:

@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from zoo.kernels.call import Step
+from zoo.kernels.call import Step, is_tied
 from zoo.kernels.triton_backend.factors import factors, mixed_products, mixed_values
 from zoo.kernels.triton_backend.launch import Launch, decoding_tilings, resident_programs
 from zoo.kernels.triton_backend.merge import merge
@@ -48,7 +48,7 @@ def decode(x: Step) -> tuple[Tensor, Tensor]:
 
     # Short caches are split too, so that one which grows keeps its compiled kernels.
     longest = max(keys, 2 * _SHORTEST_SHARE) if x.chosen is None else x.block_size
-    shares = _shares(lanes(tilings[0].rows), resident_programs(call, tied), longest)
+    shares = shares_for(lanes(tilings[0].rows), resident_programs(call, tied), longest)
     parts = intervals * shares
     out = x.q.new_empty(batch, heads, parts, v_dim, dtype=torch.float32 if parts > 1 else None)
     lse = x.q.new_empty(batch, heads, parts, dtype=torch.float32)
@@ -79,12 +79,10 @@ def _head_runs(x: Step) -> tuple[int, int]:
 
 
 def _is_tied(x: Step) -> bool:
-    """Whether the key is the value's first columns, so that one load serves both."""
-    k, v = ((t.untyped_storage(), t.storage_offset(), t.stride()) for t in (x.k, x.v))
-    return x.k_mix is None and k == v and x.k.size(3) <= x.v.size(3)
+    return x.k_mix is None and is_tied(x.k, x.v)
 
 
-def _shares(lanes: int, resident: int, longest: int) -> int:
+def shares_for(lanes: int, resident: int, longest: int) -> int:
     """The fewest shares of each interval with which the last wave leaves little of a card idle."""
     most = triton.cdiv(longest, _SHORTEST_SHARE)
     for shares in range(max(resident // lanes, 1), most):
@@ -107,7 +105,7 @@ def _interval(span, picks, batch, which, keys, BLOCK: tl.constexpr):
 
 
 @inlined
-def _load_keys(k, v_tile, batch, head, index, there, TIED: tl.constexpr):
+def load_keys(k, v_tile, batch, head, index, there, TIED: tl.constexpr):
     """A tile of keys, whose first `TIED` strips are the values'."""
     tile = ()
     for i in tl.static_range(TIED):
@@ -149,7 +147,7 @@ def _decode(
         there = index < stop
         if k_mix is None:
             v_tile = load(v, batch, kv_head, index, there)
-            k_tile = _load_keys(k, v_tile, batch, kv_head, index, there, TIED)
+            k_tile = load_keys(k, v_tile, batch, kv_head, index, there, TIED)
             products = product(k_tile, q_tile, TRANSPOSE=False)
         else:
             products = mixed_products(q_tile, k, k_mix, batch, heads, real, index, there)
