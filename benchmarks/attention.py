@@ -35,7 +35,7 @@ def passes(
 ) -> Work:
     """The work gives the last few outputs, by which contenders are compared."""
     leaves = [t.requires_grad_(backward) for t in (*x.differentiable().values(), *learned)]
-    d_out = torch.randn_like(x.v[:, :, : x.q.size(2)])
+    d_out = x.v.new_empty(*x.q.shape[:3], x.v.size(3)).normal_()
 
     def work() -> Tensor:
         out = attend(x)

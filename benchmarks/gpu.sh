@@ -29,6 +29,7 @@ large-tests  -m pytest -m gpu -v tests/kernels/test_triton_gpu.py --junitxml @.x
 dense        -m benchmarks.gpu_kernels dense --out @.jsonl ${TINY:+--tiny}
 moba         -m benchmarks.gpu_kernels moba --out @.jsonl ${TINY:+--tiny}
 latent       -m benchmarks.gpu_kernels latent --out @.jsonl ${TINY:+--tiny}
+gathered     -m benchmarks.gpu_kernels gathered --out @.jsonl ${TINY:+--tiny}
 decode       -m benchmarks.gpu_kernels decode --out @.jsonl ${TINY:+--tiny}
 layers       -m benchmarks.training layers --out @.jsonl ${TINY:+--tiny}
 gpt2         -m benchmarks.training gpt2 --out @.jsonl ${TINY:+--tiny}

@@ -1,6 +1,6 @@
 """Time the attention kernels against their peers on one GPU, in bf16.
 
-python -m benchmarks.gpu_kernels dense moba latent decode
+python -m benchmarks.gpu_kernels dense moba latent gathered decode
 TRITON_INTERPRET=1 python -m benchmarks.gpu_kernels dense --tiny
 """
 
@@ -18,7 +18,7 @@ from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 from benchmarks.attention import passes, zoo
 from benchmarks.gpu_decode import decode
 from benchmarks.race import DEVICE, main, race
-from zoo.kernels import Call, Routing
+from zoo.kernels import Call, Routing, attend_gathered
 from zoo.kernels.call import Operands
 from zoo.kernels.trials import sample
 
@@ -120,6 +120,34 @@ def by_branch(attend: Contender, x: Operands) -> Tensor:
     return sum(rest, first)
 
 
+def gathered(call: Call, given: Namespace) -> None:
+    """Each query reads single keys, against dense attention to all of its past."""
+    length, picks = (8, 4) if given.tiny else (2**14, 256)
+    heads, width = call.heads, call.k_dim
+    shapes = {
+        "MLA": call._replace(shared_dim=width // 2),
+        "GQA": call._replace(kv_heads=max(heads // 4, 1)),
+        "one latent": call._replace(
+            kv_heads=1, k_dim=4 * width, shared_dim=width // 2, v_dim=4 * width
+        ),
+    }
+    ours: dict[str, Contender] = {
+        f"zoo {name}": partial(by_index, kernel=name) for name in ("triton", "torch")
+    }
+    for name, shape in shapes.items():
+        for what, queries in ("both passes", length), ("one step", 1):
+            x = sample(shape._replace(gathered=picks), 1, length, queries)
+            x = x._replace(k=x.v) if name == "one latent" else x
+            title, trains = f"{name}, {what}, {length} keys", queries > 1
+            compete(f"{title}, {picks} picks", x, ours, given, backward=trains)
+            compete(f"{title}, dense", x, {"zoo auto": OURS["zoo auto"]}, given, backward=trains)
+
+
+def by_index(x: Operands, kernel: str) -> Tensor:
+    assert x.named is not None
+    return attend_gathered(*x[:3], x.named, scale=x.scale, k_shared=x.k_shared, kernel=kernel)[0]
+
+
 def run(part: Callable[[Call, Namespace], None], given: Namespace) -> None:
     if DEVICE.type != "cuda" and not given.tiny:
         raise SystemExit("There is no GPU here. --tiny runs without one.")
@@ -127,4 +155,5 @@ def run(part: Callable[[Call, Namespace], None], given: Namespace) -> None:
 
 
 if __name__ == "__main__":
-    main(__doc__, {part.__name__: partial(run, part) for part in (dense, moba, latent, decode)})
+    parts = dense, moba, latent, gathered, decode
+    main(__doc__, {part.__name__: partial(run, part) for part in parts})

@@ -55,8 +55,8 @@ def launches(call: Call, card: int, batch: int = 2, length: int = 8192) -> list[
         needs_lse=call.lse,
     )
     if call.gathered:
-        k = x.v[..., : call.k_dim] if call.kv_heads == 1 else x.k  # as a latent cache has it
-        x = x._replace(k=k, named=empty(1, call.gathered)[:, :, 0].long())
+        tied = call.kv_heads == 1 and call.k_dim == call.v_dim  # as a latent cache is
+        x = x._replace(k=x.v if tied else x.k, named=empty(1, call.gathered)[:, :, 0].long())
     with _recording(card) as seen:
         all_passes(x, call.routing)
     return seen

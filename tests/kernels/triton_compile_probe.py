@@ -24,12 +24,18 @@ def on_card(card):
         ):
             streams = mode == "dense" and kernel != "_summarise"
             yield f"{mode} {kernel}", faults(kernel, used, card, streams)
+    for shape in "MLA", "MFA":  # keys for each head, and one vector as both key and value
+        for kernel, used in compiled(
+            Call(META, torch.bfloat16, *SHAPES[shape], gathered=256), card
+        ):
+            yield f"{shape} {kernel}", faults(kernel, used, card, kernel != "_summarise")
 
 
 def in_float32():
-    call = Call(META, torch.float32, 2, 1, 140, 6, 24, **MODES["routed"])
-    for kernel, used in compiled(call, 90):
-        yield kernel, [used.matrix_units, used.shared_kib * 1024 / least_shared_memory(call)]
+    for options in MODES["routed"], {"gathered": 256}:
+        call = Call(META, torch.float32, 2, 1, 140, 6, 24, **options)
+        for kernel, used in compiled(call, 90):
+            yield kernel, [used.matrix_units, used.shared_kib * 1024 / least_shared_memory(call)]
 
 
 if __name__ == "__main__":

@@ -128,10 +128,12 @@ def _lined_up(source: Tensor, key: Tensor, heads: int) -> tuple[Tensor, Tensor]:
     strides = [source.stride(axis) * min(source.size(axis) - 1, 1) for axis in range(3)]
     unit = math.gcd(*strides) or width
     by_group, by_row, by_key = (stride // unit for stride in strides)
-    rows = (groups - 1) * by_group + (batch - 1) * by_row + (length - 1) * by_key + 1
-    table = source.as_strided((rows, width), (unit, source.stride(3)))
-    together = heads // groups
-    firsts = torch.arange(heads, device=key.device).view(-1, 1, 1, 1) // together * by_group
-    if batch > 1:
-        firsts = firsts.add(torch.arange(batch, device=key.device).view(-1, 1, 1), alpha=by_row)
-    return table, firsts.add(key, alpha=by_key)
+    last = (groups - 1) * by_group + (batch - 1) * by_row + (length - 1) * by_key
+    table = source.as_strided((last + 1, width), (unit, source.stride(3)))
+    rows = key if by_key == 1 else key * by_key
+    if by_row:
+        rows = rows + torch.arange(0, batch * by_row, by_row, device=key.device).view(-1, 1, 1)
+    if by_group:
+        firsts = torch.arange(0, groups * by_group, by_group, device=key.device)
+        rows = rows + firsts.view(-1, 1, 1, 1, 1)
+    return table, rows.expand(groups, heads // groups, *key.shape).flatten(0, 1)

@@ -11,8 +11,8 @@ from zoo.kernels import aten
 from zoo.kernels.call import Operands
 from zoo.kernels.gathering.readers import Copying, Reader, Sparse
 
-_SCORES_AT_ONCE = 2**18
-_COPIED_ON_A_CPU = 2**21  # numbers in a tile's copies, which should stay in the cache
+_SCORES_AT_ONCE = 2**19
+_COPIED_ON_A_CPU = 2**20  # numbers in a tile's copies, which should stay in the cache
 _COPIED_ON_A_GPU = 2**26
 
 
@@ -53,8 +53,8 @@ def tiles(x: Operands) -> Iterator[Tile]:
     key, hidden = _within(x.named, x.k.size(1))
     (batch, length, picks), groups = key.shape, x.k.size(2)
     together, sparse = x.q.size(2) // groups, _sparse_is_faster(x, picks)
-    if sparse:
-        size = _SCORES_AT_ONCE // (picks * together)
+    if sparse:  # each tile's backward pass visits every key, so it should have as many picks
+        size = max(_SCORES_AT_ONCE // together, x.k.size(1)) // picks
     else:
         copied = _COPIED_ON_A_CPU if x.q.is_cpu else _COPIED_ON_A_GPU
         size = copied // (picks * max(x.q.size(3), x.v.size(3), together))

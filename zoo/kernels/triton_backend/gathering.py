@@ -39,15 +39,14 @@ from zoo.kernels.triton_backend.tilings import SMALLEST, Tiling
 from zoo.kernels.validation import describe_operands
 
 # For half precision, by the columns that a program loads for each key. Rows are query heads.
-_TILINGS = {
-    "forward": {256: Tiling(32, 64, 4, 3), 640: Tiling(16, 64, 8, 2)},
-    "backward": {320: Tiling(16, 64, 8, 2), 640: Tiling(16, 32, 8, 2)},
-}
+_FORWARD = {256: Tiling(32, 64, 4, 3), 640: Tiling(16, 64, 8, 2)}
+_BACKWARD = {320: Tiling(16, 64, 8, 2), 640: Tiling(16, 32, 8, 2)}
+_BACKWARD_ON_AMPERE = {320: Tiling(16, 16, 8, 2)}  # whose products take all operands in registers
 
 
 def forward(x: Operands) -> tuple[Tensor, Tensor]:
     assert x.named is not None
-    (batch, queries, heads, _), tilings = x.q.shape, _tilings("forward", x)
+    (batch, queries, heads, _), tilings = x.q.shape, _tilings(_FORWARD, x)
     # A decoding step's few queries would leave the card idle, so programs share their picks.
     call = describe_operands(x.q, x.k, x.v, x.k_shared, None)
     resident = launch.resident_programs(call, is_tied(x.k, x.v))
@@ -73,7 +72,9 @@ def backward(x: Operands, upstream: Upstream, learning: Sequence[Tensor] = ()) -
     dq, summary = x.q.new_empty(x.q.shape), summarise(upstream, matrix(upstream.d_out))
     grads = query_matrix(x, dq), joined(dk, *d_shared), _value_matrix(x, dv)
     arguments = _value_matrix(x, upstream.d_out), summary, *grads
-    _run(_gathered_backward, x, arguments, _tilings("backward", x), adds_to=totals)
+    ampere = not INTERPRETED and launch.capability(x.q.device) < 90
+    tilings = _tilings(_BACKWARD_ON_AMPERE if ampere else _BACKWARD, x)
+    _run(_gathered_backward, x, arguments, tilings, adds_to=totals)
     return [dq, *(grad.to(x.q.dtype, copy=True) for grad in (dk, dv, *d_shared))]
 
 
@@ -107,11 +108,11 @@ def _value_matrix(x: Operands, like_v: Tensor) -> Matrix:
     return matrix(like_v, (k_dim, v_dim - k_dim) if k_dim < v_dim and is_tied(x.k, x.v) else ())
 
 
-def _tilings(kernel: str, x: Operands) -> list[Tiling]:
+def _tilings(by_width: dict[int, Tiling], x: Operands) -> list[Tiling]:
     """The best guess, and what fits if that does not."""
     assert x.named is not None
     width = launch.total_width(x) - (padded_width(x.k.size(3)) if is_tied(x.k, x.v) else 0)
-    best = next((tiling for most, tiling in _TILINGS[kernel].items() if width <= most), SMALLEST)
+    best = next((tiling for most, tiling in by_width.items() if width <= most), SMALLEST)
     if x.q.dtype == torch.float32 and not INTERPRETED:  # which uses no matrix units
         best = SMALLEST
     best = best.within(rows=x.q.size(2) // x.k.size(2), step=x.named.size(2))
