@@ -139,11 +139,16 @@ class Context:
     def lookback(self, name: str, x: Tensor, count: int) -> tuple[Tensor, ...]:
         """The new tokens' `x` delayed by 1 to `count` tokens, and zero before a document."""
         positions, time = self._new_positions(name, x), x.size(1)
-        joined = self.strategy.with_tail(name, x, count)
+        joined = self.with_past(name, x, count)
         delayed = [joined.narrow(1, count - n, time) for n in range(1, count + 1)]
         if self.packed:
             delayed = [d.where(_like(positions >= n, d), 0) for n, d in enumerate(delayed, 1)]
         return tuple(delayed)
+
+    def with_past(self, name: str, x: Tensor, count: int) -> Tensor:
+        """The new tokens' `x` after the `count` before them in the row, whatever their document."""
+        self._new_positions(name, x)
+        return self.strategy.with_tail(name, x, count)
 
     def recur(
         self, name: str, initial: Tensor, step: Step, *inputs: Tensor, scan: Step | None = None

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from zoo.attention.context import Context
+from zoo.kernels import depthwise
 
 
 class ShortConv(nn.Module):
@@ -25,6 +26,9 @@ class ShortConv(nn.Module):
 
     def forward(self, x: Tensor, ctx: Context) -> Tensor:
         present, *past = self.taps
+        if not ctx.packed and depthwise.serves(x):
+            filters = torch.stack([*reversed(past), present], dim=1).to(x.dtype)
+            return depthwise.convolve(ctx.with_past(self.name, x, len(past)), filters)
         out = x * present
         for tap, delayed in zip(past, ctx.lookback(self.name, x, len(past)), strict=True):
             out = out.addcmul(delayed, tap)

@@ -139,4 +139,5 @@ def _wide(x: Tensor) -> Tensor:
 
 def _unit(heads: Tensor) -> Tensor:
     wide = _wide(heads)
-    return (wide * (wide.square().sum(dim=-1, keepdim=True) + 1e-6).rsqrt()).to(heads.dtype)
+    squares = torch.linalg.vector_norm(wide, dim=-1, keepdim=True) ** 2
+    return (wide * (squares + 1e-6).rsqrt()).to(heads.dtype)
