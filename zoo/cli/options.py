@@ -26,6 +26,7 @@ def add_model_options(parser: ArgumentParser) -> None:
     add_device_options(parser)
     parser.add_argument("--model.kernel", metavar="KERNEL", default="auto", help="as in zoo fit")
     parser.add_argument("--model.rope_base", metavar="VALUE", help="as in zoo fit")
+    parser.add_argument("--model.window", metavar="VALUE", help="as in zoo fit")
     for name, section in SUBSECTIONS.items():
         parser.add_argument(f"--model.{name}", metavar="YAML", help="null turns it off")
         for field in fields(section):
@@ -82,6 +83,7 @@ def _checked(name: str, stored: dict[str, Any] | None, whole: Any, keys: dict[st
     typed.add_class_arguments(SUBSECTIONS[name], f"model.{name}")
     try:
         merged = {"model": {name: {**(stored or {}), **whole, **keys}}}
-        return typed.parse_object(merged).as_dict()["model"][name]
+        parsed = typed.parse_object(merged).as_dict()["model"][name]
     except (ArgumentError, TypeError) as error:
         raise ZooError(f"--model.{name}: {error}") from error
+    return {key: parsed[key] for key in (*whole, *keys)}  # entries of `layers` keep their others
