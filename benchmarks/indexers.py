@@ -2,8 +2,8 @@
 
     python -m benchmarks.indexers TEXT_FOLDER [flags of zoo fit]
 
-The indexers are trained alone on the frozen model. Every layer is then scored on held-out text, from
-full attention's inputs, so that no router is judged on another's mistakes.
+The indexers are trained alone on the frozen model. Every layer is then scored on held-out text,
+from full attention's inputs, so that no router is judged on another's mistakes.
 """
 
 import statistics
