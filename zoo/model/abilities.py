@@ -4,8 +4,9 @@ from collections.abc import Iterator
 
 from zoo.attention import Attention
 from zoo.errors import ZooError
+from zoo.model.facts import LayerFacts
 from zoo.model.network import Network
-from zoo.model.survey import LayerFacts, survey
+from zoo.model.survey import survey
 
 _HOW = "Its `mix` must obey `ctx.mask`, and its class must set `honours_masks = True`."
 

@@ -12,14 +12,12 @@ from torch import nn
 
 from zoo.attention import Rope, Site, multiple_of_8, registry
 from zoo.attention.rope import RopeScaling
-from zoo.errors import ZooError, require_known, require_positive, require_type, suggest
+from zoo.errors import ZooError, require_known, require_positive, require_type
+from zoo.model import pattern
 from zoo.model.layer import Layer, RoutingPolicy, default_routing
+from zoo.registered import entries_of
 
 SUBSECTIONS = {"routing": RoutingPolicy, "rope_scaling": RopeScaling}
-DESIGN = "attention", "attention_args", "routing", "output_gate", "window", "sink", "rope", "conv"
-_GEOMETRY = "n_heads", "head_dim", "rope_base", "rope_scaling"
-_IN_ENTRIES = "routing", "window", "rope_base", "rope_scaling"  # what an override reaches there
-_OF_ALL_LAYERS = "full_layers", "full_after", "decode"  # of `routing`
 
 
 @dataclass(frozen=True)
@@ -160,36 +158,19 @@ class Architecture:
         return self._label(own if routed else replace(own, routing=None))
 
     def overridden(self, changes: Mapping[str, Any]) -> "Architecture":
-        """With some settings replaced. Those that are mappings merge by key.
-
-        A setting that entries of `layers` have is replaced there, and stays off where it is off.
-        """
-        if changes.get("routing", ...) is None and self.routed:
-            return self.without_routing().overridden(changes)
-        settings, changes = self.to_dict(), dict(changes)
-        if self.layers and "layers" not in changes:
-            entries = self._entries
-            for key, value in list(changes.items()):
-                having = [entry for entry in entries if key in _IN_ENTRIES and entry.get(key)]
-                for entry in having:
-                    _merged(entry, {key: value})
-                if having and not settings.get(key):
-                    del changes[key]
-            if entries != self._entries:
-                settings["layers"] = entries
-        if changes.get("attention", self.attention) != self.attention and self.routing is None:
-            settings["routing"] = "auto"
+        """With some settings replaced. Those that are mappings merge by key."""
+        unrouted = changes.get("routing", ...) is None
+        settings = (self.without_routing() if unrouted else self).to_dict()
         try:
-            return Architecture.from_dict(_merged(settings, changes))
+            return Architecture.from_dict(pattern.overridden(settings, changes))
         except TypeError as error:
             raise ZooError(f"The model cannot take {dict(changes)}: {error}.") from error
 
     def varied(self, changes: Callable[[Layer], Mapping[str, Any]]) -> "Architecture":
         """With more settings in each entry of `layers`, given the first layer that it describes."""
-        entries = enumerate(self._entries or [{}])
-        return replace(
-            self, layers=[_merged(entry, changes(self.layer(n))) for n, entry in entries]
-        )
+        entries = self._entries or [{}]
+        more = (changes(self.layer(index)) for index in range(len(entries)))
+        return replace(self, layers=list(map(pattern.merged, entries, more)))
 
     def without_routing(self) -> "Architecture":
         if not self.routed:
@@ -199,72 +180,47 @@ class Architecture:
 
     def resolved(self, seq_len: int = 2048, vocab_size: int = 256) -> "Architecture":
         """The same model with every open setting decided, for training on such data."""
-        sized = replace(
-            self,
-            head_dim=self.head_width,
-            vocab_size=self.vocab_size or math.ceil(vocab_size / 64) * 64,
-        )
-        if self.routing is not None:
-            sized = replace(
-                sized, routing=replace(self.routing, **self.routing.defaults_for(seq_len))
-            )
+        routing = self.routing and replace(self.routing, **self.routing.defaults_for(seq_len))
+        vocab_size = self.vocab_size or math.ceil(vocab_size / 64) * 64
+        sized = replace(self, routing=routing, head_dim=self.head_width, vocab_size=vocab_size)
         changes = [own._left_open(seq_len) for own in sized._pattern]
         if self.layers and any(changes):
-            sized = replace(sized, layers=list(map(_merged, sized._entries, changes)))
+            sized = replace(sized, layers=list(map(pattern.merged, sized._entries, changes)))
         elif changes[0]:
             sized = sized.overridden(changes[0])
         return replace(sized, ffn_dim=sized._matched_ffn()) if self.ffn_dim == "match" else sized
 
     @property
     def _entries(self) -> list[dict[str, Any]]:
-        return [
-            {"attention": e} if isinstance(e, str) else e for e in self.to_dict()["layers"] or []
-        ]
+        return entries_of(self.to_dict())
 
     @cached_property
     def _pattern(self) -> list["Architecture"]:
         """For each entry of `layers`, the model that has only that design."""
-        pattern = []
+        if not self.layers:
+            return [self]
+        settings = self.to_dict() | {"head_dim": self.head_width}
+        model, designs = {each.name: settings[each.name] for each in fields(Architecture)}, []
         for number, entry in enumerate(self._entries):
             try:
-                pattern.append(self._with_entry(entry))
+                designs.append(Architecture.from_dict(pattern.with_entry(model, entry)))
             except (ZooError, TypeError) as error:
                 raise ZooError(f"model.layers[{number}]: {error}") from error
-        return pattern or [self]
+        return designs
 
     def _left_open(self, seq_len: int) -> dict[str, dict[str, Any]]:
         """What its variant and its router would set, of all that is not set."""
-        args, given = (
-            registry.variant(self.attention).defaults_for(seq_len),
-            self.attention_args or {},
-        )
+        args, given = registry.variant(self.attention).defaults_for(seq_len), self.attention_args
         changes = {
-            "attention_args": {key: value for key, value in args.items() if key not in given},
+            "attention_args": {key: args[key] for key in args if key not in (given or {})},
             "routing": self.routing.defaults_for(seq_len) if self.routing else {},
         }
         return {key: settings for key, settings in changes.items() if settings}
 
-    def _with_entry(self, entry: dict[str, Any]) -> "Architecture":
-        if not isinstance(entry, dict):
-            raise ZooError(f"an entry is a variant's name or `key: value` settings, not {entry!r}.")
-        for key in entry.keys() - {*DESIGN, *_GEOMETRY}:
-            raise ZooError(f"a layer cannot set {key}. {suggest(str(key), DESIGN + _GEOMETRY)}")
-        routing = entry.get("routing")
-        for key in routing.keys() & {*_OF_ALL_LAYERS} if isinstance(routing, dict) else ():
-            raise ZooError(f"routing.{key} is for the whole model. Set model.routing.{key}.")
-        ours = {each.name for each in fields(Architecture)}
-        settings = {key: value for key, value in self.to_dict().items() if key in ours}
-        settings |= {"layers": None, "head_dim": self.head_width}
-        if entry.get("attention", self.attention) != self.attention:
-            settings["attention_args"] = {}
-            if self.routing is None or default_routing(self.attention):  # that variant's own
-                settings["routing"] = "auto"
-        return Architecture.from_dict(_merged(settings, entry))
-
     def _label(self, own: "Architecture") -> str:
         layer = replace(own.layer(0), routing=own.routing)
-        ours = {key: getattr(self, key) for key in _GEOMETRY} | {"head_dim": self.head_width}
-        apart = (key for key in _GEOMETRY if getattr(own, key) not in (ours[key], None))
+        ours = {key: getattr(self, key) for key in pattern.GEOMETRY} | {"head_dim": self.head_width}
+        apart = (key for key in pattern.GEOMETRY if getattr(own, key) not in (ours[key], None))
         return ", ".join([layer.label, *(f"{key}={getattr(own, key)}" for key in apart)])
 
     def _check_layers(self) -> None:
@@ -297,12 +253,8 @@ class Architecture:
         d, ours = self.d_model, 0
         with torch.device("meta"):
             for layer in self.all_layers():
-                convs = layer.build_conv("attention"), layer.build_conv("ffn")
-                parts = (
-                    (attention := layer.build_attention()),
-                    layer.build_router(attention),
-                    *convs,
-                )
+                attention, conv = layer.build_attention(), layer.build_conv("either")
+                parts = attention, layer.build_router(attention), conv, conv
                 ours += sum(count_parameters(part)[0] for part in parts if part is not None)
         spare = 4 * d * self.n_heads * self.head_width - ours / self.n_layers
         width = multiple_of_8(8 * d / 3) + spare / (3 * d)
@@ -312,18 +264,6 @@ class Architecture:
                 "whole multi-head block. Give ffn_dim as a number."
             )
         return multiple_of_8(width)
-
-
-def _merged(settings: dict[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
-    for key, value in changes.items():
-        both = isinstance(value, dict) and isinstance(settings.get(key), dict)
-        if both and value.get("router", settings[key].get("router")) != settings[key].get("router"):
-            value = {
-                "router_args": {},
-                "warmup": None,
-            } | value  # another router starts from its own options
-        settings[key] = settings[key] | value if both else value
-    return settings
 
 
 def count_parameters(module: nn.Module) -> tuple[int, int]:

@@ -15,8 +15,9 @@ from zoo.kernels import Call
 from zoo.model import parallel
 from zoo.model.architecture import Architecture, count_parameters
 from zoo.model.decoding.cache import row_bytes
+from zoo.model.facts import MEANS, ROUTERS, LayerFacts
 from zoo.model.network import Network
-from zoo.model.survey import ROUTERS, LayerFacts, means_name, survey, survey_steps
+from zoo.model.survey import survey, survey_steps
 
 T = TypeVar("T")
 
@@ -151,6 +152,6 @@ def _numbers_per_token(layers: list[LayerFacts], length: int) -> int:
         math.prod(shape)
         for facts in layers
         for name, (shape, _) in facts.shapes(length).items()
-        if not name.startswith(means_name(0)[:-1])
+        if not name.startswith(MEANS)
     )
     return math.ceil(numbers / length)
