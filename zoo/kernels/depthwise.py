@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.grad import conv2d_input, conv2d_weight
 
 from zoo.kernels.aten import ONEDNN_LEADS
 
@@ -37,13 +38,13 @@ def _(x: Tensor, filters: Tensor) -> Tensor:
 @torch.library.custom_op("zoo::depthwise_backward", mutates_args=())
 def _backward(x: Tensor, filters: Tensor, d_out: Tensor) -> tuple[Tensor, Tensor]:
     # Each gradient is fastest with time on another axis of the image: the filters' by 20 times.
-    d_x = torch.nn.grad.conv2d_input(
+    d_x = conv2d_input(
         _image(x, _WIDTH).shape,
         filters[:, None, None].to(memory_format=torch.channels_last),
         _image(d_out, _WIDTH),
         groups=len(filters),
     )
-    d_filters = torch.nn.grad.conv2d_weight(
+    d_filters = conv2d_weight(
         _image(x, _HEIGHT),
         filters[:, None, :, None].shape,
         _image(d_out, _HEIGHT),

@@ -11,7 +11,6 @@ import math
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 
@@ -83,7 +82,7 @@ class ByColumn:
             self.levels.append(_Level(size, first, second, *halves))
             late *= first[..., None, :, :]
             early *= second
-            totals = F.threshold_(first * second, _negligible(totals), 0)[..., 0, :]
+            totals = torch.threshold_(first * second, _negligible(totals), 0)[..., 0, :]
         self.decayed = Decayed(readers.to(dtype), writers.to(dtype), totals.mT)
 
     def scores(self) -> Tensor:
@@ -153,7 +152,7 @@ def _own(scores: Tensor) -> Tensor:
 
 def _exp(logs: Tensor) -> Tensor:
     """`exp2` is several times as fast as `exp` on a CPU."""
-    powers = F.threshold_(logs / math.log(2), math.log2(_negligible(logs)), -math.inf)
+    powers = torch.threshold_(logs / math.log(2), math.log2(_negligible(logs)), -math.inf)
     return powers.exp2_()
 
 

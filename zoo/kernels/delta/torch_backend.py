@@ -26,7 +26,8 @@ def scan(x: Operands) -> tuple[Tensor, Tensor]:
             tokens = F.pad(tokens, (0, 0, 0, 0, 0, -length % size))
         return tokens.unflatten(1, (-1, size)).permute(1, 0, 3, 2, 4)
 
-    log_decay = x.log_decay
+    # This makes its gradient dense: PyTorch traces wrong strides for softplus given any other.
+    log_decay = x.log_decay.flatten().view(x.log_decay.shape)
     if x.starts is not None:
         log_decay = log_decay.masked_fill(x.starts[..., None, None], -math.inf)
     readers = torch.stack([cut(x.q * x.scale), cut(x.k)], dim=3)
