@@ -221,7 +221,7 @@ def test_on_a_gpu(by_column, documents):
     assert check("fla", call._replace(dtype=torch.bfloat16)) is None
 
 
-@pytest.mark.parametrize("taps", [1, 4])
+@pytest.mark.parametrize("taps", [1, 3, 4, 7])
 def test_the_depthwise_operator_equals_shifted_sums(taps):
     x, filters = torch.randn(2, 70, 5).requires_grad_(), torch.randn(5, taps).requires_grad_()
     outs = depthwise.convolve(x, filters), (x.unfold(1, taps, 1) * filters).sum(dim=-1)

@@ -3,6 +3,7 @@
 It is an operator because Inductor would transpose the backward pass's tensors.
 """
 
+import math
 from typing import Any
 
 import torch
@@ -13,7 +14,6 @@ from torch.nn.grad import conv2d_input, conv2d_weight
 from zoo.kernels.aten import ONEDNN_LEADS
 
 _FEW_TOKENS = 64  # below which setting it up takes longer than the sums
-_HEIGHT, _WIDTH = 2, 3
 
 
 def serves(x: Tensor) -> bool:
@@ -26,8 +26,7 @@ def serves(x: Tensor) -> bool:
 def convolve(x: Tensor, filters: Tensor) -> Tensor:
     """`[batch, time - taps + 1, width]`, by `[width, taps]` filters with the oldest tap first."""
     with torch.autocast("cpu", enabled=False):
-        out = F.conv2d(_image(x, _WIDTH), filters[:, None, None], groups=len(filters))
-    return out.squeeze(_HEIGHT).mT.contiguous()
+        return _tokens(F.conv2d(_image(x), filters[:, None, None], groups=len(filters)))
 
 
 @convolve.register_fake
@@ -37,20 +36,20 @@ def _(x: Tensor, filters: Tensor) -> Tensor:
 
 @torch.library.custom_op("zoo::depthwise_backward", mutates_args=())
 def _backward(x: Tensor, filters: Tensor, d_out: Tensor) -> tuple[Tensor, Tensor]:
-    # Each gradient is fastest with time on another axis of the image: the filters' by 20 times.
-    d_x = conv2d_input(
-        _image(x, _WIDTH).shape,
-        filters[:, None, None].to(memory_format=torch.channels_last),
-        _image(d_out, _WIDTH),
-        groups=len(filters),
-    )
-    d_filters = conv2d_weight(
-        _image(x, _HEIGHT),
-        filters[:, None, :, None].shape,
-        _image(d_out, _HEIGHT),
-        groups=len(filters),
-    )
-    return d_x.squeeze(_HEIGHT).mT.contiguous(), d_filters.flatten(1).contiguous()
+    width, taps = filters.shape
+    # It learns the layout from the filters, and would otherwise transpose.
+    weight = filters[:, None, None].to(memory_format=torch.channels_last)
+    d_x = conv2d_input(_image(x).shape, weight, _image(d_out), groups=width)
+    # oneDNN has a fast gradient only for filters of 2 or 3 taps. With the batch as one row, such a
+    # group's inputs are a slice that needs no copy.
+    row = x.reshape(1, -1, width)
+    d_row = F.pad(d_out, (0, 0, 0, taps - 1)).view_as(row)[:, : row.size(1) - taps + 1]
+    d_filters = []
+    for group in torch.arange(taps).tensor_split(math.ceil(taps / 3)):
+        first, count = int(group[0]), len(group)
+        inputs = _image(row.narrow(1, first, d_row.size(1) + count - 1))
+        d_filters.append(conv2d_weight(inputs, (width, 1, 1, count), _image(d_row), groups=width))
+    return _tokens(d_x), torch.cat(d_filters, dim=-1).flatten(1).contiguous()
 
 
 @_backward.register_fake
@@ -58,9 +57,13 @@ def _(x: Tensor, filters: Tensor, d_out: Tensor) -> tuple[Tensor, Tensor]:
     return x.new_empty(x.shape), filters.new_empty(filters.shape)
 
 
-def _image(x: Tensor, time_axis: int) -> Tensor:
-    """`[batch, width, time, 1]` or `[batch, width, 1, time]`, with the channels last in memory."""
-    return x.contiguous().unsqueeze(2 if time_axis == _HEIGHT else 1).permute(0, 3, 1, 2)
+def _image(x: Tensor) -> Tensor:
+    """`[batch, width, 1, time]`, with the channels last in memory."""
+    return x.contiguous()[:, None].permute(0, 3, 1, 2)
+
+
+def _tokens(image: Tensor) -> Tensor:
+    return image[:, :, 0].mT.contiguous()
 
 
 def _save(ctx: Any, inputs: tuple[Tensor, Tensor], output: Tensor) -> None:

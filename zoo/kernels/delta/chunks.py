@@ -68,7 +68,7 @@ def backward(x: Chunks, saved: Saved, d_out: Tensor, d_last: Tensor) -> Chunks:
     d_read[:, :, 0] = d_out
     both, d_both_read, d_keys_read = readers.flatten(2, 3), d_read.flatten(2, 3), d_read[:, :, 1]
     for n in reversed(range(len(errors))):
-        d_error = torch.bmm(writers[n], d_states[n].copy_(d_state)).add_(d_errors[n])
+        d_error = d_errors[n].baddbmm_(writers[n], d_states[n].copy_(d_state))
         torch.neg(torch.bmm(inverse[n].mT, d_error, out=d_values[n]), out=d_keys_read[n])
         d_state.mul_(total[n]).add_(torch.bmm(both[n].mT, d_both_read[n]))
 

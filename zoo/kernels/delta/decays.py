@@ -31,7 +31,8 @@ class ByHead:
 
     def __init__(self, readers: Tensor, writers: Tensor, log_decay: Tensor) -> None:
         self.readers, self.writers, size = readers, writers, writers.size(-2)
-        spans = log_decay.expand(*log_decay.shape[:-1], size).tril(-1).cumsum_(dim=-2)
+        finite = log_decay.clamp(min=torch.finfo(log_decay.dtype).min)
+        spans = (finite * finite.new_ones(size, size).tril(-1)).cumsum_(dim=-2)
         self.between = _exp(spans).tril_().to(writers.dtype)[..., None, :, :]
         from_start = _exp(log_decay.cumsum(dim=-2))
         self.from_start = from_start.to(writers.dtype)[..., None, :, :]
