@@ -127,6 +127,12 @@ def test_the_compiled_graph_does_not_grow_with_the_length(by_column):
     assert sizes[0] == sizes[1]
 
 
+def test_it_compiles_with_symbolic_sizes():
+    x = sample(CALL._replace(by_column=True), 2, 40)
+    compiled = torch.compile(run, backend="eager", fullgraph=True, dynamic=True)
+    torch.testing.assert_close(compiled(x), run(x))
+
+
 @pytest.mark.parametrize(
     ("field", "change"),
     [

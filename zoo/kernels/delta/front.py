@@ -70,6 +70,5 @@ def _backend_for(kernel: Kernel, call: Call) -> str:
 
     # Numbers may be symbols here, and these must be pinned.
     sizes = [operator.index(n) for n in (call.heads, call.key_heads, call.k_dim, call.v_dim)]
-    return choose_once(
-        kernel, call.device, call.dtype, *sizes, bool(call.by_column), call.documents
-    )
+    by_column = True if call.by_column else False  # noqa: SIM210 (`bool` would keep the symbol)
+    return choose_once(kernel, call.device, call.dtype, *sizes, by_column, call.documents)
