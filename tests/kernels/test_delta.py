@@ -127,6 +127,12 @@ def test_the_compiled_graph_does_not_grow_with_the_length(by_column):
     assert sizes[0] == sizes[1]
 
 
+def test_it_compiles_with_symbolic_sizes():
+    x = sample(CALL._replace(by_column=True), 2, 40)
+    compiled = torch.compile(run, backend="eager", fullgraph=True, dynamic=True)
+    torch.testing.assert_close(compiled(x), run(x))
+
+
 @pytest.mark.parametrize(
     ("field", "change"),
     [
@@ -221,7 +227,7 @@ def test_on_a_gpu(by_column, documents):
     assert check("fla", call._replace(dtype=torch.bfloat16)) is None
 
 
-@pytest.mark.parametrize("taps", [1, 4])
+@pytest.mark.parametrize("taps", [1, 3, 4, 7])
 def test_the_depthwise_operator_equals_shifted_sums(taps):
     x, filters = torch.randn(2, 70, 5).requires_grad_(), torch.randn(5, taps).requires_grad_()
     outs = depthwise.convolve(x, filters), (x.unfold(1, taps, 1) * filters).sum(dim=-1)

@@ -11,7 +11,6 @@ import math
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 
@@ -32,7 +31,8 @@ class ByHead:
 
     def __init__(self, readers: Tensor, writers: Tensor, log_decay: Tensor) -> None:
         self.readers, self.writers, size = readers, writers, writers.size(-2)
-        spans = log_decay.expand(*log_decay.shape[:-1], size).tril(-1).cumsum_(dim=-2)
+        finite = log_decay.clamp(min=torch.finfo(log_decay.dtype).min)
+        spans = (finite * finite.new_ones(size, size).tril(-1)).cumsum_(dim=-2)
         self.between = _exp(spans).tril_().to(writers.dtype)[..., None, :, :]
         from_start = _exp(log_decay.cumsum(dim=-2))
         self.from_start = from_start.to(writers.dtype)[..., None, :, :]
@@ -83,7 +83,7 @@ class ByColumn:
             self.levels.append(_Level(size, first, second, *halves))
             late *= first[..., None, :, :]
             early *= second
-            totals = F.threshold_(first * second, _negligible(totals), 0)[..., 0, :]
+            totals = torch.threshold_(first * second, _negligible(totals), 0)[..., 0, :]
         self.decayed = Decayed(readers.to(dtype), writers.to(dtype), totals.mT)
 
     def scores(self) -> Tensor:
@@ -153,7 +153,7 @@ def _own(scores: Tensor) -> Tensor:
 
 def _exp(logs: Tensor) -> Tensor:
     """`exp2` is several times as fast as `exp` on a CPU."""
-    powers = F.threshold_(logs / math.log(2), math.log2(_negligible(logs)), -math.inf)
+    powers = torch.threshold_(logs / math.log(2), math.log2(_negligible(logs)), -math.inf)
     return powers.exp2_()
 
 
