@@ -2,5 +2,6 @@
 model:
   attention: moba
   routing:
+    router: moba
     block_size: null
     top_k: 3

@@ -157,9 +157,30 @@ def test_an_indexer_trains_alone_on_a_frozen_model(lab):
     losses = [loss for _, loss in lab.curve("indexer", "train/auxiliary/indexer")]
     assert losses[-1] < losses[0] / 2
     assert lab.record("indexer")["label"] == "gqa, dsa router, top-8 tokens, full for 100%"
+    lab.zoo("validate", "--ckpt_path", lab.checkpoint("indexer"), "--model.routing=null")
+    again = f"--model.init_from={lab.checkpoint('indexer')}", "--trainer.max_steps=1"
+    assert "gqa, dsa router, top-8 tokens:" in lab.fit("sparse", *again)
+    assert "top-2 of 16-blocks, full for 1%" in lab.fit(
+        "other", *again, "--config=msa", "--model.routing.top_k=2"
+    )
     assert "no weight matches 'router'" in lab.error(
         "fit", "--config=small.yaml", "--model.trainable=[router]"
     )
+
+
+def test_an_extended_run_has_the_longer_runs_warm_up(lab):
+    flags = "--config=dsa", "--config=wsd", "--model.routing.warmup=0.4"
+    lab.fit("long", *flags, "--trainer.max_steps=10")
+    lab.fit("short", *flags, "--trainer.max_steps=5")
+    lab.zoo("fit", "--ckpt_path", lab.checkpoint("short"), "--trainer.max_steps=10")
+    direct, extended = zoo.load(lab.checkpoint("long")), zoo.load(lab.checkpoint("short", 1))
+    torch.testing.assert_close(extended.state_dict(), direct.state_dict(), atol=0, rtol=0)
+
+
+def test_a_choice_that_is_changed_is_checked_again():
+    blocks = zoo.kernels.Blocks.sound(torch.zeros(1, 40, 1, 1, dtype=torch.int32), 4)
+    twice = blocks._replace(numbers=blocks.numbers.repeat(1, 1, 1, 2))
+    assert twice.first_tokens(*PLACES, 1)[0, [0, 39], 0].tolist() == [[-1, -1], [10, -1]]
 
 
 def test_sizes_that_follow_the_length_are_saved(lab):

@@ -125,7 +125,7 @@ def test_top_blocks_ranks_only_each_querys_candidates(kernel, device, queries):
     summaries[0, :2] = summaries[:, 7:] = torch.nan
     options = {"size": 3, "picks": 5, "starts": starts, "positions": positions, "kernel": kernel}
     blocks = top_blocks(q.requires_grad_(), summaries, **options)
-    assert (blocks.size, blocks.checked) == (3, True)
+    assert (blocks.size, blocks.checked is blocks.numbers) == (3, True)
     for row, t, head in product(range(2), range(queries), range(4)):
         slots = summaries[row, starts[row, t] // 3 :, head // 2][: positions[row, t] // 3]
         order = (slots @ q[row, t, head]).argsort(descending=True).tolist()

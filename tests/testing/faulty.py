@@ -168,6 +168,11 @@ class RowBlocks(PooledQueries):
         return ctx.top_blocks(read.q, means, self.block_size, self.top_k - 1)
 
 
+class LeakForItsLoss(GQA):
+    def project(self, x, ctx):
+        return super().project(x if ctx.losses is None else x + x.roll(-1, dims=1), ctx)
+
+
 class LeakInLateLayers(GQA):
     def project(self, x, ctx):
         return super().project(x + x.roll(-1, dims=1) if self.site.layer > 9 else x, ctx)

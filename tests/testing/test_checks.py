@@ -50,7 +50,9 @@ def test_each_check_catches_its_fault(install, monkeypatch, check):
     assert check in ("compilation", "depth") or "Error" not in str(failure.value)
 
 
-@pytest.mark.parametrize("cls", ["Causality", "LeakThroughRouting", "LeakInTrainingOnly"])
+@pytest.mark.parametrize(
+    "cls", ["Causality", "LeakThroughRouting", "LeakInTrainingOnly", "LeakForItsLoss"]
+)
 def test_fit_refuses_a_variant_that_reads_the_future(lab, install, cls):
     install("faulty", FAULTY, faulty=cls)
     flags = "--model.attention=faulty", "--model.routing={}"

@@ -54,7 +54,7 @@ def top_keys(index: Index, picks: int, places: Places) -> Tokens:
         seen = _between(first[:, now], count[:, now], end)
         best = _best(scores[:, :, 0], seen, picks)
         numbers[:, now, : best.size(2)] = (best - first[:, now, None]).clamp(min=-1)
-    return Tokens(numbers, checked=True)
+    return Tokens(numbers)
 
 
 @torch.no_grad()
@@ -72,7 +72,7 @@ def top_blocks(index: Index, size: int, picks: int, places: Places) -> Blocks:
         earlier = _between(0 * starts[:, now], positions[:, now] // size, blocks)[:, :, None]
         best = _best(peaks, earlier, picks)
         parts.append(F.pad(best, (0, picks - best.size(3)), value=-1))
-    return Blocks(torch.cat(parts, dim=1).int(), size, checked=True)
+    return Blocks.sound(torch.cat(parts, dim=1).int(), size)
 
 
 def loss(index: Index, read: Read, places: Places) -> Tensor:

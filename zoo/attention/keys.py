@@ -48,18 +48,16 @@ class Tokens(NamedTuple):
 
     Attributes:
         numbers: Integer `[batch, queries, picks]`: counted from the document's start, or -1.
-        checked: A promise that none is repeated or still to come. Otherwise those are dropped.
+            Those that are repeated or still to come are dropped.
     """
 
     numbers: Tensor
-    checked: bool = False
 
     def indices(self, first: Tensor, count: Tensor) -> Tensor:
         """On the keys' time axis, or -1, given `Places.reach`."""
         numbers = self.numbers
-        if not self.checked:
-            numbers = numbers.where((numbers < count[..., None]) & ~repeats(numbers), -1)
-        return (first[..., None] + numbers).where(numbers >= 0, -1)
+        allowed = (numbers >= 0) & (numbers < count[..., None]) & ~repeats(numbers)
+        return (first[..., None] + numbers).where(allowed, -1)
 
 
 class Read(NamedTuple):

@@ -49,7 +49,7 @@ def main(command: str, args: list[str]) -> None:
     data["mask_documents"] = {"true": True, "false": False, None: saved.mask_documents}[
         given.mask_documents
     ]
-    shape = model.design
+    shape = model.design.warmed_up()
     report = {"source": given.source, "model": shape.label, "seq_len": data["seq_len"]}
     report |= {key: shape.to_dict()[key] for key in ("rope_base", "rope_scaling")}
     if not given.json:

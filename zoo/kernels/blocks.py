@@ -22,13 +22,17 @@ class Blocks(NamedTuple):
         numbers: Integer `[batch, queries, heads or a divisor of them, picks]`: blocks by their
             number in the query's document, or -1 for none. Consecutive heads share a choice.
         size: Tokens in a block.
-        checked: A promise that each number is -1 or an earlier block's, and that no block is
-            named twice. Without it, numbers that are not so are dropped.
+        checked: Numbers that are known to be -1 or an earlier block's, with no block named twice.
+            Unless `numbers` is this very tensor, those of them that are not so are dropped.
     """
 
     numbers: Tensor
     size: int
-    checked: bool = False
+    checked: Tensor | None = None
+
+    @classmethod
+    def sound(cls, numbers: Tensor, size: int) -> "Blocks":
+        return cls(numbers, size, numbers)
 
     def first_tokens(self, starts: Tensor, positions: Tensor, heads: int) -> Tensor:
         """`[B, T, heads, picks]` int32: the index of each chosen block's first token, or -1.
@@ -39,7 +43,7 @@ class Blocks(NamedTuple):
             heads: How many query heads there are.
         """
         numbers = self.numbers
-        if not self.checked:
+        if numbers is not self.checked:
             numbers = numbers.long().clamp(-1, 2**31)
             earlier = (numbers + 1) * self.size <= positions[..., None, None]
             numbers = numbers.where(earlier & ~repeats(numbers), -1)

@@ -152,13 +152,13 @@ def top_blocks(
     """
     check_ranking(q, summaries, size, picks, starts, positions)
     if picks == 0 or summaries.size(1) == 0 or q.is_meta:
-        return Blocks(q.new_full((*q.shape[:3], picks), -1, dtype=torch.int32), size, checked=True)
+        return Blocks.sound(q.new_full((*q.shape[:3], picks), -1, dtype=torch.int32), size)
     x = ranking(q, summaries, size, picks, starts, positions)
     # One query would leave a fused kernel's tiles empty, and a decoding step cannot stop to time.
     one_step = kernel == "auto" and q.size(1) == 1
     name = "torch" if one_step else backend_for(kernel, x.call(), len(q), q.size(1))
     with torch.autocast(q.device.type, enabled=False):
-        return Blocks(backend(name).top_blocks(x), size, checked=True)
+        return Blocks.sound(backend(name).top_blocks(x), size)
 
 
 def choose_blocks(

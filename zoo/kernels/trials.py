@@ -81,7 +81,7 @@ def routed(name: str, x: Operands, routing: Routing | None) -> Operands:
     if picks:
         means = mean_keys(x.k, x.k_shared, size, x.positions)
         numbers = backend(name).top_blocks(ranking(x.q, means, size, picks, *places))
-    chosen = Blocks(numbers, size, checked=True).first_tokens(*places, x.q.size(2))
+    chosen = Blocks.sound(numbers, size).first_tokens(*places, x.q.size(2))
     return x._replace(chosen=chosen, block_size=size)
 
 

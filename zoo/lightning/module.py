@@ -22,6 +22,7 @@ from zoo.model import soundness
 from zoo.model.cost import measure
 from zoo.model.metrics import TokenLoss
 from zoo.model.optimizers import clip
+from zoo.model.weights import require_matches
 from zoo.storage import saved
 
 DTYPES = {"64": torch.float64, "32": torch.float32, "16": torch.float16, "bf16": torch.bfloat16}
@@ -71,6 +72,8 @@ class LanguageModel(StoredModel):
         self._share_tokenizer(data)
         if fitting:
             keywords.require_sparse(shape, data.seq_len)
+            if self.settings.trainable is not None:
+                require_matches(self.model, self.settings.trainable)
             self._train_loss, self._kept_warmup = TrainingLoss(self.device), None
             self._step_under_way = self._step_applied = None
             self.latest, self.loss_by_position = {}, []

@@ -9,6 +9,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from zoo.errors import ZooError
 from zoo.model.optimizers import Optimization
+from zoo.registered import entries_of
 
 
 class Schedule(LRScheduler):
@@ -39,20 +40,23 @@ def stored_schedule(header: dict[str, Any]) -> tuple[Optimization, int]:
     return followed, header["recipe"]["trainer"]["max_steps"]
 
 
-def shared_steps(
-    schedule: Optimization, routing: Mapping[str, Any] | None, steps: int
-) -> int | None:
+def shared_steps(schedule: Optimization, architecture: Mapping[str, Any], steps: int) -> int | None:
     """With a cooldown, the first steps of a run that any longer one would take too."""
     if schedule.cooldown is None:
         return None
-    routed = round(steps * ((routing or {}).get("full_after") or 1))
-    return min(schedule.steps_before_decay(steps), routed)
+    routings = [each.get("routing") for each in (architecture, *entries_of(architecture))]
+    switches = [schedule.steps_before_decay(steps)]
+    for routing in (each for each in routings if isinstance(each, Mapping)):
+        switches.append(round(steps * (routing.get("full_after") or 1)))
+        if routing.get("warmup"):
+            switches.append(max(1, int(steps * routing["warmup"])))
+    return min(switches)
 
 
 def step_to_extend_from(header: dict[str, Any], step: int, steps: int) -> int | None:
     """If a run with a cooldown is made longer once it is past its shared steps: the last one."""
     schedule, planned = stored_schedule(header)
-    start = shared_steps(schedule, header["architecture"]["routing"], planned)
+    start = shared_steps(schedule, header["architecture"], planned)
     return start if start is not None and steps > planned and step > start else None
 
 

@@ -134,7 +134,7 @@ class StoredModel(LightningModule):
         shape = shape.resolved()
         if source:
             saved.require_same_shape("model.init_from", source.architecture, shape, saved.TUNABLE)
-        self._build(shape, source.weights() if source else None)
+        self._build(shape, source.weights_for(shape) if source else None)
         self.model.tokenizer = tokenizer
 
     def _build(

@@ -178,6 +178,12 @@ class Architecture:
         layers: list[str | dict] = [entry | {"routing": None} for entry in self._entries]
         return replace(self, routing=None, layers=layers or None)
 
+    def warmed_up(self) -> "Architecture":
+        """Without its routers' warm-up, for a model that has been through it."""
+        if not any(own.routing and own.routing.warmup for own in self._pattern):
+            return self
+        return self.overridden({"routing": {"warmup": 0.0}})
+
     def resolved(self, seq_len: int = 2048, vocab_size: int = 256) -> "Architecture":
         """The same model with every open setting decided, for training on such data."""
         routing = self.routing and replace(self.routing, **self.routing.defaults_for(seq_len))

@@ -41,7 +41,7 @@ def _require_causal(subject: Subject, model: Network, length: int, cuts: Iterabl
 
     def logits(ids: Tensor, end: int) -> Tensor:
         with seeded(0, "dropout", subject.device):
-            return model.train()(ids)[:, :end]
+            return _as_in_training(model.train(), ids)[:, :end]
 
     before = logits(tokens, length)
     for cut in cuts:
@@ -59,6 +59,13 @@ def _require_causal(subject: Subject, model: Network, length: int, cuts: Iterabl
             f"changing tokens from {cut} on changes the logits at position "
             f"{int(change.argmax())} by {change.max():.2g}"
         )
+
+
+def _as_in_training(model: Network, tokens: Tensor, positions: Tensor | None = None) -> Tensor:
+    """The logits while losses are wanted, and gradients too, where their graph is small."""
+    with torch.set_grad_enabled(tokens.size(1) <= SHORT):
+        hidden, _ = model.hidden(tokens, model.contexts(tokens, positions, losses={}))
+    return model.logits(hidden.detach())
 
 
 def _despite_ties(check: Callable[..., str]) -> Callable[..., str]:
@@ -93,8 +100,9 @@ def documents(subject: Subject) -> str:
         lengths = [5, length // 7 + 1, 1, length - length // 7 - 7]
         tokens = subject.tokens(1, length)
         positions = torch.cat([torch.arange(n) for n in lengths])[None].to(subject.device)
-        separate = torch.cat([model(part) for part in tokens.split(lengths, dim=1)], dim=1)
-        packed = partial(model, tokens, positions)
+        run = partial(_as_in_training, model)
+        separate = torch.cat([run(part) for part in tokens.split(lengths, dim=1)], dim=1)
+        packed = partial(run, tokens, positions)
         subject.same_logits(separate, model, packed, "packed and separate documents", _LOOKING_BACK)
     return "packed documents equal separate ones"
 

@@ -152,19 +152,19 @@ class _Observer(Strategy):
 
     def top_blocks(self, q: Tensor, summaries: Tensor, size: int, picks: int, _: Context) -> Blocks:
         self._choice(2 * q.size(2) * q.size(3), lambda positions: positions // size)
-        return Blocks(q.new_full((*q.shape[:3], picks), -1, dtype=torch.int32), size, True)
+        return Blocks(q.new_full((*q.shape[:3], picks), -1, dtype=torch.int32), size)
 
     def top_keys(self, index: Index, picks: int, ctx: Context) -> Tokens:
         flops, scores = _one_pair(index)
         self._choice(flops, Reach(index.pooled).keys)
         shape = *index.queries[0].shape[:2], picks
-        return Tokens(scores.new_full(shape, -1, dtype=torch.int32), True)
+        return Tokens(scores.new_full(shape, -1, dtype=torch.int32))
 
     def top_blocks_of(self, index: Index, size: int, picks: int, ctx: Context) -> Blocks:
         flops, scores = _one_pair(index)
         self._choice(flops, Reach().keys)
         shape = *index.queries[0].shape[:2], scores.size(2), picks
-        return Blocks(scores.new_full(shape, -1, dtype=torch.int32), size, True)
+        return Blocks(scores.new_full(shape, -1, dtype=torch.int32), size)
 
     def _choice(self, flops: int, keys: Callable[[Tensor], Tensor]) -> None:
         self.facts.chooses = True

@@ -55,16 +55,19 @@ def load_weights(
 
 
 def freeze_all_but(module: torch.nn.Module, patterns: Sequence[str]) -> None:
-    weights = dict(module.named_parameters())
+    for name, weight in module.named_parameters():
+        if not any(fnmatchcase(name, pattern) for pattern in patterns):
+            weight.requires_grad_(False)
+
+
+def require_matches(module: torch.nn.Module, patterns: Sequence[str]) -> None:
+    names = [name for name, _ in module.named_parameters()]
     if isinstance(patterns, str) or not patterns:
         raise ZooError("model.trainable takes a list of patterns, such as ['*.router.*'].")
     for pattern in patterns:
-        if not any(fnmatchcase(name, pattern) for name in weights):
-            example = next(name for name in weights if ".attention." in name)
+        if not any(fnmatchcase(name, pattern) for name in names):
+            example = next(name for name in names if ".attention." in name)
             raise ZooError(f"model.trainable: no weight matches '{pattern}'. One is {example}.")
-    for name, weight in weights.items():
-        if not any(fnmatchcase(name, pattern) for pattern in patterns):
-            weight.requires_grad_(False)
 
 
 def is_sharded(tensor: object) -> bool:

@@ -33,8 +33,18 @@ class Saved:
 
     @property
     def as_it_ended(self) -> Architecture:
-        """A hybrid run ends with its routing off."""
-        return self.architecture if self.routed else self.architecture.without_routing()
+        """A hybrid run ends with its routing off, and any run with its routers' warm-up behind it."""
+        return self.architecture.warmed_up() if self.routed else self.architecture.without_routing()
+
+    def weights_for(self, architecture: Architecture) -> Iterable[tuple[str, Tensor]]:
+        """All but those of routers that it replaces with others."""
+        pairs = zip(self.architecture.all_layers(), architecture.all_layers(), strict=True)
+        replaced = tuple(
+            f"blocks.{old.site.layer}.router."
+            for old, new in pairs
+            if old.routing and new.routing and old.routing.router != new.routing.router
+        )
+        return (each for each in self.weights() if not each[0].startswith(replaced))
 
     def digest(self) -> str:
         """Of the weights' values, whatever their file, format or order."""

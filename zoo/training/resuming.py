@@ -156,10 +156,9 @@ def changes(header: Recipe, step: int, experiment: Experiment) -> identity.Diffe
         return {"the trainer": ("another", "zoo fit's")}
     changed = identity.differences(header["record"], experiment.facts)
     (old, planned), new = schedule.stored_schedule(header), experiment.optimization
-    routing = header["architecture"]["routing"]
     both = (
-        schedule.shared_steps(old, routing, planned),
-        schedule.shared_steps(new, routing, experiment.steps),
+        schedule.shared_steps(old, header["architecture"], planned),
+        schedule.shared_steps(new, header["architecture"], experiment.steps),
     )
     if all(step <= (n or -1) for n in both) and old.warmup == new.warmup_steps(experiment.steps):
         return {

@@ -25,8 +25,8 @@ class Saver(Checkpoint):
         experiment, self.recorder, self.signum = recorder.experiment, recorder, 0
         self.when = experiment.saving
         self.enabled = experiment.recipe["trainer"]["enable_checkpointing"] is not False
-        routing = experiment.recipe["model"]["routing"]
-        self.before_decay = shared_steps(experiment.optimization, routing, experiment.steps)
+        design = experiment.sized(256).to_dict()
+        self.before_decay = shared_steps(experiment.optimization, design, experiment.steps)
 
     def on_train_start(self, trainer: Trainer, module: Any, /) -> None:
         self.saved_step, self.saved_time = trainer.global_step, time.monotonic()

@@ -1,6 +1,7 @@
 """Write a model as the plainest family that computes the same."""
 
 import json
+import logging
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -19,6 +20,8 @@ from zoo.interop.folders import CONFIG, GENERATION, write_folder
 from zoo.model import Architecture, Transformer
 from zoo.storage.saved import Saved
 
+_FEW_TIES = 16  # indexer heads: a score is zero when all of their products are negative
+
 
 def write(
     saved: Saved, build: Callable[[Saved], Transformer], folder: Path, dtype: torch.dtype
@@ -31,6 +34,12 @@ def write(
         # The padding rows go: we never sample them, but others would.
         shape = replace(shape, vocab_size=tokenizer.vocab_size)
     family, config = choose(shape, tokenizer)
+    if (heads := config.get("index_n_heads", _FEW_TIES)) < _FEW_TIES:
+        logging.getLogger("zoo").warning(
+            "With %d indexer heads, many of dsa's scores tie at zero. transformers has no rule "
+            "for ties, so it will sometimes read other tokens, and give other logits.",
+            heads,
+        )
     links = [link.reversed() for link in family.links(family.settled(config))]
 
     def weights() -> Iterator[tuple[str, Tensor]]:
