@@ -22,6 +22,7 @@ lint: .venv/installed-dev
 	$(BIN)/mypy
 
 pytest: .venv/installed-dev
+	$(BIN)/python -m compileall -q zoo  # or each of the tests' processes may compile it again
 	$(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal
 
 format: .venv/installed-dev

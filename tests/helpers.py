@@ -36,6 +36,8 @@ def random_model(name, kernel="torch", seed=0, **settings):
         "ffn_dim": 24,
         "vocab_size": 50,
     }
+    if name in ("gdn", "kda"):  # their norm of a nearly empty memory would magnify rounding
+        size["norm_eps"] = 1e-2
     shape = Architecture.from_dict(size | settings | {"attention": name}).resolved(seq_len=64)
     model, generator = Transformer(shape, kernel=kernel), torch.Generator().manual_seed(seed)
     with torch.no_grad():

@@ -102,6 +102,6 @@ def test_links_and_fit_commands(page):
             assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
     for line in "".join(blocks(page, "sh")).splitlines():
         if line.startswith("zoo fit") and not re.search(
-            r"ckpt_path|print_config|--plugin|\\$", line
+            r"ckpt_path|init_from|print_config|--plugin|\\$", line
         ):
             Experiment(parse("fit", shlex.split(line, comments=True)[2:]).recipe).require_sparse()

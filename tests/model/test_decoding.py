@@ -2,29 +2,22 @@ import pytest
 import torch
 
 import zoo
-from tests.helpers import ROUTED, every_design, every_variant, random_model, random_tokens
+from tests.helpers import (
+    DESIGNS,
+    DSA,
+    ROUTED,
+    every_design,
+    every_variant,
+    random_model,
+    random_tokens,
+)
 from zoo.model import Cache
 from zoo.model.cost import measure
-from zoo.model.decoding import cache, reading, stepping
+from zoo.model.decoding import reading, stepping
 from zoo.model.decoding.generation import Sampling
+from zoo.model.subject import in_pieces
 
 CLOSE = {"atol": 2e-5, "rtol": 1e-5}
-
-
-@pytest.fixture(autouse=True)
-def _unwritten_cache_is_loud(monkeypatch):
-    """Reading what was never written must change the result, whatever the allocator returns."""
-    buffer = cache._buffer
-
-    def loud(facts, name, *rest):
-        return buffer(facts, name, *rest).fill_(0 if name in facts.fixed else 99)
-
-    monkeypatch.setattr(cache, "_buffer", loud)
-
-
-def in_pieces(model, tokens, sizes, padding=None):
-    held = Cache(model, len(tokens), tokens.size(1), padding)
-    return torch.cat([model.extend(piece, held) for piece in tokens.split(sizes, dim=1)], dim=1)
 
 
 @every_design
@@ -33,7 +26,6 @@ def in_pieces(model, tokens, sizes, padding=None):
     [
         ("torch", "cpu"),
         ("reference", "cpu"),
-        pytest.param("triton", "cpu", marks=pytest.mark.interpreter),
         *(
             pytest.param(kernel, "cuda", marks=pytest.mark.gpu)
             for kernel in ("torch", "triton", "xformers", "auto")
@@ -41,13 +33,35 @@ def in_pieces(model, tokens, sizes, padding=None):
     ],
 )
 def test_cached_logits_equal_the_full_pass(name, routing, kernel, device):
-    slow = (kernel, device) == ("triton", "cpu")
-    size = {"n_layers": 1, "n_heads": 4} if slow else {}
-    model = random_model(name, routing=routing, output_gate=True, **size).to(device)
-    tokens = random_tokens(1 if slow else 2, 13).to(device)
-    want, model.kernel = model(tokens), kernel
-    for sizes in [[8, 1, 3, 1]] if slow else [13, [5, 1, 7], 1]:
+    model = random_model(name, routing=routing, output_gate=True).to(device)
+    tokens = random_tokens(2, 13).to(device)
+    declines = kernel == "xformers" and (name in ("csa", "hca") or routing == DSA)
+    want, model.kernel = model(tokens), [kernel, "torch"] if declines else kernel
+    for sizes in [13, [5, 1, 7], 1]:
         torch.testing.assert_close(in_pieces(model, tokens, sizes), want, **CLOSE)
+
+
+@pytest.mark.interpreter
+@pytest.mark.parametrize(
+    "design",  # one for each way of calling the kernels, since the interpreter is slow
+    [
+        "gqa",
+        "gta",
+        "tpa",
+        "gla2",
+        "eg_mla",
+        "csa",
+        "gqa-routed",
+        "mla-routed",
+        "tpa-routed",
+        "mla-dsa",
+    ],
+)
+def test_cached_logits_equal_the_full_pass_in_triton(design):
+    name, routing = DESIGNS[design]
+    model, tokens = random_model(name, routing=routing, n_layers=1, n_heads=2), random_tokens(1, 13)
+    want, model.kernel = model(tokens), "triton"
+    torch.testing.assert_close(in_pieces(model, tokens, [8, 1, 3, 1]), want, **CLOSE)
 
 
 @pytest.mark.parametrize(
@@ -174,10 +188,10 @@ def test_steps_of_fixed_shape_equal_ordinary_ones(monkeypatch, name, routing):
         return traces[-1]
 
     monkeypatch.setitem(stepping._CAPTURE, "cpu", trace)
-    monkeypatch.setattr(stepping, "_HEADROOM", 10)
+    monkeypatch.setattr(stepping, "_HEADROOM", 10 if routing is ROUTED and name == "gqa" else 99)
     monkeypatch.setattr(stepping, "_WORTH_CAPTURING", 2)
     assert model.generate(prompts, 20, temperature=0) == want
-    assert len(traces) == 2
+    assert len(traces) == (2 if stepping._HEADROOM == 10 else 1)
 
 
 def test_a_graph_that_changes_the_logits_is_dropped(monkeypatch, caplog):

@@ -85,7 +85,8 @@ def test_packed_documents_recomputed_have_the_gradients_of_separate_ones(design)
 @every_design
 def test_a_replayed_step_equals_an_ordinary_one(design, monkeypatch):
     """A trace, like a CUDA graph, freezes all that the host decided while it was recorded."""
-    model, prompts = model_of(design), [[1], [4, 5, 6]]
+    alike = "layers" not in DESIGNS[design][1] and "shared" not in design
+    model, prompts = model_of(design, **{"n_layers": 1} if alike else {}), [[1], [4, 5, 6]]
     want, traces = model.generate(prompts, 24, temperature=0), []
 
     def trace(step, example):

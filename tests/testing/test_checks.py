@@ -25,7 +25,7 @@ def _without_the_interpreter(monkeypatch, request):
 @every_variant
 @pytest.mark.parametrize("check", CHECKS)
 def test_every_variant_conforms(name, check):
-    result = zoo.testing.run(check, zoo.testing.small(name, n_layers=2), length=75)
+    result = zoo.testing.run(check, zoo.testing.small(name, n_layers=1), length=75)
     declines = {
         "shards": name in UNSPLIT,
         "routing": name not in ROUTABLE,

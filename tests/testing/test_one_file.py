@@ -296,7 +296,13 @@ class Keeping(MQA):
 def test_a_subclass_has_the_options_that_it_passes_on(lab):
     for cls in (Gained, Popping, Keeping):
         zoo.register(cls.__name__.lower(), cls)
-    assert list(registry.options(Gained)) == ["gain", "kv_rank", "rope_dim", "scale_latents"]
+    assert list(registry.options(Gained)) == [
+        "gain",
+        "kv_rank",
+        "rope_dim",
+        "scale_latents",
+        "value_dim",
+    ]
     listed = lab.zoo("list", "gained")
     assert "Said again, and better" in listed
     assert "Width of the shared rotary key" in listed

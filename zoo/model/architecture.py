@@ -137,6 +137,11 @@ class Architecture:
         return list(dict.fromkeys(cls for layer in self.all_layers() for cls in layer.plugins))
 
     @property
+    def identity(self) -> tuple[object, ...]:
+        """A key for what is found out about it. A name can come to mean another class."""
+        return repr(self), *self.plugins
+
+    @property
     def label(self) -> str:
         """The design in words."""
         runs = [(name, len(list(run))) for name, run in groupby(map(self._label, self._pattern))]

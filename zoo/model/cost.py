@@ -52,9 +52,15 @@ class Cost:
     calls: tuple[frozenset[Call], ...]
 
 
+_measured: dict[tuple[object, int], Cost] = {}
+
+
 def measure(architecture: Architecture, seq_len: int = 2048) -> Cost:
     """The costs, without allocating any weights unless a variant has to look at its data."""
-    return _without_weights(architecture.resolved(seq_len), lambda model: _measure(model, seq_len))
+    architecture = architecture.resolved(seq_len)
+    if (key := (architecture.identity, seq_len)) not in _measured:  # a sweep asks for every run
+        _measured[key] = _without_weights(architecture, lambda model: _measure(model, seq_len))
+    return _measured[key]
 
 
 def cache_per_device(architecture: Architecture, ranks: int, seq_len: int = 2048) -> int | None:

@@ -99,8 +99,8 @@ class _Copy:
         self, architecture: Architecture, device: torch.device, length: int, dtype: torch.dtype
     ) -> None:
         self.architecture, self.device, self.dtype = architecture, device, dtype
-        self.plugins, self.names = architecture.plugins, _named(architecture)
-        self.is_plugin = not all(map(registry.built_in, self.plugins))
+        self.identity, self.names = architecture.identity, _named(architecture)
+        self.is_plugin = not all(map(registry.built_in, architecture.plugins))
         self.length = SHORT
         if self.is_plugin:
             self.length = max(SHORT, min(length, max(LONGEST, 2 * widest(architecture))))
@@ -110,8 +110,7 @@ class _Copy:
             self.require(checks.half_precision, "needs float32", self.dtype, cast)
 
     def require(self, check: Callable[..., object], fault: str, *options: object) -> None:
-        design = repr(self.architecture), *self.plugins
-        if _passed.get(key := (*design, self.device, check, options), 0) >= self.length:
+        if _passed.get(key := (self.identity, self.device, check, options), 0) >= self.length:
             return
         try:
             with self.subject.conditions(check.__name__):
