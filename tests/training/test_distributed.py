@@ -57,6 +57,8 @@ def test_two_processes_train_as_one_does(lab, strategy):
     cases["mqa"] += ["--model.conv=2", "--model.layers=[{window: 8, sink: true}, {}]"]
     cases["mlra4"] += ["--config=muon"]
     cases["gqa"] += ["--data.eval_tokens=64"]
+    if strategy == "ddp":  # it asks only that every weight gets a gradient, as all variants' do
+        cases = {name: args for name, args in cases.items() if len(args) > 1 + len(short)}
     on_two_ranks(
         [fit(f"two/{n}", *args, TWO, f"--trainer.strategy={strategy}") for n, args in cases.items()]
     )

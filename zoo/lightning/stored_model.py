@@ -24,7 +24,7 @@ from zoo.lightning.scores import TrainingLoss
 from zoo.lightning.settings import ModelSettings
 from zoo.model import Architecture, Transformer
 from zoo.model.optimizers import Optimization
-from zoo.model.weights import freeze_all_but, load_weights
+from zoo.model.weights import freeze_all_but, load_weights, unused_routers
 from zoo.storage import checkpoints, saved
 from zoo.storage.checkpoints import Checkpoint
 
@@ -267,7 +267,7 @@ def _attach_header(module: StoredModel, _: Any, __: str, metadata: dict[str, Any
 
 
 def _build_from_header(
-    module: StoredModel, _: Any, __: str, metadata: dict[str, Any], *rest: Any
+    module: StoredModel, weights: dict[str, Any], prefix: str, metadata: dict[str, Any], *rest: Any
 ) -> None:
     header = metadata.get("zoo")
     if not hasattr(module, "model"):
@@ -277,5 +277,7 @@ def _build_from_header(
             length = header["order"]["seq_len"] if "order" in header else 2048
             sizes = length, header["architecture"]["vocab_size"]
             module._build(module.settings.architecture().resolved(*sizes))
+    for name in unused_routers(module, [name.removeprefix(prefix) for name in weights]):
+        weights.pop(prefix + name, None)
     if header and header["architecture"] == module.model.architecture.to_dict():
         module._adopt(header)

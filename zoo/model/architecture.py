@@ -18,6 +18,7 @@ from zoo.model.layer import Layer, RoutingPolicy, default_routing
 from zoo.registered import entries_of
 
 SUBSECTIONS = {"routing": RoutingPolicy, "rope_scaling": RopeScaling}
+_weights: dict[tuple[object, ...], int] = {}
 
 
 @dataclass(frozen=True)
@@ -261,12 +262,9 @@ class Architecture:
             )
 
     def _matched_ffn(self) -> int:
-        d, ours = self.d_model, 0
-        with torch.device("meta"):
-            for layer in self.all_layers():
-                attention, conv = layer.build_attention(), layer.build_conv("either")
-                parts = attention, layer.build_router(attention), conv, conv
-                ours += sum(count_parameters(part)[0] for part in parts if part is not None)
+        if (key := self.identity) not in _weights:  # a run resolves its model many times
+            _weights[key] = sum(map(_mixing_weights, self.all_layers()))
+        d, ours = self.d_model, _weights[key]
         spare = 4 * d * self.n_heads * self.head_width - ours / self.n_layers
         width = multiple_of_8(8 * d / 3) + spare / (3 * d)
         if width < 4:
@@ -275,6 +273,13 @@ class Architecture:
                 "whole multi-head block. Give ffn_dim as a number."
             )
         return multiple_of_8(width)
+
+
+def _mixing_weights(layer: Layer) -> int:
+    with torch.device("meta"):
+        attention, conv = layer.build_attention(), layer.build_conv("either")
+        parts = attention, layer.build_router(attention), conv, conv
+    return sum(count_parameters(part)[0] for part in parts if part is not None)
 
 
 def count_parameters(module: nn.Module) -> tuple[int, int]:

@@ -8,7 +8,6 @@ from typing import TypeVar
 
 import torch
 from torch import Tensor
-from torch.utils.flop_counter import FlopCounterMode
 
 from zoo.errors import ZooError
 from zoo.kernels import Call
@@ -134,11 +133,10 @@ def _measure(model: Network, seq_len: int) -> Cost:
 
 def _flops(model: Network, positions: Tensor) -> tuple[float, list[LayerFacts]]:
     """Per token, for both passes."""
-    length = len(positions)
-    with FlopCounterMode(display=False) as counter:
-        layers = survey(model, length)
+    layers = survey(model, max(length := len(positions), 2))
     looped = sum(sum(facts.looped_flops) for facts in layers) * (length - 1)  # one step ran
-    flops = 3 * ((counter.get_total_flops() + looped) / length + 2 * model.head_weight.numel())
+    forward = (sum(facts.flops for facts in layers) + looped) / max(length, 2)
+    flops = 3 * (forward + 2 * model.head_weight.numel())
     work = (each for facts in layers for each in facts.work)
     return flops + sum(per_key * keys(positions).mean().item() for per_key, keys in work), layers
 

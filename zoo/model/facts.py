@@ -66,6 +66,7 @@ class LayerFacts:
         ring: How many of the last tokens' states are kept, or None for all.
         recurrences: Their names.
         losses: The names of its auxiliary losses, which may have added to its `readings`.
+        flops: Of its block's own matrix products, forward, for all the survey's tokens.
         looped_flops: For each token, of recurrences that have no scan.
     """
 
@@ -80,6 +81,7 @@ class LayerFacts:
     ring: int | None = None
     recurrences: list[str] = field(default_factory=list)
     losses: list[str] = field(default_factory=list)
+    flops: int = 0
     looped_flops: list[int] = field(default_factory=list)
 
     @property

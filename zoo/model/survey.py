@@ -1,7 +1,8 @@
 """What each layer caches and asks of the kernels, found by running it without attending."""
 
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -20,11 +21,14 @@ from zoo.model.network import Network, read_by, sources
 @torch.no_grad()
 def survey(model: Network, length: int = 1) -> list[LayerFacts]:
     """The layers' facts. With a `length`, they run as in training, with their auxiliary losses."""
-    layers = [LayerFacts() for _ in model.blocks]
+    firsts = _first_of_each_kind(model)
+    distinct = {index: LayerFacts() for index in firsts}
+    layers = [distinct[index] for index in firsts]
     observers = [_Observer(facts, block.attention) for facts, block in _both(layers, model)]
-    _run(model, observers, length, range(len(layers)))
-    for facts, observer in zip(layers, observers, strict=True):
-        facts.state = observer.state | {ROUTERS + k: x for k, x in observer.router_state.items()}
+    _run(model, observers, length, list(distinct))
+    for index, facts in distinct.items():
+        seen = observers[index]
+        facts.state = seen.state | {ROUTERS + name: x for name, x in seen.router_state.items()}
     for index, (facts, block) in enumerate(_both(layers, model)):
         held = {id(x) for n in sources(block, index) for x in layers[n].state.values()}
         first_names = {id(x): key for key, x in reversed(facts.state.items()) if id(x) not in held}
@@ -34,7 +38,7 @@ def survey(model: Network, length: int = 1) -> list[LayerFacts]:
 
 def survey_steps(model: Network, layers: list[LayerFacts]) -> list[LayerFacts]:
     """Add what only a decoding step shows: mean keys, and what a `decode` looks at."""
-    blocks = list(enumerate(model.blocks))
+    blocks = [(n, model.blocks[n]) for n in sorted(set(_first_of_each_kind(model)))]
     apart = [n for n, b in blocks if b.router or type(b.attention).decode is not Attention.decode]
     observers = [
         _Observer(LayerFacts(pooled=facts.pooled, looks_at=facts.looks_at), block.attention, True)
@@ -47,6 +51,18 @@ def survey_steps(model: Network, layers: list[LayerFacts]) -> list[LayerFacts]:
     return _with_rings(model, layers)
 
 
+def _first_of_each_kind(model: Network) -> list[int]:
+    """For each layer, one that stands for it. A plugin may be different in every layer."""
+    kinds: list[object] = []
+    for index, (layer, block) in enumerate(zip(model.layers, model.blocks, strict=True)):
+        linked = block.passes_state or sources(block, index)
+        classes = [type(part) for part in (block.attention, block.router) if part is not None]
+        alike = not linked and all(map(registry.built_in, classes))
+        design = replace(layer, site=replace(layer.site, layer=0)), classes
+        kinds.append(design if alike else index)
+    return [kinds.index(kind) for kind in kinds]
+
+
 def _run(model: Network, observers: list["_Observer"], length: int, which: Sequence[int]) -> None:
     weight = model.embedding.weight
     tokens = weight.new_zeros(1, length, dtype=torch.long)
@@ -54,8 +70,10 @@ def _run(model: Network, observers: list["_Observer"], length: int, which: Seque
     contexts = model.contexts(tokens, None, observers, losses={} if length > 1 else None)
     for index in which:
         block, states = model.blocks[index], [observer.state for observer in observers]
-        *_, losses = block.forward(x, contexts[index], *read_by(block, index, states))
+        with FlopCounterMode(display=False) if length > 1 else nullcontext() as counter:
+            *_, losses = block.forward(x, contexts[index], *read_by(block, index, states))
         observers[index].facts.losses = list(losses or {})
+        observers[index].facts.flops = counter.get_total_flops() if counter else 0
 
 
 def _with_rings(model: Network, layers: list[LayerFacts]) -> list[LayerFacts]:

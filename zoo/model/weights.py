@@ -1,5 +1,6 @@
 """Copy stored tensors into a model whose own may be sharded over devices."""
 
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
@@ -31,17 +32,16 @@ def load_weights(
     With `new_routers`, a router of which nothing is stored keeps the weights that it has.
     """
     missing = module.state_dict()
-    routers = {name.partition(".router.")[0] for name in missing if ".router." in name}
-    unsaved = set(routers)
+    unsaved = _routed_blocks(missing)
+    routers = set(unsaved)
     for name, stored in tensors:
-        block, in_router, _ = name.partition(".router.")
-        if in_router and block.rpartition(".")[2].isdigit() and block not in routers:
-            continue  # its routing is off, or has no weights now
+        if _routed_blocks([name]) - routers:
+            continue  # as `unused_routers`, but the tensors come one at a time
         if name not in missing or missing[name].shape != stored.shape:
             raise ZooError(
                 f"The saved weight {name} does not fit this model. Has the plugin changed?"
             )
-        unsaved.discard(block)
+        unsaved -= _routed_blocks([name])
         weight = missing.pop(name)
         weight.copy_(laid_out_as(weight, stored))
     for name in missing:
@@ -52,6 +52,16 @@ def load_weights(
                 "This router has weights, and none were saved. Train them first: zoo fit "
                 "--model.init_from SOURCE, with the router and then --config indexer."
             )
+
+
+def unused_routers(module: torch.nn.Module, names: Iterable[str]) -> list[str]:
+    """The stored weights of routers that are off in this module, or have no weights in it."""
+    routers = _routed_blocks(name for name, _ in module.named_parameters())
+    return [name for name in names if _routed_blocks([name]) - routers]
+
+
+def _routed_blocks(names: Iterable[str]) -> set[str]:
+    return {found[1] for name in names if (found := re.match(r"(.*blocks\.\d+)\.router\.", name))}
 
 
 def freeze_all_but(module: torch.nn.Module, patterns: Sequence[str]) -> None:
