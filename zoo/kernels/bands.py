@@ -17,7 +17,7 @@ from zoo.kernels.dense import Dense, DenseBackward
 from zoo.kernels.operators import empty_results
 from zoo.kernels.pieces import MOST_SEGMENTS
 
-_SCORES_AT_ONCE = {"cpu": 2**21, "cuda": 2**28}
+_SCORES_AT_ONCE = {"cpu": 2**22, "cuda": 2**28}
 
 
 class _Bands(NamedTuple):

@@ -18,7 +18,7 @@ from zoo.kernels.score_mods.diagonals import along_diagonals
 from zoo.kernels.score_mods.recording import Recording
 from zoo.kernels.score_mods.visibility import key_ranges, mask_mod_of
 
-_SCORES_AT_ONCE = 2**20
+_SCORES_AT_ONCE = 2**22
 _TALLEST = 256  # rows of a tile
 
 
