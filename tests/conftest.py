@@ -1,7 +1,9 @@
+import gc
 import importlib
 import os
 import sys
 import textwrap
+from pathlib import Path
 
 import pytest
 import torch
@@ -12,6 +14,11 @@ if not torch.cuda.is_available():
 # Test workers share the cores, and spinning threads would starve each other.
 torch.set_num_threads(1)
 os.environ["OMP_NUM_THREADS"] = "1"
+# Collecting among the libraries' millions of objects takes long, here and in each subprocess.
+gc.set_threshold(200_000)
+os.environ["PYTHONPATH"] = os.pathsep.join(
+    filter(None, [os.getenv("PYTHONPATH"), str(Path(__file__).with_name("startup"))])
+)
 
 
 def pytest_runtest_setup(item):

@@ -24,7 +24,8 @@ def on_card(card):
         ):
             streams = mode == "dense" and kernel != "_summarise"
             yield f"{mode} {kernel}", faults(kernel, used, card, streams)
-    for shape in "MLA", "MFA":  # keys for each head, and one vector as both key and value
+    # Keys for each head, and one vector as both key and value. The benchmarks try other cards.
+    for shape in ("MLA", "MFA") if card == 90 else ():
         for kernel, used in compiled(
             Call(META, torch.bfloat16, *SHAPES[shape], gathered=256), card
         ):

@@ -11,10 +11,12 @@ from tests.training.test_distributed import free_port, torchrun
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
+WITH_TESTS = {"PYTHONPATH": os.pathsep.join([str(ROOT), os.environ["PYTHONPATH"]])}
+
 
 def test_two_ranks_train_resume_and_score_as_one_does_even_under_nccl(lab):
     launch = torchrun("--nproc-per-node=2", f"--master-port={free_port()}")
-    script, path = Path(__file__).with_name("on_two_ranks.py"), {"PYTHONPATH": str(ROOT)}
+    script, path = Path(__file__).with_name("on_two_ranks.py"), WITH_TESTS
     printed = python(*launch, script, env=os.environ | path, timeout=400).stdout
     one = fitted(module({"name": "muon"}), max_steps=4, gradient_clip_val=1)
     wanted = trainer().validate(one, data())[0]["val/loss"]
@@ -52,4 +54,4 @@ assert abs(two.results["val/loss"] - one.results["val/loss"]) < 1e-4
 
 @pytest.mark.parametrize("code", [NOTEBOOK, TWO_FITS], ids=["trainer", "zoo.fit"])
 def test_ranks_started_from_python_bring_their_results_back(code):
-    python("-c", code, env=os.environ | {"PYTHONPATH": str(ROOT)}, timeout=200)
+    python("-c", code, env=os.environ | WITH_TESTS, timeout=200)

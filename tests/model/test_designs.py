@@ -6,6 +6,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from tests.helpers import ROOT, random_model, random_tokens
 from zoo.attention import plugin_files
+from zoo.kernels.score_mods import tiled
 from zoo.model import Cache, soundness, timing
 from zoo.model.cost import measure
 from zoo.model.decoding import reading, stepping
@@ -148,7 +149,8 @@ def test_triton_trains_and_decodes_them(design):
 
 
 @pytest.mark.parametrize("design", ["forgetting", "learned router", "gqa, all options"])
-def test_training_memory_is_linear(design):
+def test_training_memory_is_linear(design, monkeypatch):
+    monkeypatch.setattr(tiled, "_SCORES_AT_ONCE", 2**18)  # or one tile would hold all the scores
     model = model_of(design, n_layers=1, n_heads=1)
 
     def memory(length):

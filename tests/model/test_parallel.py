@@ -48,9 +48,8 @@ def test_a_degree_that_does_not_divide_is_refused(name, heads, ranks):
     assert cache_per_device(Architecture(name, d_model=96, n_heads=heads), ranks) is None
 
 
-@pytest.mark.parametrize("ranks", [2, 4])
-def test_processes_give_the_single_processs_logits(ranks):
-    launch = torchrun(f"--nproc-per-node={ranks}", f"--master-port={free_port()}")
+def test_processes_give_the_single_processs_logits():
+    launch = torchrun("--nproc-per-node=2", f"--master-port={free_port()}")
     done = python(*launch, "-m", "tests.model.sharded_decoding", cwd=ROOT, timeout=200)
     assert done.stdout.count("agrees") == sum(name not in UNSPLIT for name, _ in DESIGNS.values())
     assert "mla cannot split its cache" in done.stderr

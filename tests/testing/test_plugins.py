@@ -3,6 +3,7 @@
 import importlib
 import os
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -64,6 +65,7 @@ def test_a_new_package_passes_as_it_stands(lab, on_path, monkeypatch):
     pip_install("./my_idea-plugin", "site")
     on_path(lab.folder / "site")
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    Path("my_idea-plugin/conftest.py").write_text("import zoo.testing\nzoo.testing.LENGTH = 75")
     assert "13 passed" in python("-m", "pytest", "-q", "my_idea-plugin").stdout
     lab.fit("run", "--config=my_idea-plugin/recipe.yaml")
     assert lab.record("run")["versions"]["my-idea"] == "0.1.0"

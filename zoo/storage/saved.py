@@ -33,7 +33,7 @@ class Saved:
 
     @property
     def as_it_ended(self) -> Architecture:
-        """A hybrid run ends with its routing off, and any run with its routers' warm-up behind it."""
+        """A hybrid run ends with its routing off, and any run after its routers' warm-up."""
         return self.architecture.warmed_up() if self.routed else self.architecture.without_routing()
 
     def weights_for(self, architecture: Architecture) -> Iterable[tuple[str, Tensor]]:
