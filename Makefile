@@ -35,6 +35,7 @@ format: .venv/installed-dev
 	$(BIN)/pip install -c constraints.txt -e '.[xformers]'
 	touch $@
 
-.venv/installed-dev: .venv/installed
+.venv/installed-dev: pyproject.toml constraints.txt
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install -c constraints.txt -e '.[xformers,dev]'
-	touch $@
+	touch .venv/installed $@

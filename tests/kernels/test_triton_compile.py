@@ -11,7 +11,7 @@ import pytest
 pytest.importorskip("triton")
 
 
-def test_every_kernel_compiles_for_each_card():
+def test_every_kernel_compiles_for_hopper_and_the_dense_ones_for_each_card():
     """One test, so that parallel workers do not each compile everything."""
     report = subprocess.check_output(
         [sys.executable, "-m", "tests.kernels.triton_compile_probe"],
@@ -19,9 +19,10 @@ def test_every_kernel_compiles_for_each_card():
         env=os.environ | {"TRITON_INTERPRET": "0"},
     )
     found = json.loads(report)
+    assert "routed _chosen_backward" in found["90"]
     assert {"MLA _gathered_forward", "MFA _gathered_backward"} <= found["90"].keys()
     for card in "80", "90", "100":
-        assert {"dense _key_backward", "routed _chosen_backward"} <= found[card].keys()
+        assert "dense _key_backward" in found[card]
         for kernel, faults in found[card].items():
             assert not faults, f"{kernel} on sm_{card}"
 

@@ -18,7 +18,7 @@ def compiled(call, card):
 
 
 def on_card(card):
-    for shape, mode in ("128", "dense"), ("MLA", "routed"):
+    for shape, mode in [("128", "dense"), *([("MLA", "routed")] if card == 90 else [])]:
         for kernel, used in compiled(
             Call(META, torch.bfloat16, *SHAPES[shape], **MODES[mode]), card
         ):

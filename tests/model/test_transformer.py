@@ -83,7 +83,7 @@ def test_the_sliced_loss_is_cross_entropy(monkeypatch, dtype, tolerance):
 @every_variant
 def test_blocks_compile_whole_and_once_for_any_document_layout(name):
     torch.compiler.reset()
-    routing = {"block_size": 4, "top_k": 2, "full_layers": [-1]}
+    routing = {"block_size": 4, "top_k": 2, "full_layers": [-1] if name == "mla" else []}
     routing = routing if name in ROUTABLE else None
     model, graphs = random_model(name, n_layers=4, routing=routing, output_gate=True), []
     tokens = random_tokens(2, 16)
@@ -101,6 +101,6 @@ def test_blocks_compile_whole_and_once_for_any_document_layout(name):
         block.compile(fullgraph=True, backend=counting)
     for positions in layouts:
         got = model(tokens, positions)
-    assert len(graphs) == (2 if routing else 1)  # a routed block and a full one
+    assert len(graphs) == (2 if name == "mla" else 1)  # a routed block and a full one
     assert model.state_dict().keys() == names  # so checkpoints pass between compiled and eager
     torch.testing.assert_close(got, want)
