@@ -138,6 +138,18 @@ def test_running_out_of_memory_in_a_timing_is_not_fatal(as_on_a_gpu, monkeypatch
     assert set(choice.passed_over.values()) == {"timing it ran out of memory"}
 
 
+def test_a_back_end_that_fails_while_it_is_timed_is_passed_over(as_on_a_gpu, monkeypatch):
+    times = {"torch": 1.0}
+    monkeypatch.setattr(trials, "check", lambda *_: None)
+    monkeypatch.setattr(trials, "seconds", lambda name, *_: times[name])
+    choice = choose("auto", [CALL])
+    assert choice.name == "torch"
+    assert choice.passed_over["triton"] == "timing it raised KeyError: 'triton'"
+    times.clear()
+    with pytest.raises(ZooError, match="torch cannot, as timing it raised KeyError"):
+        choose("auto", [CALL], length=64)
+
+
 def test_the_verdict_is_reached_outside_the_compiled_graph(as_on_a_gpu, monkeypatch):
     checked = []
     monkeypatch.setattr(trials, "check", lambda *trial: checked.append(trial))

@@ -91,14 +91,27 @@ def _choose(
             passed_over[name] = reason
         else:
             able.append(name)
+    if len(able) > 1:
+        able, slower = _fastest(able, calls, batch, length)
+        passed_over |= slower
     if not able:
         reasons = "; ".join(f"{name} cannot, as {why}" for name, why in passed_over.items())
         raise ZooError(f"kernel: no allowed kernel can run here: {reasons}.")
-    if len(able) == 1:
-        return Choice(able[0], passed_over)
-    times = {name: sum(verdicts.seconds(name, c, batch, length) for c in calls) for name in able}
-    best = min(able, key=times.__getitem__)
-    for name in (name for name in able if name != best):
-        slower = f"it takes {times[name] / times[best]:.2f}× as long"
-        passed_over[name] = slower if times[name] < math.inf else "timing it ran out of memory"
-    return Choice(best, passed_over)
+    return Choice(able[0], passed_over)
+
+
+def _fastest(
+    names: list[str], calls: frozenset[Call], batch: int, length: int
+) -> tuple[list[str], dict[str, str]]:
+    """Those whose timing does not fail, fastest first, and why each but that one is passed over."""
+    times, reasons = {}, {}
+    for name in names:
+        try:
+            times[name] = sum(verdicts.seconds(name, call, batch, length) for call in calls)
+        except Exception as error:  # some faults show only at the run's size
+            reasons[name] = f"timing it raised {brief(error)}"
+    ranked = sorted(times, key=times.__getitem__)
+    for name in ranked[1:]:
+        slower = f"it takes {times[name] / times[ranked[0]]:.2f}× as long"
+        reasons[name] = slower if times[name] < math.inf else "timing it ran out of memory"
+    return ranked, reasons

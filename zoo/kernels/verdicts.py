@@ -37,7 +37,7 @@ def seconds(name: str, call: Call, batch: int, length: int) -> float:
         return float(record.read_text())
     try:
         measured = _in_isolation(lambda: trials.seconds(name, call, batch, length), call.device)
-    except torch.OutOfMemoryError:  # the real call may be smaller, and need no backward pass
+    except torch.OutOfMemoryError:  # the real call may be smaller
         return math.inf
     _store(record, repr(measured))
     return measured
