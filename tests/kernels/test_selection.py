@@ -12,6 +12,7 @@ from zoo.kernels import (
     Blocks,
     Call,
     Routing,
+    attend_gathered,
     attention,
     backends,
     choose,
@@ -88,7 +89,7 @@ def test_a_choice_of_blocks_is_checked_and_timed_except_in_decoding(as_on_a_gpu)
     options = {"size": 4, "picks": 1}
     with pytest.raises(ZooError, match="chooses other blocks"):
         top_blocks(q, q, **options, starts=zero, positions=zero, kernel="triton")
-    top_blocks(q, q, **options, starts=zero, positions=zero)
+    top_blocks(q.requires_grad_(), q, **options, starts=zero, positions=zero)
     with mock.patch.object(selection, "_choose", None):
         top_blocks(q[:, :1], q, **options, starts=zero[:, :1], positions=zero[:, :1])
 
@@ -138,6 +139,26 @@ def test_running_out_of_memory_in_a_timing_is_not_fatal(as_on_a_gpu, monkeypatch
     assert set(choice.passed_over.values()) == {"timing it ran out of memory"}
 
 
+@pytest.mark.parametrize("grad", [False, True])
+def test_only_what_needs_gradients_is_timed(as_on_a_gpu, monkeypatch, grad):
+    timed = set()
+    monkeypatch.setattr(trials, "check", lambda *_: None)
+    monkeypatch.setattr(trials, "seconds", lambda _, call, *size: timed.add(call) or 1.0)
+    q, k, v = (x.requires_grad_() for x in trials.sample(CALL, 1, 8)[:3])
+    with torch.set_grad_enabled(grad):
+        attention(q, k, v, scale=1.0, routing=Routing(2, 2))
+        attend_gathered(q, k, v, torch.zeros(1, 8, 1, dtype=torch.long), scale=1.0)
+    assert len(timed) == (3 if grad else 0)  # choosing blocks, attending to them, and gathering
+
+
+def test_inference_takes_the_first_that_passes_and_asks_once(as_on_a_gpu, monkeypatch):
+    check = mock.Mock(side_effect=lambda name, _: "it is wrong" if name == "triton" else None)
+    monkeypatch.setattr(trials, "check", check)
+    for length in 100, 1000:
+        assert choose("auto", [CALL._replace(inference=True)], length=length).name == "torch"
+    assert check.call_count == 2
+
+
 def test_a_back_end_that_fails_while_it_is_timed_is_passed_over(as_on_a_gpu, monkeypatch):
     times = {"torch": 1.0}
     monkeypatch.setattr(trials, "check", lambda *_: None)
@@ -157,7 +178,7 @@ def test_the_verdict_is_reached_outside_the_compiled_graph(as_on_a_gpu, monkeypa
     q, k, v = trials.sample(CALL, 1, 8)[:3]
     compiled = torch.compile(attention, fullgraph=True, dynamic=True, backend="eager")
     got = compiled(q, k, v, scale=0.5, kernel="torch")
-    assert checked == [("torch", CALL)]
+    assert checked == [("torch", CALL._replace(inference=True))]
     torch.testing.assert_close(got, attention(q, k, v, scale=0.5, kernel="reference"))
 
 

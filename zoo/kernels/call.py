@@ -52,6 +52,11 @@ class Call(NamedTuple):
     lse: bool = False  # whether the log-sum-exp and its gradient are needed, as for a sink
     score_mod: bool = False
     gathered: int = 0  # with `named` keys, even in decoding: picks, rounded up to a power of two
+    inference: bool = False  # whether no gradient will be taken, as in a prefill
+
+    @property
+    def trains(self) -> bool:
+        return not (self.decoding or self.inference)
 
     @property
     def ranking(self) -> bool:
@@ -81,6 +86,11 @@ class Operands(NamedTuple):
         """Whether the queries, keys or values need gradients."""
         wanted = any(t.requires_grad for t in self.differentiable().values())
         return wanted and torch.is_grad_enabled()
+
+    @property
+    def may_learn(self) -> bool:
+        """A `score_mod` may use tensors that need gradients, too."""
+        return self.learns or (self.score_mod is not None and torch.is_grad_enabled())
 
     @property
     def past(self) -> int:

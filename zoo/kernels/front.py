@@ -102,8 +102,8 @@ def attention(
         score_mod=score_mod,
         return_lse=return_lse,
     )
-    name = backend_for(kernel, call, len(q), k.size(1))
     x = Operands(q, k, v, k_shared, scale=scale, score_mod=score_mod, needs_lse=call.lse)
+    name = backend_for(kernel, call._replace(inference=not x.may_learn), len(q), k.size(1))
     with torch.autocast(device, enabled=False):
         out, lse = run(name, _restricted(x, positions, window, chosen))
     if lse is None:
@@ -154,9 +154,10 @@ def top_blocks(
     if picks == 0 or summaries.size(1) == 0 or q.is_meta:
         return Blocks.sound(q.new_full((*q.shape[:3], picks), -1, dtype=torch.int32), size)
     x = ranking(q, summaries, size, picks, starts, positions)
-    # One query would leave a fused kernel's tiles empty, and a decoding step cannot stop to time.
+    # One query would leave a fused kernel's tiles empty, and needs no trial.
     one_step = kernel == "auto" and q.size(1) == 1
-    name = "torch" if one_step else backend_for(kernel, x.call(), len(q), q.size(1))
+    call = x.call()._replace(inference=not (q.requires_grad and torch.is_grad_enabled()))
+    name = "torch" if one_step else backend_for(kernel, call, len(q), q.size(1))
     with torch.autocast(q.device.type, enabled=False):
         return Blocks.sound(backend(name).top_blocks(x), size)
 
@@ -225,4 +226,5 @@ def backend_for(kernel: Kernel, call: Call, batch: int, length: int) -> str:
         score_mod=call.score_mod,
         decoding=call.decoding,
         gathered=call.gathered,
+        inference=call.inference,
     )

@@ -14,7 +14,7 @@ __all__ = ["KERNELS", "Choice", "Kernel", "candidates", "choose", "choose_untrie
 
 Kernel = str | Sequence[str]
 
-_AUTO = "triton", "xformers", "torch"
+_AUTO = "triton", "torch", "xformers"  # in order of preference, where nothing is timed
 _TRIED_ON = {"cuda"}  # where a back end must pass a check, and `auto` times those that do
 
 
@@ -27,10 +27,12 @@ class Choice:
 
 
 def choose(kernel: Kernel, calls: Iterable[Call], *, batch: int = 4, length: int = 2048) -> Choice:
-    """The back end for all of `calls`. On a GPU, `auto` times them at this batch and length."""
-    # Rounding up lets calls of nearly the same size share a verdict.
-    batch, length = (1 << (size - 1).bit_length() for size in (batch, length))
-    return _choose(candidates(kernel), kernel == "auto", frozenset(calls), batch, length)
+    """The back end for all of `calls`. On a GPU, `auto` times those that train, at this size."""
+    calls, auto, size = frozenset(calls), kernel == "auto", None
+    if auto and all(call.trains for call in calls) and _on_gpu(calls):
+        # Rounding up lets calls of nearly the same size share a verdict.
+        size = 1 << (batch - 1).bit_length(), 1 << (length - 1).bit_length()
+    return _choose(candidates(kernel), auto, calls, size)
 
 
 def choose_untried(kernel: Kernel, call: Call) -> str:
@@ -72,27 +74,29 @@ def or_what_it_raised(reason: Callable[[], str | None]) -> str | None:
         return f"it raised {brief(error)}"
 
 
+def _on_gpu(calls: frozenset[Call]) -> bool:
+    return any(call.device.type in _TRIED_ON for call in calls)
+
+
 @lru_cache(maxsize=1024)
 def _choose(
-    names: tuple[str, ...], auto: bool, calls: frozenset[Call], batch: int, length: int
+    names: tuple[str, ...], auto: bool, calls: frozenset[Call], timed_at: tuple[int, int] | None
 ) -> Choice:
-    on_gpu = any(call.device.type in _TRIED_ON for call in calls)
-    timed = auto and on_gpu and not any(call.decoding for call in calls)
     passed_over: dict[str, str] = {}
     able: list[str] = []
     for name in names:
-        if auto and not on_gpu and name != "torch":
+        if auto and not _on_gpu(calls) and name != "torch":
             passed_over[name] = "it needs a GPU"
-        elif auto and name == "xformers" and not timed:
+        elif auto and name == "xformers" and any(call.decoding for call in calls):
             passed_over[name] = "its decoding cannot be captured in a CUDA graph"
-        elif able and not timed:
+        elif able and not timed_at:
             passed_over[name] = f"{able[0]} comes first"
         elif reason := next(filter(None, (obstacle(name, call) for call in calls)), None):
             passed_over[name] = reason
         else:
             able.append(name)
-    if len(able) > 1:
-        able, slower = _fastest(able, calls, batch, length)
+    if timed_at and len(able) > 1:
+        able, slower = _fastest(able, calls, *timed_at)
         passed_over |= slower
     if not able:
         reasons = "; ".join(f"{name} cannot, as {why}" for name, why in passed_over.items())

@@ -48,8 +48,9 @@ def attend_gathered(
                 scale=scale, k_shared=k_shared, score_mod=score_mod, kernel=kernel,
             )  # fmt: skip
     call = describe_gathered(q, k, v, index, k_shared=k_shared, score_mod=score_mod)
-    name = backend_for(kernel, call, len(q), max(q.size(1), k.size(1)))
     x = Operands(q, k, v, k_shared, scale=scale, score_mod=score_mod, needs_lse=True, named=index)
+    call = call._replace(inference=not x.may_learn)
+    name = backend_for(kernel, call, len(q), max(q.size(1), k.size(1)))
     out, lse = run(name, _with_a_key_and_a_pick(x, index))
     assert lse is not None
     return out, lse

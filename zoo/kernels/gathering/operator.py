@@ -69,8 +69,7 @@ def gathering_operator(name: str, forward: Forward, backward: Backward) -> Forwa
 
     def attend(x: Operands) -> tuple[Tensor, Tensor]:
         # An operator's overhead would be a large part of a decoding step.
-        may_learn = x.learns or (x.score_mod is not None and torch.is_grad_enabled())
-        if not may_learn and not torch.compiler.is_compiling():
+        if not x.may_learn and not torch.compiler.is_compiling():
             return forward(x)
         own = list(x.differentiable().values())
         if x.score_mod is None:
