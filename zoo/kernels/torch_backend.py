@@ -9,6 +9,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from zoo.kernels import aten, panels, score_mods
 from zoo.kernels.bands import Banded
+from zoo.kernels.build_tools import missing_for_triton
 from zoo.kernels.call import Call, Operands
 from zoo.kernels.composed import Composed
 from zoo.kernels.dense import Dense, DenseBackward
@@ -45,6 +46,9 @@ def decline(call: Call) -> str | None:
         return f"it runs on CPUs and CUDA GPUs, not on {call.device.type}"
     if call.device.type == "cuda" and call.dtype == torch.float64:
         return "it has no fused float64 kernel on a GPU"
+    flex = call.device.type == "cuda" and call.score_mod and not call.decoding
+    if flex and (missing := missing_for_triton()):
+        return f"it compiles a score_mod, and that needs {missing}, which is not installed"
     return None
 
 

@@ -1,18 +1,16 @@
 """What `kernel: auto` and `compile: auto` come to on a device."""
 
-import os
-import shutil
-import sys
+import logging
 from collections import defaultdict
 from collections.abc import Mapping
-from importlib import metadata
 from typing import Any, Literal
 
 import torch
+from lightning.pytorch.utilities import rank_zero_only
 
 from zoo import kernels
 from zoo.errors import ZooError
-from zoo.kernels import Call, Choice, Kernel
+from zoo.kernels import Call, Choice, Kernel, build_tools
 from zoo.model import Architecture
 from zoo.model.cost import Cost
 
@@ -46,19 +44,19 @@ def choose_kernels(
 
 
 def compiles(wanted: bool | Literal["auto"], device: torch.device, flops: float) -> bool:
-    missing = compiler_missing(device)
-    if wanted == "auto":
-        return not missing and flops >= WORTH_COMPILING[device.type]
-    if wanted and missing:
+    if not wanted or (wanted == "auto" and flops < WORTH_COMPILING[device.type]):
+        return False
+    if (missing := compiler_missing(device)) is None:
+        return True
+    if wanted != "auto":
         raise ZooError(f"model.compile needs {missing}, which is not installed.")
-    return wanted
+    warn = rank_zero_only(logging.getLogger("zoo").warning)
+    warn(f"Compiling would speed this run up, but it needs {missing}, which is not installed.")
+    return False
 
 
 def compiler_missing(device: torch.device) -> str | None:
     """What torch.compile lacks here."""
     if device.type == "cuda":
-        if not any(metadata.distributions(name="triton")):
-            return "Triton"
-        return None if any(map(shutil.which, (os.getenv("CC", "gcc"), "clang"))) else "a C compiler"
-    default = {"darwin": "clang++", "win32": "cl"}.get(sys.platform, "g++")
-    return None if shutil.which(os.getenv("CXX", default)) else "a C++ compiler"
+        return build_tools.missing_for_triton()
+    return build_tools.missing_for_cpu_compile()

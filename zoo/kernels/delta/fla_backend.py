@@ -9,6 +9,7 @@ from torch import Tensor
 
 from zoo.errors import brief
 from zoo.kernels.aten import with_autograd
+from zoo.kernels.build_tools import missing_for_triton
 from zoo.kernels.delta.call import Call, Operands
 from zoo.kernels.operators import define
 
@@ -22,6 +23,8 @@ def decline(call: Call) -> str | None:
         return "its products are exact enough only for float16 and bf16"
     if call.k_dim > _WIDEST_KEY:
         return f"its keys are at most {_WIDEST_KEY} wide"
+    if missing := missing_for_triton():
+        return f"it needs {missing}, which is not installed"
     try:
         _kernel(call.by_column)
     except Exception as error:  # a release made for another Triton can raise anything

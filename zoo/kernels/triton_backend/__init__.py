@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from zoo.kernels.build_tools import missing_for_triton
 from zoo.kernels.call import Call, Operands
 from zoo.kernels.gathering.operator import gathering_operator
 from zoo.kernels.operators import attention_operator, ranking_operator
@@ -33,6 +34,8 @@ def decline(call: Call) -> str | None:
         return "Triton's interpreter computes bfloat16 wrongly" if wrong else None
     if call.device.type != "cuda" or torch.version.hip:
         return "it needs an NVIDIA GPU, or TRITON_INTERPRET=1 to run slowly on a CPU"
+    if missing := missing_for_triton():
+        return f"it needs {missing}, which is not installed"
     if (generation := capability(call.device)) < 80:
         return f"it needs an Ampere GPU (sm_80) or newer, not sm_{generation}"
     if _trains_routed(call) and torch.are_deterministic_algorithms_enabled():
