@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
+from tests.helpers import random_model, random_tokens
 from zoo.errors import ZooError
 from zoo.kernels import delta_rule, depthwise
 from zoo.kernels.delta import fla_backend, reference, selection
@@ -164,6 +165,16 @@ def test_names_are_obeyed_or_refused():
         run(x, kernel="fla")
     with pytest.raises(ZooError, match="kernel cannot be 'trition'"):
         run(x, kernel="trition")
+
+
+def test_a_model_may_name_fla_and_its_softmax_layers_choose_for_themselves():
+    tokens = random_tokens(1, 5)
+    with pytest.raises(ZooError, match="fla cannot run here"):
+        random_model("gdn", "fla")(tokens)
+    hybrid = {"layers": ["gdn", "gqa"]}
+    for kernel, layers in ("fla", {}), (["fla", "torch"], hybrid):
+        ours, plain = (random_model("gqa", each, **layers)(tokens) for each in (kernel, "torch"))
+        assert torch.equal(ours, plain)
 
 
 def test_a_gpu_without_fla_falls_back_and_says_why(monkeypatch):

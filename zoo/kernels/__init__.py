@@ -1,12 +1,13 @@
 """Causal softmax attention and the delta rule. Kernels know tensors, never variants."""
 
+from zoo.kernels.backends import KERNELS
 from zoo.kernels.blocks import Blocks, grouped, slot_starts
 from zoo.kernels.call import Call, Routing, ScoreMod
 from zoo.kernels.delta import delta_rule
 from zoo.kernels.front import attention, choose_blocks, mask, top_blocks
 from zoo.kernels.gathering.front import attend_gathered, describe_gathered
 from zoo.kernels.merging import merge, with_sink
-from zoo.kernels.selection import KERNELS, Choice, Kernel, choose
+from zoo.kernels.selection import Choice, Kernel, choose
 from zoo.kernels.validation import describe
 
 __all__ = [

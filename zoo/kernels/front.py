@@ -12,7 +12,7 @@ from zoo.kernels.backends import backend, run, run_step
 from zoo.kernels.blocks import Blocks, mean_keys, ranking, within_row
 from zoo.kernels.call import Call, Operands, Routing, ScoreMod, Step
 from zoo.kernels.merging import with_sink
-from zoo.kernels.selection import Kernel, choose
+from zoo.kernels.selection import Kernel, choose, is_open
 from zoo.kernels.validation import check_ranking, check_reading, describe
 
 
@@ -155,7 +155,7 @@ def top_blocks(
         return Blocks.sound(q.new_full((*q.shape[:3], picks), -1, dtype=torch.int32), size)
     x = ranking(q, summaries, size, picks, starts, positions)
     # One query would leave a fused kernel's tiles empty, and needs no trial.
-    one_step = kernel == "auto" and q.size(1) == 1
+    one_step = q.size(1) == 1 and is_open(kernel)
     call = x.call()._replace(inference=not (q.requires_grad and torch.is_grad_enabled()))
     name = "torch" if one_step else backend_for(kernel, call, len(q), q.size(1))
     with torch.autocast(q.device.type, enabled=False):

@@ -10,8 +10,6 @@ from zoo.kernels import verdicts
 from zoo.kernels.backends import KERNELS, backend
 from zoo.kernels.call import Call
 
-__all__ = ["KERNELS", "Choice", "Kernel", "candidates", "choose", "choose_untried", "obstacle"]
-
 Kernel = str | Sequence[str]
 
 _AUTO = "triton", "torch", "xformers"  # in order of preference, where nothing is timed
@@ -28,7 +26,7 @@ class Choice:
 
 def choose(kernel: Kernel, calls: Iterable[Call], *, batch: int = 4, length: int = 2048) -> Choice:
     """The back end for all of `calls`. On a GPU, `auto` times those that train, at this size."""
-    calls, auto, size = frozenset(calls), kernel == "auto", None
+    calls, auto, size = frozenset(calls), is_open(kernel), None
     if auto and all(call.trains for call in calls) and _on_gpu(calls):
         # Rounding up lets calls of nearly the same size share a verdict.
         size = 1 << (batch - 1).bit_length(), 1 << (length - 1).bit_length()
@@ -41,18 +39,33 @@ def choose_untried(kernel: Kernel, call: Call) -> str:
     return next(willing, None) or choose(kernel, [call]).name  # which says why there is none
 
 
-def candidates(kernel: Kernel) -> tuple[str, ...]:
-    """The names that a `kernel` setting allows, or an error if it is misspelt."""
+def named(kernel: Kernel) -> tuple[str, ...]:
+    """The names in a `kernel` setting, or an error if it is misspelt."""
     if kernel == "auto":
-        return _AUTO
-    names = (kernel,) if isinstance(kernel, str) else tuple(kernel)
+        return ()
+    names, known = (kernel,) if isinstance(kernel, str) else tuple(kernel), [*KERNELS, "fla"]
     if not names:
         raise ZooError("kernel is an empty list. Name a kernel, or use auto.")
     for name in names:
-        if name not in KERNELS:
-            choices = [*KERNELS, "auto"] if isinstance(kernel, str) else KERNELS
+        if name not in known:
+            choices = [*known, "auto"] if isinstance(kernel, str) else known
             raise ZooError(f"kernel cannot be '{name}'. {suggest(name, choices)}")
     return names
+
+
+def candidates(kernel: Kernel) -> tuple[str, ...]:
+    """The back ends that a `kernel` setting allows softmax attention."""
+    return _softmax_names(kernel) or _AUTO
+
+
+def is_open(kernel: Kernel) -> bool:
+    """Whether softmax attention is left to `auto`."""
+    return not _softmax_names(kernel)
+
+
+def _softmax_names(kernel: Kernel) -> tuple[str, ...]:
+    """`fla` serves only the delta rule."""
+    return tuple(name for name in named(kernel) if name in KERNELS)
 
 
 def obstacle(name: str, call: Call) -> str | None:

@@ -12,7 +12,7 @@ from zoo.kernels.selection import Choice, Kernel
 
 def choose(kernel: Kernel, call: Call) -> Choice:
     """`torch` and `reference` serve any call. The names of softmax kernels mean `auto` here."""
-    return _choose(kernel if kernel == "fla" else selection.candidates(kernel)[0], call)
+    return _choose(selection.named(kernel), call)
 
 
 def obstacle(call: Call) -> str | None:
@@ -23,12 +23,12 @@ def obstacle(call: Call) -> str | None:
 
 
 @lru_cache(maxsize=1024)
-def _choose(first: str, call: Call) -> Choice:
-    if first in ("torch", "reference"):
-        return Choice(first, {})
+def _choose(names: tuple[str, ...], call: Call) -> Choice:
+    if names and names[0] in ("torch", "reference"):
+        return Choice(names[0], {})
     if (reason := obstacle(call)) is None:
         return Choice("fla", {"torch": "fla comes first"})
-    if first == "fla":
+    if set(names) == {"fla"}:
         raise ZooError(f"kernel: fla cannot run here, as {reason}.")
     if call.device.type == "cuda":
         warnings.warn(f"The delta rule runs on torch and not on fla, as {reason}.", stacklevel=1)
