@@ -6,7 +6,16 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from zoo.errors import ZooError
-from zoo.kernels import Call, attend_gathered, attention, choose, describe_gathered, merge, trials
+from zoo.kernels import (
+    Call,
+    attend_gathered,
+    attention,
+    checking,
+    choose,
+    describe_gathered,
+    merge,
+    trials,
+)
 from zoo.kernels.gathering import tiles
 from zoo.kernels.trials import disagreement, sample
 
@@ -199,8 +208,8 @@ def test_selection():
     assert describe_gathered(q[:, :1], k, k, index[:, :1]).decoding
     with pytest.raises(ZooError, match="cannot gather"):
         choose("xformers", [call._replace(device=torch.device("cuda"))])
-    assert trials.check("torch", call) is None
-    assert trials.check("torch", call._replace(decoding=True)) is None
+    assert checking.check("torch", call) is None
+    assert checking.check("torch", call._replace(decoding=True)) is None
     assert trials.seconds("torch", call, 1, 8) > 0
 
 
@@ -215,7 +224,7 @@ def test_a_wrong_index_is_refused(index):
 @pytest.mark.parametrize("sizes", [(2, 2, 128, 64, 128), (8, 2, 64, 0, 64), (16, 1, 512, 64, 512)])
 def test_on_a_gpu_and_in_a_cuda_graph(kernel, sizes):
     call = Call(torch.device("cuda", 0), torch.bfloat16, *sizes, lse=True, gathered=256)
-    assert trials.check(kernel, call) is None
+    assert checking.check(kernel, call) is None
     x = sample(call, 2, 5000, queries=1)
 
     def step():

@@ -15,6 +15,7 @@ from zoo.kernels import (
     attend_gathered,
     attention,
     backends,
+    checking,
     choose,
     selection,
     top_blocks,
@@ -31,7 +32,7 @@ def as_on_a_gpu(monkeypatch, tmp_path):
     """Gives the stand-ins for triton and xformers, which start out correct."""
     real = backends.backend
     fakes = {name: SimpleNamespace(**vars(torch_backend)) for name in ("triton", "xformers")}
-    for module in (backends, selection, trials):
+    for module in (backends, checking, selection, trials):
         monkeypatch.setattr(module, "backend", lambda name: fakes.get(name) or real(name))
     monkeypatch.setattr(selection, "_TRIED_ON", {"cpu"})
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
@@ -105,7 +106,7 @@ def test_auto_takes_the_fastest_that_passes_and_remembers_it(as_on_a_gpu, monkey
     }
     selection._choose.cache_clear()  # as in a new process
     monkeypatch.setattr(trials, "seconds", None)
-    monkeypatch.setattr(trials, "check", None)
+    monkeypatch.setattr(checking, "check", None)
     assert choose("auto", [CALL]) == choice
 
 
@@ -120,7 +121,7 @@ def test_a_score_mod_on_a_gpu_is_not_checked_from_inside_the_compiler(monkeypatc
 
 
 def test_a_fault_in_any_tuning_fails_the_check(as_on_a_gpu):
-    as_on_a_gpu.triton.tunings = lambda: [
+    as_on_a_gpu.triton.tunings = lambda call: [
         nullcontext(),
         mock.patch.object(as_on_a_gpu.triton, "attend", wrong_gradient),
     ]
@@ -142,7 +143,7 @@ def test_running_out_of_memory_in_a_timing_is_not_fatal(as_on_a_gpu, monkeypatch
 @pytest.mark.parametrize("grad", [False, True])
 def test_only_what_needs_gradients_is_timed(as_on_a_gpu, monkeypatch, grad):
     timed = set()
-    monkeypatch.setattr(trials, "check", lambda *_: None)
+    monkeypatch.setattr(checking, "check", lambda *_: None)
     monkeypatch.setattr(trials, "seconds", lambda _, call, *size: timed.add(call) or 1.0)
     q, k, v = (x.requires_grad_() for x in trials.sample(CALL, 1, 8)[:3])
     with torch.set_grad_enabled(grad):
@@ -153,7 +154,7 @@ def test_only_what_needs_gradients_is_timed(as_on_a_gpu, monkeypatch, grad):
 
 def test_inference_takes_the_first_that_passes_and_asks_once(as_on_a_gpu, monkeypatch):
     check = mock.Mock(side_effect=lambda name, _: "it is wrong" if name == "triton" else None)
-    monkeypatch.setattr(trials, "check", check)
+    monkeypatch.setattr(checking, "check", check)
     for length in 100, 1000:
         assert choose("auto", [CALL._replace(inference=True)], length=length).name == "torch"
     assert check.call_count == 2
@@ -161,7 +162,7 @@ def test_inference_takes_the_first_that_passes_and_asks_once(as_on_a_gpu, monkey
 
 def test_a_back_end_that_fails_while_it_is_timed_is_passed_over(as_on_a_gpu, monkeypatch):
     times = {"torch": 1.0}
-    monkeypatch.setattr(trials, "check", lambda *_: None)
+    monkeypatch.setattr(checking, "check", lambda *_: None)
     monkeypatch.setattr(trials, "seconds", lambda name, *_: times[name])
     choice = choose("auto", [CALL])
     assert choice.name == "torch"
@@ -173,7 +174,7 @@ def test_a_back_end_that_fails_while_it_is_timed_is_passed_over(as_on_a_gpu, mon
 
 def test_the_verdict_is_reached_outside_the_compiled_graph(as_on_a_gpu, monkeypatch):
     checked = []
-    monkeypatch.setattr(trials, "check", lambda *trial: checked.append(trial))
+    monkeypatch.setattr(checking, "check", lambda *trial: checked.append(trial))
     monkeypatch.setattr(backends, "backend", lambda name: torch_backend)
     q, k, v = trials.sample(CALL, 1, 8)[:3]
     compiled = torch.compile(attention, fullgraph=True, dynamic=True, backend="eager")

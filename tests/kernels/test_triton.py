@@ -106,7 +106,7 @@ def test_blocks_are_scored_more_finely_than_half_precision():
 def test_one_program_can_serve_several_heads(monkeypatch, routing, enough):
     monkeypatch.setattr(backward, "_ENOUGH_LANES", enough)
     x = sample(TWO_PART._replace(heads=8, kv_heads=2), 1, 28)
-    assert backward._lanes(x) == enough
+    assert backward._lanes(len(x.q), x.q.size(2), x.k.size(2)) == enough
     assert disagreement("triton", x, routing) is None
 
 

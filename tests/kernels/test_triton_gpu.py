@@ -36,10 +36,9 @@ def both_passes(x, routing=None, kernel="triton"):
 @pytest.mark.parametrize("routing", [None, Routing(128, 4)], ids=["dense", "routed"])
 @pytest.mark.parametrize("shape", PAPERS)
 def test_every_tiling_at_the_papers_shapes(shape, routing):
-    x = sample(Call(CUDA, torch.bfloat16, *PAPERS[shape], documents=True), 2, 1111)
-    for tuning in backend("triton").tunings():
-        with tuning:
-            assert disagreement("triton", x, routing) is None
+    call = Call(CUDA, torch.bfloat16, *PAPERS[shape], documents=True)
+    tunings = backend("triton").tunings(call)
+    assert disagreement("triton", sample(call, 2, 1111), routing, tunings) is None
 
 
 @pytest.mark.parametrize("routing", [None, Routing(16, 64), Routing(512, 3)], ids=str)

@@ -111,9 +111,10 @@ def test_tuning_happens_once_for_a_range_of_lengths_and_spoils_no_sum(tuner):
         assert tuner(length) == (FAST.rows, 2)
 
 
-def test_a_check_takes_each_tiling_in_turn_and_leaves_tuning_alone(tuner):
+def test_a_check_takes_each_tiling_in_turn_and_leaves_tuning_alone(tuner, monkeypatch):
+    monkeypatch.setattr(triton_backend, "INTERPRETED", False)
     taken = []
-    for tuning in launch.tunings():
+    for tuning in triton_backend.tunings(PLAIN):
         with tuning:
             taken.append(tuner(333))
     assert set(taken) == {(SLOW.rows, 0), (FAST.rows, 0)}

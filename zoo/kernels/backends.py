@@ -20,7 +20,7 @@ _Tensors = TypeVar("_Tensors", Operands, Step)
 class Backend(Protocol):
     """Call it through `run` and `run_step`, which give it only positive scales.
 
-    One that tunes itself also has `tunings()`: contexts, under each of which it is checked.
+    One that tunes itself also has `tunings(call)`: contexts, under each of which it is checked.
     """
 
     def decline(self, call: Call) -> str | None:

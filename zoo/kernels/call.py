@@ -53,6 +53,7 @@ class Call(NamedTuple):
     score_mod: bool = False
     gathered: int = 0  # with `named` keys, even in decoding: picks, rounded up to a power of two
     inference: bool = False  # whether no gradient will be taken, as in a prefill
+    tied: bool = False  # a `Step` whose key is its value's first columns
 
     @property
     def trains(self) -> bool:
@@ -193,6 +194,7 @@ class Step(NamedTuple):
             routing=routing,
             decoding=True,
             factored=self.k_mix is not None,
+            tied=self.k_mix is None and is_tied(self.k, self.v),
             score_mod=self.score_mod is not None,
         )
 

@@ -2,8 +2,8 @@
 
 import statistics
 import time
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +16,9 @@ from zoo.kernels.blocks import Blocks, mean_keys, ranking
 from zoo.kernels.call import Call, Operands, Routing, Step
 
 _BIASES = 16  # distances that the trials' `score_mod` tells apart
+_AS_IT_IS = (nullcontext(),)
+
+Tunings = Iterable[AbstractContextManager[None]]
 
 
 @dataclass(frozen=True)
@@ -85,41 +88,70 @@ def routed(name: str, x: Operands, routing: Routing | None) -> Operands:
     return x._replace(chosen=chosen, block_size=size)
 
 
-def disagreement(name: str, x: Operands, routing: Routing | None = None) -> str | None:
+def disagreement(
+    name: str,
+    x: Operands,
+    routing: Routing | None = None,
+    tunings: Tunings = _AS_IT_IS,
+    backward: bool = True,
+) -> str | None:
     """How a back end strays from the specification in float64, or None if it does not.
 
     It may err a few times as much as the specification does in the same dtype. The choice of
     blocks is compared on its own and then held fixed, since rounding can flip a near tie.
     """
-    if routing is not None and (fault := _choice_disagreement(name, x, routing)):
-        return fault
-    x = routed("reference", x, routing)
+    chosen = routed("reference", x, routing)
     generator = torch.Generator(x.q.device).manual_seed(0)
     noise = torch.randn(*x.q.shape[:3], x.v.size(3) + 1, generator=generator, device=x.q.device)
     noise = noise.to(x.q.dtype)
-    d_out, d_lse = noise[..., :-1].contiguous(), noise[..., -1]
-    exact = _both_passes("reference", x, d_out.double(), d_lse)
-    plain = _both_passes("reference", x, d_out, d_lse)
-    ours = _both_passes(name, x, d_out, d_lse)
-    for what, truth in exact.items():
-        if fault := stray(what, ours[what], plain[what], truth, x.q.dtype):
-            return fault
+    upstream = (noise[..., :-1].contiguous(), noise[..., -1]) if backward else None
+    exact = outcomes("reference", chosen, torch.float64, upstream)
+    plain = outcomes("reference", chosen, x.q.dtype, upstream)
+
+    def fault() -> str | None:
+        if other := _other_blocks(routed(name, x, routing).chosen, chosen.chosen):
+            return other
+        ours = outcomes(name, chosen, x.q.dtype, upstream)
+        return _first(
+            stray(what, ours[what], plain[what], exact[what], x.q.dtype) for what in exact
+        )
+
+    return _under(tunings, fault)
+
+
+def choice_disagreement(
+    name: str, x: Operands, routing: Routing | None, tunings: Tunings = _AS_IT_IS
+) -> str | None:
+    """`disagreement`, for the choice of blocks alone."""
+    wanted = routed("reference", x, routing).chosen
+    return _under(tunings, lambda: _other_blocks(routed(name, x, routing).chosen, wanted))
+
+
+def _other_blocks(ours: Tensor | None, wanted: Tensor | None) -> str | None:
+    if ours is None or wanted is None:
+        return None
+    near_ties = 2e-4 * max(wanted.size(-1), 10)  # rounding may swap any two neighbouring picks
+    if (differ := (ours != wanted).any(dim=-1).float().mean()) <= near_ties:
+        return None
+    return f"it chooses other blocks than the reference for {differ:.1%} of the queries"
+
+
+def _under(tunings: Tunings, trial: Callable[[], str | None]) -> str | None:
+    for tuning in tunings:
+        with tuning:
+            if fault := trial():
+                return fault
     return None
 
 
-def _choice_disagreement(name: str, x: Operands, routing: Routing) -> str | None:
-    ours, wanted = (routed(each, x, routing).chosen for each in (name, "reference"))
-    assert ours is not None
-    assert wanted is not None
-    if (differ := (ours != wanted).any(dim=-1).float().mean()) <= 0.002:
-        return None
-    return f"it chooses other blocks than the reference for {differ:.1%} of the queries"
+def _first(faults: Iterable[str | None]) -> str | None:
+    return next(filter(None, faults), None)
 
 
 def sample_step(call: Call, batch: int, length: int, seed: int = 0) -> Step:
     """A random decoding step, whose span has cache on both sides if the call has one."""
     x = sample(call._replace(documents=False), batch, length, queries=1, seed=seed)
-    step = Step(x.q[:, 0], x.k, x.v, x.k_shared, x.scale)
+    step = Step(x.q[:, 0], x.v[..., : call.k_dim] if call.tied else x.k, x.v, x.k_shared, x.scale)
     generator = torch.Generator().manual_seed(seed)
     if call.factored:
         k_mix, v_mix = torch.randn(2, batch, length, call.heads, call.kv_heads, generator=generator)
@@ -146,16 +178,18 @@ def sample_step(call: Call, batch: int, length: int, seed: int = 0) -> Step:
     return step._replace(span=torch.cat([first, end], dim=1).int().to(call.device))
 
 
-def step_disagreement(name: str, x: Step) -> str | None:
+def step_disagreement(name: str, x: Step, tunings: Tunings = _AS_IT_IS) -> str | None:
     """`disagreement`, for a decoding step."""
     wide = Step._make(
         t.double() if isinstance(t, Tensor) and t.is_floating_point() else t for t in x
     )
-    outcomes = run_step(name, x), reference.decode(x), reference.decode(wide)
-    for what, result, baseline, truth in zip(("output", "log-sum-exp"), *outcomes, strict=True):
-        if fault := stray(what, result, baseline, truth, x.q.dtype):
-            return fault
-    return None
+    plain, exact = reference.decode(x), reference.decode(wide)
+
+    def fault() -> str | None:
+        each = zip(("output", "log-sum-exp"), run_step(name, x), plain, exact, strict=True)
+        return _first(stray(*compared, x.q.dtype) for compared in each)
+
+    return _under(tunings, fault)
 
 
 def stray(
@@ -169,32 +203,6 @@ def stray(
     return f"its {what} is off by {error:.2g}, where {allowed:.2g} is allowed"
 
 
-def check(name: str, call: Call) -> str | None:
-    """`disagreement` on a short sequence with the call's dtype, widths, head ratio and options."""
-    if call.decoding and not call.gathered:
-        blocks = call.routing.block_size * 4 if call.routing else 0
-        return step_disagreement(name, sample_step(call, 2, max(1333, min(blocks, 5000))))
-    kv_heads = min(call.kv_heads, 2)
-    call = call._replace(heads=call.heads // call.kv_heads * kv_heads, kv_heads=kv_heads)
-    length = 333
-    if routing := call.routing:
-        routing = Routing(min(routing.block_size, 128), min(routing.top_k, 3))
-        length = 5 * routing.block_size + 13
-    if call.window is not None:  # wide enough to hold whole tiles, and shorter than the sequence
-        call, length = call._replace(window=min(call.window, 400)), 777
-    queries = 1 if call.decoding else None
-    x = sample(call._replace(documents=call.documents or call.ranking), 2, length, queries)
-    may_tie = call.gathered and call.k_dim <= call.v_dim  # one load then serves key and value
-    if may_tie and (fault := disagreement(name, x._replace(k=x.v[..., : call.k_dim]))):
-        return fault
-    trial: Callable[..., str | None] = _choice_disagreement if call.ranking else disagreement
-    for tuning in getattr(backend(name), "tunings", lambda: [nullcontext()])():
-        with tuning:
-            if fault := trial(name, x, routing):
-                return fault
-    return None
-
-
 def seconds(name: str, call: Call, batch: int, length: int) -> float:
     """The median time of routing and of both passes, if the call has them, after a warm-up."""
     x = sample(call, batch, length)
@@ -204,30 +212,32 @@ def seconds(name: str, call: Call, batch: int, length: int) -> float:
         start = time.perf_counter()
         x = routed(name, x, call.routing)
         if not call.ranking:
-            _both_passes(name, x, d_out, d_lse)
+            outcomes(name, x, call.dtype, (d_out, d_lse))
         torch.get_device_module(call.device).synchronize(call.device)
         times.append(time.perf_counter() - start)
     return statistics.median(times[1:])
 
 
-def _both_passes(name: str, x: Operands, d_out: Tensor, d_lse: Tensor) -> dict[str, Tensor]:
-    """The results and the gradients by name, computed in the dtype of `d_out`."""
-    leaves: dict[str, Any] = {
-        key: tensor.detach().to(d_out.dtype).requires_grad_()
-        for key, tensor in x.differentiable().items()
-    }
+def outcomes(
+    name: str, x: Operands, dtype: torch.dtype, upstream: tuple[Tensor, Tensor] | None
+) -> dict[str, Tensor]:
+    """The results by name, computed in `dtype`. Given their gradients, also the operands'."""
+    leaves: dict[str, Any] = {key: t.detach().to(dtype) for key, t in x.differentiable().items()}
     x = x._replace(**leaves)
     if isinstance(x.score_mod, RelativeBias):
-        wide = torch.promote_types(d_out.dtype, torch.float32)
-        table = leaves["score_mod's table"] = x.score_mod.table.detach().to(wide).requires_grad_()
+        wide = torch.promote_types(dtype, torch.float32)
+        table = leaves["score_mod's table"] = x.score_mod.table.detach().to(wide)
         x = x._replace(score_mod=RelativeBias(table))
-    out, lse = run(name, x)
-    results, upstream = {"output": out}, [d_out]
-    if lse is not None:
-        results["log-sum-exp"] = lse
-        upstream.append(d_lse.to(lse.dtype))
+    for leaf in leaves.values():
+        leaf.requires_grad_(upstream is not None)
+    with torch.set_grad_enabled(upstream is not None):
+        out, lse = run(name, x)
+    results = {"output": out} if lse is None else {"output": out, "log-sum-exp": lse}
+    if upstream is None:
+        return results
+    given = [grad.to(t.dtype) for t, grad in zip(results.values(), upstream, strict=False)]
     grads = torch.autograd.grad(
-        list(results.values()), list(leaves.values()), upstream, materialize_grads=True
+        list(results.values()), list(leaves.values()), given, materialize_grads=True
     )
     results |= {f"gradient of {key}": grad for key, grad in zip(leaves, grads, strict=True)}
     return {what: result.detach() for what, result in results.items()}

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 import torch
 
 from zoo.files import user_cache
-from zoo.kernels import trials
+from zoo.kernels import checking, trials
 from zoo.kernels.call import Call
 
 T = TypeVar("T")
@@ -24,7 +24,7 @@ def fault(name: str, call: Any, check: Callable[..., str | None] | None = None) 
     record = _record("passed", name, call)
     if record.exists():
         return None
-    reason = _in_isolation(lambda: (check or trials.check)(name, call), call.device)
+    reason = _in_isolation(lambda: (check or checking.check)(name, call), call.device)
     if reason is None:
         _store(record, "")
     return reason

@@ -54,9 +54,7 @@ def check(name: str, call: Call) -> str | None:
 
     It may err a few times as much as `torch`, whose products also take the call's dtype.
     """
-    key_heads = min(call.key_heads, 2)
-    call = call._replace(heads=call.heads // call.key_heads * key_heads, key_heads=key_heads)
-    x = sample(call, 2, 150)
+    x = sample(call, 2, 150)  # with all the heads: fla compiles and tunes for their number
     ours, plain = both_passes(name, x), both_passes("torch", x)
     for what, truth in both_passes("reference", x, torch.float64).items():
         if fault := stray(what, ours[what], plain[what], truth, call.dtype):

@@ -1,5 +1,7 @@
 """The `triton` back end: dense, windowed and routed attention, forward, backward and decoding."""
 
+from contextlib import AbstractContextManager
+
 import torch
 from torch import Tensor
 
@@ -8,9 +10,9 @@ from zoo.kernels.call import Call, Operands
 from zoo.kernels.gathering.operator import gathering_operator
 from zoo.kernels.operators import attention_operator, ranking_operator
 from zoo.kernels.triton_backend import backward, choice, decoding, forward, gathering
-from zoo.kernels.triton_backend.launch import capability, padded_width, shared_memory, tunings
+from zoo.kernels.triton_backend.launch import as_if, capability, padded_width, shared_memory
 from zoo.kernels.triton_backend.tiles import INTERPRETED
-from zoo.kernels.triton_backend.tilings import SMALLEST
+from zoo.kernels.triton_backend.tilings import LONGEST_SHORTLIST, SMALLEST
 
 __all__ = ["attend", "decline", "decode", "top_blocks", "tunings"]
 
@@ -19,9 +21,22 @@ _attend_gathered = gathering_operator("triton_gathered", gathering.forward, gath
 top_blocks = ranking_operator("triton_top_blocks", choice.top_blocks)
 decode = decoding.decode
 
+_FILLS_ANY_CARD = 2**20  # rows
+
 
 def attend(x: Operands) -> tuple[Tensor, Tensor]:
     return _attend(x) if x.named is None else _attend_gathered(x)
+
+
+def tunings(call: Call) -> list[AbstractContextManager[None]]:
+    """Under one or another of these, a call takes each kernel that its size could lead to."""
+    if call.decoding:  # its keys are split between programs, or they are not
+        return [as_if(batch, turn=0) for batch in (1, _FILLS_ANY_CARD)]
+    if call.gathered:
+        return [as_if(batch=1, turn=0)]
+    batches = backward.batch_for_each_split(call) if call.trains and not call.ranking else [1]
+    turns = range(1 if INTERPRETED else LONGEST_SHORTLIST)
+    return [as_if(batch, turn) for batch in batches for turn in turns]
 
 
 def decline(call: Call) -> str | None:

@@ -10,10 +10,11 @@ import triton.language as tl
 from torch import Tensor
 
 from zoo.kernels.blocks import slot_starts
-from zoo.kernels.call import Operands, Upstream
+from zoo.kernels.call import Call, Operands, Upstream
 from zoo.kernels.triton_backend.launch import (
     Launch,
     key_matrix,
+    planned_batch,
     query_matrix,
     tilings_for,
     total_width,
@@ -52,7 +53,8 @@ _WIDEST_TOGETHER = 320  # registers cannot hold the gradients of wider keys and 
 
 def backward(x: Operands, upstream: Upstream) -> list[Tensor]:
     (batch, queries, heads, _), (_, keys, kv_heads, _) = x.q.shape, x.k.shape
-    lanes, firsts, d_out = _lanes(x), first_keys(x), matrix(upstream.d_out)
+    lanes = _lanes(planned_batch(batch), heads, kv_heads)
+    firsts, d_out = first_keys(x), matrix(upstream.d_out)
     inputs = query_matrix(x), key_matrix(x), matrix(x.v), d_out, summarise(upstream, d_out)
     sizes = {"HEADS": heads, "GROUP": heads // kv_heads}
     dq_chosen, dk_chosen, dv_chosen = _chosen_gradients(x, inputs, lanes)
@@ -83,11 +85,16 @@ def backward(x: Operands, upstream: Upstream) -> list[Tensor]:
     return [dq, dk, dv] if dk_shared is None else [dq, dk, dv, dk_shared.sum(2, keepdim=True)]
 
 
-def _lanes(x: Operands) -> int:
+def _lanes(batch: int, heads: int, kv_heads: int) -> int:
     """How many runs of query heads get programs of their own: one for each key head, or more."""
-    (batch, _, heads, _), kv_heads = x.q.shape, x.k.size(2)
     divisors = (n for n in range(kv_heads, heads, kv_heads) if heads % n == 0)
     return next((n for n in divisors if batch * n >= _ENOUGH_LANES), heads)
+
+
+def batch_for_each_split(call: Call) -> list[int]:
+    """Batches that between them take every number of lanes."""
+    batches = range(1, _ENOUGH_LANES + 1)
+    return list({_lanes(batch, call.heads, call.kv_heads): batch for batch in batches}.values())
 
 
 def _per_lane(x: Operands, lanes: int) -> tuple[Tensor, Tensor, Tensor | None]:

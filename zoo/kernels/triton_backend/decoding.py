@@ -13,9 +13,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from zoo.kernels.call import Step, is_tied
+from zoo.kernels.call import Step
 from zoo.kernels.triton_backend.factors import factors, mixed_products, mixed_values
-from zoo.kernels.triton_backend.launch import Launch, decoding_tilings, resident_programs
+from zoo.kernels.triton_backend.launch import (
+    Launch,
+    decoding_tilings,
+    planned_batch,
+    resident_programs,
+)
 from zoo.kernels.triton_backend.merge import merge
 from zoo.kernels.triton_backend.softmax import closed, empty_weights, weigh
 from zoo.kernels.triton_backend.tiles import (
@@ -39,37 +44,37 @@ _FULL_ENOUGH = 0.9  # of the card, over all the waves of a launch
 
 def decode(x: Step) -> tuple[Tensor, Tensor]:
     (batch, heads, _), (_, keys, _, k_dim), v_dim = x.q.shape, x.k.shape, x.v.size(3)
-    call, tied = x.call(), _is_tied(x)
+    call = x.call()
     (group, together), tilings = _head_runs(x), tilings_of(x)
     intervals = 1 if x.chosen is None else 1 + x.chosen.size(2)
 
-    def lanes(rows: int) -> int:
-        return batch * intervals * (heads // together) * triton.cdiv(together, rows)
+    def lanes(rows: int) -> int:  # of one row of the batch
+        return intervals * (heads // together) * triton.cdiv(together, rows)
 
     # Short caches are split too, so that one which grows keeps its compiled kernels.
     longest = max(keys, 2 * _SHORTEST_SHARE) if x.chosen is None else x.block_size
-    shares = shares_for(lanes(tilings[0].rows), resident_programs(call, tied), longest)
+    shares = shares_for(batch, lanes(tilings[0].rows), resident_programs(call), longest)
     parts = intervals * shares
     out = x.q.new_empty(batch, heads, parts, v_dim, dtype=torch.float32 if parts > 1 else None)
     lse = x.q.new_empty(batch, heads, parts, dtype=torch.float32)
 
     q = matrix(x.q[:, :, None], [width for width in (k_dim, call.shared_dim) if width])
-    v_parts = (k_dim, v_dim - k_dim) if tied and k_dim < v_dim else (v_dim,)
+    v_parts = (k_dim, v_dim - k_dim) if call.tied and k_dim < v_dim else (v_dim,)
     cache = joined(x.k, x.k_shared), matrix(x.v, v_parts), factors(x.k_mix), factors(x.v_mix)
     bounds = (None if t is None else t.contiguous() for t in (x.span, x.chosen))
     Launch(
         _decode,
         (q, *cache, *bounds, matrix(out, v_parts), lse, keys, shares, x.scale),
         {"HEADS": heads, "GROUP": group, "TOGETHER": together, "INTERVALS": intervals}
-        | {"BLOCK": x.block_size, "TIED": len(cut(k_dim)) if tied else 0},
-        lambda rows: lanes(rows) * shares,
+        | {"BLOCK": x.block_size, "TIED": len(cut(k_dim)) if call.tied else 0},
+        lambda rows: batch * lanes(rows) * shares,
         tilings,
-    ).run_untimed(x.q.device, (call, tied))
+    ).run_untimed(x.q.device, call)
     return merge(out, lse, x.q.dtype) if parts > 1 else (out[:, :, 0], lse[:, :, 0])
 
 
 def tilings_of(x: Step) -> list[Tiling]:
-    return decoding_tilings(x.call(), _is_tied(x), heads=_head_runs(x)[1])
+    return decoding_tilings(x.call(), heads=_head_runs(x)[1])
 
 
 def _head_runs(x: Step) -> tuple[int, int]:
@@ -78,13 +83,9 @@ def _head_runs(x: Step) -> tuple[int, int]:
     return group, group if x.chosen is None else 1
 
 
-def _is_tied(x: Step) -> bool:
-    return x.k_mix is None and is_tied(x.k, x.v)
-
-
-def shares_for(lanes: int, resident: int, longest: int) -> int:
+def shares_for(batch: int, lanes_per_row: int, resident: int, longest: int) -> int:
     """The fewest shares of each interval with which the last wave leaves little of a card idle."""
-    most = triton.cdiv(longest, _SHORTEST_SHARE)
+    lanes, most = planned_batch(batch) * lanes_per_row, triton.cdiv(longest, _SHORTEST_SHARE)
     for shares in range(max(resident // lanes, 1), most):
         if lanes * shares >= _FULL_ENOUGH * resident * triton.cdiv(lanes * shares, resident):
             return shares

@@ -49,9 +49,9 @@ def forward(x: Operands) -> tuple[Tensor, Tensor]:
     (batch, queries, heads, _), tilings = x.q.shape, _tilings(_FORWARD, x)
     # A decoding step's few queries would leave the card idle, so programs share their picks.
     call = describe_operands(x.q, x.k, x.v, x.k_shared, None)
-    resident = launch.resident_programs(call, is_tied(x.k, x.v))
-    lanes = _lanes(x, tilings[0].rows)
-    shares = shares_for(lanes, resident, x.named.size(2)) if queries == 1 else 1
+    resident = launch.resident_programs(call._replace(tied=is_tied(x.k, x.v)))
+    lanes = _lanes(x, tilings[0].rows) // batch
+    shares = shares_for(batch, lanes, resident, x.named.size(2)) if queries == 1 else 1
     shape, dtype = (batch * queries, heads, shares), torch.float32 if shares > 1 else None
     out = x.q.new_empty(*shape, x.v.size(3), dtype=dtype)
     lse = x.q.new_empty(shape, dtype=torch.float32)
@@ -85,7 +85,8 @@ def _run(
     assert x.named is not None
     (_, queries, heads, width), (_, keys, kv_heads, k_dim) = x.q.shape, x.k.shape
     tied = len(cut(k_dim)) if is_tied(x.k, x.v) else 0
-    inputs = query_matrix(x), key_matrix(x), _value_matrix(x, x.v), x.named.contiguous()
+    index = x.named.long().contiguous()  # one dtype, so one kernel to compile and check
+    inputs = query_matrix(x), key_matrix(x), _value_matrix(x, x.v), index
     key = kernel.fn, x.q.device, x.q.dtype, width, k_dim, x.v.size(3), tied, tilings[0]
     Launch(
         kernel,
@@ -136,7 +137,7 @@ def _place(program, queries, HEADS: tl.constexpr, GROUP: tl.constexpr, ROWS: tl.
 def _named(index, first, stop, keys, STEP: tl.constexpr):
     """The keys of a tile of picks, and which picks name one."""
     pick = first + tl.arange(0, STEP)
-    key = tl.load(index + pick, pick < stop, other=0).to(tl.int64)
+    key = tl.load(index + pick, pick < stop, other=0)
     return key, (pick < stop) & (key >= 0) & (key < keys)
 
 

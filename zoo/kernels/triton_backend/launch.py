@@ -5,7 +5,7 @@ tune for good on the short sequence with which a back end is first checked.
 """
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from functools import cache, partial
 from typing import Any, NamedTuple
 
@@ -17,7 +17,6 @@ from torch import Tensor
 from zoo.kernels.call import Call, Operands
 from zoo.kernels.triton_backend.tiles import INTERPRETED, Matrix, cut, joined, matrix
 from zoo.kernels.triton_backend.tilings import (
-    LONGEST_SHORTLIST,
     SMALLEST,
     Tiling,
     decoders_per_processor,
@@ -30,7 +29,14 @@ _INTERPRETED_TILING = Tiling(64, 64, 4, 1)
 _INTERPRETED_RESIDENTS = 8
 _MIX_COLUMNS = 64  # for each row of factors: a key's and a value's mix, for a full tile of heads
 _fastest: dict[Hashable, Tiling] = {}
-_turn: int | None = None  # not per thread, since autograd runs the backward pass on its own
+
+
+class _Pretence(NamedTuple):
+    batch: int
+    turn: int
+
+
+_pretence: _Pretence | None = None  # not per thread: autograd runs the backward pass on its own
 
 
 class Launch(NamedTuple):
@@ -45,8 +51,8 @@ class Launch(NamedTuple):
         """Launch on `device`. Calls like `x` share a tuning; without it nothing is tuned."""
         if x is None or INTERPRETED:
             self._start_on(device, lambda: self.tilings[0])
-        elif _turn is not None:
-            from_here = self._replace(tilings=self.tilings[_turn % len(self.tilings) :])
+        elif _pretence is not None:
+            from_here = self._replace(tilings=self.tilings[_pretence.turn % len(self.tilings) :])
             self._start_on(device, partial(from_here._tune, timed=False))
         else:
             size = sum(x.q.size(1) >= least for least in _TUNED_FROM)
@@ -102,19 +108,20 @@ class Launch(NamedTuple):
         return triton.testing.do_bench(partial(self.start, tiling), return_mode="median")
 
 
-def tunings() -> list[AbstractContextManager[None]]:
-    """Under one or another of these, each kernel takes every tiling that tuning could give it."""
-    return [_in_turn(turn) for turn in range(1 if INTERPRETED else LONGEST_SHORTLIST)]
-
-
 @contextmanager
-def _in_turn(turn: int) -> Iterator[None]:
-    global _turn
-    _turn = turn
+def as_if(batch: int, turn: int) -> Iterator[None]:
+    """Split the work as for this batch, and take this tiling of those that tuning could give."""
+    global _pretence
+    _pretence = _Pretence(batch, turn)
     try:
         yield
     finally:
-        _turn = None
+        _pretence = None
+
+
+def planned_batch(batch: int) -> int:
+    """The batch by which to decide how many programs share a row's work."""
+    return batch if _pretence is None else _pretence.batch
 
 
 def _may_time() -> bool:
@@ -130,25 +137,25 @@ def tilings_for(kernel: str, x: Operands) -> list[Tiling]:
     return shortlist(kernel, card, total_width(x), x.q.element_size(), routed)
 
 
-def decoding_tilings(call: Call, tied: bool, heads: int) -> list[Tiling]:
+def decoding_tilings(call: Call, heads: int) -> list[Tiling]:
     """For programs that serve up to `heads` heads from the same keys."""
     if INTERPRETED:
         return [_INTERPRETED_TILING.within(rows=heads)]
-    card, width = capability(call.device), _cached_width(call, tied)
+    card, width = capability(call.device), _cached_width(call)
     return decoding_shortlist(card, width, call.dtype.itemsize, heads)
 
 
-def resident_programs(call: Call, tied: bool) -> int:
+def resident_programs(call: Call) -> int:
     """How many decoding programs the card is meant to run at once."""
     if INTERPRETED:
         return _INTERPRETED_RESIDENTS
-    each = decoders_per_processor(capability(call.device), _cached_width(call, tied))
+    each = decoders_per_processor(capability(call.device), _cached_width(call))
     return each * processors(call.device)
 
 
-def _cached_width(call: Call, tied: bool) -> int:
+def _cached_width(call: Call) -> int:
     """Of what a decoding program loads for each token, in strips."""
-    width = padded_width(0 if tied else call.k_dim, call.shared_dim, call.v_dim)
+    width = padded_width(0 if call.tied else call.k_dim, call.shared_dim, call.v_dim)
     return (width + _MIX_COLUMNS) * call.kv_heads if call.factored else width
 
 
