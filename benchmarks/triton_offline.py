@@ -1,7 +1,7 @@
-"""Compile the Triton back end's launches for a GPU that is not there, and read the results.
+"""List the Triton back end's launches for a GPU that is not there, and read compiled kernels.
 
 The back end's own host code runs on meta tensors, so each kernel is specialised exactly as a real
-launch would specialise it. This takes over Triton's driver: give it a process of its own.
+launch would specialise it.
 """
 
 import re
@@ -9,24 +9,20 @@ import subprocess
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
-from types import SimpleNamespace
 from typing import NamedTuple
 from unittest import mock
 
 import torch
 import triton
-from triton.backends.compiler import GPUTarget
+from triton.compiler import CompiledKernel
 
 from zoo.kernels import Call, Routing
 from zoo.kernels.blocks import Blocks, mean_keys, ranking
 from zoo.kernels.call import Operands, Step, Upstream
-from zoo.kernels.triton_backend import backward, choice, decoding, forward, gathering, launch
+from zoo.kernels.triton_backend import backward, choice, decoding, forward, launch
 from zoo.kernels.triton_backend.launch import Launch
-from zoo.kernels.triton_backend.tilings import Tiling
 
-SHARED_KIB = {80: 163, 86: 99, 90: 227, 100: 227}  # the most that one program may have
 PROCESSORS = {80: 108, 86: 84, 90: 132, 100: 148}
-TENSOR_COLUMNS = 512
 
 
 class Resources(NamedTuple):
@@ -34,7 +30,6 @@ class Resources(NamedTuple):
     registers: int
     spilled: int  # bytes of stack for each thread
     matrix_units: str  # the newest family of matrix instructions in the PTX
-    tensor_columns: int  # of Blackwell's tensor memory
     pipelined: bool  # whether tiles are loaded asynchronously, ahead of their use
 
 
@@ -54,9 +49,6 @@ def launches(call: Call, card: int, batch: int = 2, length: int = 8192) -> list[
         window=call.window or 0,
         needs_lse=call.lse,
     )
-    if call.gathered:
-        tied = call.kv_heads == 1 and call.k_dim == call.v_dim  # as a latent cache is
-        x = x._replace(k=x.v if tied else x.k, named=empty(1, call.gathered)[:, :, 0].long())
     with _recording(card) as seen:
         all_passes(x, call.routing)
     return seen
@@ -72,14 +64,10 @@ def all_passes(x: Operands, routing: Routing | None) -> None:
         blocks = Blocks(numbers, size, checked=True)
         x = x._replace(chosen=blocks.first_tokens(*places, x.q.size(2)), block_size=size)
         del means, numbers
-    out, lse = forward.forward(x) if x.named is None else gathering.forward(x)
+    out, lse = forward.forward(x)
     del blocks  # which `attention` holds until it returns
     d_lse = torch.empty_like(lse) if x.needs_lse else None
-    upstream = Upstream(out, lse, torch.empty_like(out), d_lse)
-    if x.named is None:
-        backward.backward(x, upstream)
-    else:
-        gathering.backward(x, upstream)
+    backward.backward(x, Upstream(out, lse, torch.empty_like(out), d_lse))
 
 
 def decoding_launches(x: Step, card: int) -> list[Launch]:
@@ -90,13 +78,22 @@ def decoding_launches(x: Step, card: int) -> list[Launch]:
 
 
 @contextmanager
+def planning_for(card: int) -> Iterator[None]:
+    """The host code takes this card's tilings, and splits the work for its processors."""
+    with (
+        mock.patch.object(launch, "capability", return_value=card),
+        mock.patch.object(launch, "processors", return_value=PROCESSORS[card]),
+    ):
+        yield
+
+
+@contextmanager
 def _recording(card: int) -> Iterator[list[Launch]]:
     seen: list[Launch] = []
     with (
+        planning_for(card),
         mock.patch.object(Launch, "run", lambda self, *_: seen.append(self)),
         mock.patch.object(Launch, "run_untimed", lambda self, *_: seen.append(self)),
-        mock.patch.object(launch, "capability", return_value=card),
-        mock.patch.object(launch, "processors", return_value=PROCESSORS[card]),
     ):
         yield seen
 
@@ -107,9 +104,7 @@ def distinct(launches: list[Launch]) -> list[Launch]:
     return list(kinds.values())
 
 
-def resources(what: Launch, tiling: Tiling, card: int) -> Resources:
-    with _pretending(card):
-        compiled = what.start(tiling, compile_only=True)
+def resources(compiled: CompiledKernel) -> Resources:
     with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
         cubin.write(compiled.asm["cubin"])
         cubin.flush()
@@ -122,17 +117,5 @@ def resources(what: Launch, tiling: Tiling, card: int) -> Resources:
         registers=int(usage["REG"]),
         spilled=int(usage["STACK"]),
         matrix_units=units,
-        tensor_columns=compiled.metadata.tmem_size or 0,
         pipelined="cp.async" in ptx,
     )
-
-
-@contextmanager
-def _pretending(card: int) -> Iterator[None]:
-    driver = SimpleNamespace(
-        get_current_device=lambda: card,  # Triton keeps one cache and one target for each device
-        get_current_stream=lambda _: 0,
-        get_current_target=lambda: GPUTarget("cuda", card, 32),
-    )
-    with mock.patch.object(triton.runtime.driver, "_active", driver):
-        yield

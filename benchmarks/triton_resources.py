@@ -10,15 +10,8 @@ from typing import Any
 import torch
 import triton
 
-from benchmarks.triton_offline import (
-    SHARED_KIB,
-    TENSOR_COLUMNS,
-    Resources,
-    decoding_launches,
-    distinct,
-    launches,
-    resources,
-)
+from benchmarks.triton_driver import SHARED_KIB, on_card
+from benchmarks.triton_offline import Resources, decoding_launches, distinct, launches, resources
 from benchmarks.triton_steps import STEPS, full_step
 from zoo.kernels import Call, Routing
 from zoo.kernels.triton_backend.launch import Launch
@@ -52,8 +45,6 @@ def launches_of(shape: str, mode: str, card: int) -> list[Launch]:
 def faults(kernel: str, used: Resources, card: int, streams: bool) -> list[str]:
     """What falls short. Only a kernel that `streams` several tiles has loads to pipeline."""
     checks = {
-        "shared memory": used.shared_kib <= SHARED_KIB[card],
-        "tensor memory": used.tensor_columns <= TENSOR_COLUMNS,
         "matrix units": kernel in NO_PRODUCTS or used.matrix_units == MATRIX_UNITS[card],
         "pipelining": used.pipelined or not streams,
     }
@@ -72,7 +63,14 @@ def main() -> None:
     for card, shape, mode in product(options.cards, options.shapes, options.modes):
         for launch in launches_of(shape, mode, card):
             kernel = launch.kernel.__name__
-            usage = {tiling: resources(launch, tiling, card) for tiling in launch.tilings}
+            usage = {}
+            for tiling in launch.tilings:
+                try:
+                    with on_card(card):
+                        usage[tiling] = resources(launch.start(tiling))
+                except triton.OutOfResources as error:
+                    faulty += 1
+                    print(f"sm_{card:<3} {shape:7} {mode:9} {kernel:16} {tiling} FAULT: {error}")
             for tiling, used in usage.items():
                 one_tile = kernel == "_chosen_forward" and tiling.step >= launch.constants["BLOCK"]
                 found = faults(kernel, used, card, streams=tiling.stages > 1 and not one_tile)

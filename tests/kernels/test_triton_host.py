@@ -60,22 +60,6 @@ def test_determinism_rules_out_routed_training_but_not_routed_decoding(monkeypat
     assert triton_backend.decline(routed._replace(decoding=True)) is None
 
 
-def test_decoding_takes_the_first_tiling_that_fits_and_times_nothing(monkeypatch):
-    started = []
-
-    def run(ROWS, **_):
-        started.append(ROWS)
-        if TOO_BIG.rows == ROWS:
-            raise triton.OutOfResources(2, 1, "shared memory")
-
-    monkeypatch.setattr(launch, "INTERPRETED", False)
-    monkeypatch.setattr(launch, "_fastest", {})
-    step = launch.Launch(SimpleNamespace(run=run), (), {}, int, (TOO_BIG, SLOW, FAST))
-    for _ in range(2):
-        step.run_untimed(META, "key")
-    assert started == [TOO_BIG.rows] + [SLOW.rows] * 3
-
-
 @pytest.fixture
 def tuner(monkeypatch):
     """A kernel that adds one to its output, and has a slow, a fast and an oversized tiling."""

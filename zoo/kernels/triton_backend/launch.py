@@ -74,7 +74,7 @@ class Launch(NamedTuple):
             _fastest[key] = self._tune(timed=timed and _may_time())
         return _fastest[key]
 
-    def start(self, tiling: Tiling, compile_only: bool = False) -> Any:
+    def start(self, tiling: Tiling) -> Any:
         return self.kernel.run(
             *self.arguments,
             **self.constants,
@@ -84,7 +84,7 @@ class Launch(NamedTuple):
             num_stages=tiling.stages,
             enable_fp_fusion=True,
             grid=(self.programs(tiling.rows),),
-            warmup=compile_only,
+            warmup=False,
         )
 
     def _tune(self, timed: bool) -> Tiling:
