@@ -10,32 +10,52 @@
 #   WHEELS       the folder of wheels (wheels)
 #   RESULTS      where each part's log and results go (results)
 #   HOST_PYTHON  for `download`, the host's version of Python (3.12)
-#   TINY=1       benchmarks run at toy sizes on a CPU, to try the script
+#   SECONDS_PER_PART  one limit for every part, in place of each one's own
+#   TINY=1       parts run at toy sizes on a CPU, to try the script
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
 PYTHON=${PYTHON:-python3}
 WHEELS=${WHEELS:-wheels}
 RESULTS=${RESULTS:-results}
-SECONDS_PER_PART=540
 
 SIZE="--config 124m --model.vocab_size 50304 --lengths 1024 8192 --batches 4 --seconds 0.3"
-[[ -z ${TINY:-} ]] || SIZE="--config quickstart --variants gqa --seconds 0"
+FIT="--config 124m --data.batch_size 32 --trainer.max_steps 100 --optimizer.warmup 20"
+WORKERS=8
+if [[ -n ${TINY:-} ]]; then
+    SIZE="--config quickstart --model.n_layers 1 --lengths 48 --batches 1 --seconds 0"
+    FIT="--config quickstart --trainer.max_steps 2"
+    WORKERS=0
+fi
+FIT+=" --data.path stdlib --data.tokenizer bytes --data.eval_tokens 32768"
+FIRST=tests/kernels/test_first_use_gpu.py
+LARGE=tests/kernels/test_triton_gpu.py
+KERNELS="-m benchmarks.gpu_kernels --out @.jsonl ${TINY:+--tiny}"
 
-# One line for each part: its name, then Python's arguments. @ stands for $RESULTS/NAME.
+# One line for each part: its name, the seconds that it may take, then Python's arguments.
+# @ stands for $RESULTS/NAME. The first three take ten minutes at most, and answer the most.
 PARTS="
-tests        -m pytest -m gpu -n 8 --ignore tests/kernels/test_triton_gpu.py --junitxml @.xml
-large-tests  -m pytest -m gpu -v tests/kernels/test_triton_gpu.py --junitxml @.xml
-dense        -m benchmarks.gpu_kernels dense --out @.jsonl ${TINY:+--tiny}
-moba         -m benchmarks.gpu_kernels moba --out @.jsonl ${TINY:+--tiny}
-latent       -m benchmarks.gpu_kernels latent --out @.jsonl ${TINY:+--tiny}
-gathered     -m benchmarks.gpu_kernels gathered --out @.jsonl ${TINY:+--tiny}
-decode       -m benchmarks.gpu_kernels decode --out @.jsonl ${TINY:+--tiny}
-layers       -m benchmarks.training layers --out @.jsonl ${TINY:+--tiny}
-gpt2         -m benchmarks.training gpt2 --out @.jsonl ${TINY:+--tiny}
-shortcuts    -m benchmarks.decoding shortcuts --out @.jsonl ${TINY:+--tiny}
-variants     -m zoo bench $SIZE --output @
-generation   -m zoo bench --work prefill decode $SIZE --output @
+check        240 -m pytest -m gpu -v -n $WORKERS $FIRST tests/kernels/test_delta.py --junitxml @.xml
+fit          180 -m zoo fit $FIT --config gqa --trainer.default_root_dir @
+moba         180 $KERNELS moba
+fit-hybrid   540 -m zoo fit $FIT --config kda-mla --model.compile true --trainer.default_root_dir @
+fit-sparse   540 -m zoo fit $FIT --config mla-dsa --trainer.default_root_dir @
+tests        540 -m pytest -m gpu -n $WORKERS --ignore $FIRST --ignore $LARGE --junitxml @.xml
+large-tests  540 -m pytest -m gpu -v $LARGE --junitxml @.xml
+dense        540 $KERNELS dense
+decode       540 $KERNELS decode
+latent       540 $KERNELS latent
+window       540 $KERNELS window
+sink         540 $KERNELS sink
+score_mod    540 $KERNELS score_mod
+gathered     540 $KERNELS gathered
+delta        540 $KERNELS delta
+layers       540 -m benchmarks.training layers --out @.jsonl ${TINY:+--tiny}
+gpt2         540 -m benchmarks.training gpt2 --out @.jsonl ${TINY:+--tiny}
+shortcuts    540 -m benchmarks.decoding shortcuts --out @.jsonl ${TINY:+--tiny}
+variants     540 -m zoo bench $SIZE ${TINY:+--variants gqa} --output @
+generation   540 -m zoo bench --work prefill decode $SIZE ${TINY:+--variants gqa} --output @
+sparse       540 -m zoo bench --work train prefill decode $SIZE --config mla-dsa --output @
 "
 
 names() { awk 'NF { print $1 }' <<<"$PARTS"; }
@@ -47,7 +67,7 @@ import re, sys, tomllib
 with open("pyproject.toml", "rb") as file:
     settings = tomllib.load(file)
 project = settings["project"]
-extras = project["optional-dependencies"]["xformers"]
+extras = [line for name in ("xformers", "fla") for line in project["optional-dependencies"][name]]
 for line in project["dependencies"] + extras + settings["build-system"]["requires"]:
     if re.match(r"[\w-]+", line)[0] in sys.argv[1:]:
         print(line.partition(";")[0])  # markers would describe this machine, not the host
@@ -62,7 +82,7 @@ download() {
     rm -f "$WHEELS"/*.whl  # two versions of one package would stop the install
     "${pip[@]}" -r <(requirements jsonargparse docstring-parser omegaconf rustbpe submitit hatchling)
     # Their dependencies would bring another PyTorch, and an older jsonargparse.
-    "${pip[@]}" --no-deps litgpt -r <(requirements xformers nvidia-cuda-runtime-cu12)
+    "${pip[@]}" --no-deps litgpt einops -r <(requirements xformers nvidia-cuda-runtime-cu12 fla-core)
     du -sh "$WHEELS"
 }
 
@@ -81,7 +101,7 @@ install() {
 }
 
 run() {
-    local name words failed=()
+    local name seconds words failed=()
     (($#)) || set -- $(names)
     for name; do
         names | grep -qxF -- "$name" || { echo "No part '$name'. Parts:" $(names) >&2; exit 2; }
@@ -95,8 +115,9 @@ run() {
     { "$PYTHON" -m pip list --format freeze; nvidia-smi || true; } >"$RESULTS/host.txt" 2>&1
     for name; do
         read -ra words < <(awk -v name="$name" '$1 == name { $1 = ""; print }' <<<"$PARTS")
+        seconds=${SECONDS_PER_PART:-${words[0]}} words=("${words[@]:1}")
         echo "== $name"
-        timeout --kill-after 10 "$SECONDS_PER_PART" "$PYTHON" "${words[@]/#@/$RESULTS/$name}" 2>&1 |
+        timeout --kill-after 10 "$seconds" "$PYTHON" "${words[@]/#@/$RESULTS/$name}" 2>&1 |
             tee "$RESULTS/$name.log" || failed+=("$name")
     done
     if ((${#failed[@]})); then

@@ -1,11 +1,11 @@
 """Time the attention kernels against their peers on one GPU, in bf16.
 
-python -m benchmarks.gpu_kernels dense moba latent gathered decode
+python -m benchmarks.gpu_kernels dense moba latent window sink score_mod gathered delta decode
 TRITON_INTERPRET=1 python -m benchmarks.gpu_kernels dense --tiny
 """
 
 from argparse import Namespace
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -18,9 +18,11 @@ from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 from benchmarks.attention import passes, zoo
 from benchmarks.gpu_decode import decode
 from benchmarks.race import DEVICE, main, race
-from zoo.kernels import Call, Routing, attend_gathered
+from zoo.kernels import Call, Routing, attend_gathered, delta_rule
 from zoo.kernels.call import Operands
-from zoo.kernels.trials import sample
+from zoo.kernels.delta import call as delta_call
+from zoo.kernels.delta import trials as delta_trials
+from zoo.kernels.trials import RelativeBias, sample
 
 Contender = Callable[[Operands], Tensor]
 CALL = Call(DEVICE, torch.bfloat16, 16, 16, 128, 0, 128)
@@ -34,10 +36,15 @@ def compete(
     given: Namespace,
     backward: bool = True,
     flops: float | None = None,
+    learned: Sequence[Tensor] = (),
 ) -> None:
-    works = {name: passes(attend, x, backward) for name, attend in contenders.items()}
+    works = {name: passes(attend, x, backward, learned) for name, attend in contenders.items()}
     rates = {"TFLOP/s": flops / 1e12} if flops else {}
     race(title, works, given, rates=rates, least_seconds=0.03)
+
+
+def each_of(*kernels: str, **options: Any) -> dict[str, Contender]:
+    return {f"zoo {kernel}": partial(zoo, kernel=kernel, **options) for kernel in kernels}
 
 
 def sdpa(backend: SDPBackend, x: Operands) -> Tensor:
@@ -64,7 +71,7 @@ LIBRARIES: dict[str, Contender] = {
     "PyTorch cuDNN": partial(sdpa, SDPBackend.CUDNN_ATTENTION),
     "xformers": partial(zoo, kernel="xformers"),
 }
-OURS: dict[str, Contender] = {f"zoo {k}": partial(zoo, kernel=k) for k in ("triton", "auto")}
+OURS = each_of("triton", "auto")
 
 
 def dense(call: Call, given: Namespace) -> None:
@@ -81,14 +88,15 @@ def dense(call: Call, given: Namespace) -> None:
 
 def moba(call: Call, given: Namespace) -> None:
     routing = Routing(16, 2) if given.tiny else Routing(128, 8)
-    routed: dict[str, Contender] = {
-        f"zoo {name}": partial(zoo, kernel=name, routing=routing)
-        for name in ("triton", "torch", "xformers")
-    }
-    for length in [48] if given.tiny else [2**15, 2**16, 2**17]:
+    lengths = [48] if given.tiny else [2**15, 2**16, 2**17]
+    for length in lengths:  # what matters most comes first, in case time runs out
         x = sample(call, 2, length)
-        compete(f"MoBA, 2 x {length}", x, routed, given)
-        compete(f"dense, 2 x {length}", x, {"zoo triton": OURS["zoo triton"]} | LIBRARIES, given)
+        compete(f"MoBA, 2 x {length}", x, each_of("triton", routing=routing), given)
+        compete(f"dense, 2 x {length}", x, LIBRARIES, given)
+    for length in lengths:
+        x, ways = sample(call, 2, length), each_of("triton", "torch", "xformers", routing=routing)
+        compete(f"MoBA's back ends, 2 x {length}", x, ways, given)
+        compete(f"our dense, 2 x {length}", x, each_of("triton"), given)
 
 
 def latent(call: Call, given: Namespace) -> None:
@@ -118,6 +126,53 @@ def by_branch(attend: Contender, x: Operands) -> Tensor:
     branches = zip(x.k.split(heads, dim=2), x.v.split(heads, dim=2), strict=True)
     first, *rest = (attend(x._replace(k=k, v=v)) for k, v in branches)
     return sum(rest, first)
+
+
+def window(call: Call, given: Namespace) -> None:
+    length, sizes = (48, [8]) if given.tiny else (2**15, [128, 4096])
+    x = sample(call, 2, length)
+    for size in sizes:
+        compete(
+            f"A window of {size}, 2 x {length}", x, each_of("triton", "torch", window=size), given
+        )
+    compete(f"dense, 2 x {length}", x, each_of("triton", "torch"), given)
+
+
+def sink(call: Call, given: Namespace) -> None:
+    length = 48 if given.tiny else 8192
+    x, logits = sample(call, 2, length), torch.randn(call.heads, device=call.device)
+    ways = each_of("triton", "torch", "xformers", sink=logits)
+    compete(f"Sinks that learn, 2 x {length}", x, ways, given, learned=[logits])
+    compete(f"no sinks, 2 x {length}", x, each_of("triton", "torch", "xformers"), given)
+
+
+def score_mod(call: Call, given: Namespace) -> None:
+    length = 48 if given.tiny else 8192
+    x, table = sample(call, 2, length), torch.randn(call.heads, 128, device=call.device)
+    ways = each_of("torch", score_mod=RelativeBias(table))
+    compete(f"A fixed relative bias, 2 x {length}", x, ways, given)
+    compete(f"A relative bias that learns, 2 x {length}", x, ways, given, learned=[table])
+    compete(f"no bias, 2 x {length}", x, each_of("torch"), given)
+
+
+def delta(call: Call, given: Namespace) -> None:
+    """Both passes of the delta rule. `torch` is first, since `fla` needs a GPU and its package."""
+    length = 48 if given.tiny else 8192
+    sizes = call.heads, call.heads, call.k_dim, call.v_dim
+
+    def both_passes(x: delta_call.Operands, kernel: str) -> Tensor:
+        tokens = [t.requires_grad_() for t in (x.q, x.k, x.v, x.log_decay, x.beta)]
+        out, _ = delta_rule(*tokens, scale=x.scale, starts=x.starts, kernel=kernel)
+        torch.autograd.grad(out, tokens, x.v.detach())
+        return out.detach()[:, -256:]
+
+    for name, by_column in ("gdn", False), ("kda", True):
+        for documents in False, True:
+            shape = delta_call.Call(call.device, call.dtype, *sizes, by_column, documents)
+            x = delta_trials.sample(shape, 2, length)
+            works = {f"zoo {k}": partial(both_passes, x, k) for k in ("torch", "fla")}
+            title = f"{name}, 2 x {length}, {'many documents' if documents else 'one document'}"
+            race(title, works, given, least_seconds=0.03)
 
 
 def gathered(call: Call, given: Namespace) -> None:
@@ -155,5 +210,5 @@ def run(part: Callable[[Call, Namespace], None], given: Namespace) -> None:
 
 
 if __name__ == "__main__":
-    parts = dense, moba, latent, gathered, decode
+    parts = dense, moba, latent, window, sink, score_mod, gathered, delta, decode
     main(__doc__, {part.__name__: partial(run, part) for part in parts})
