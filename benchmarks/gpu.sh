@@ -24,7 +24,7 @@ FIT="--config 124m --data.batch_size 32 --trainer.max_steps 100 --optimizer.warm
 WORKERS=8
 if [[ -n ${TINY:-} ]]; then
     SIZE="--config quickstart --model.n_layers 1 --lengths 48 --batches 1 --seconds 0"
-    FIT="--config quickstart --trainer.max_steps 2"
+    FIT="--config quickstart --model.n_layers 4 --trainer.max_steps 2"
     WORKERS=0
 fi
 FIT+=" --data.path stdlib --data.tokenizer bytes --data.eval_tokens 32768"
