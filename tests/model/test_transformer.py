@@ -74,9 +74,39 @@ def test_the_sliced_loss_is_cross_entropy(monkeypatch, dtype, tolerance):
     targets[1, 40:] = -100
     want = F.cross_entropy((hidden @ weight.T).transpose(1, 2), targets, reduction="none")
     with torch.autocast("cpu", dtype or torch.bfloat16, enabled=dtype is not None):
-        total, each = loss.head_loss(hidden, weight, targets)
+        total, each, _ = loss.head_loss(hidden, weight, targets)
     torch.testing.assert_close(each, want, atol=tolerance, rtol=0)
     grads = (torch.autograd.grad(value / 7, [hidden, weight]) for value in (total, want.sum()))
+    torch.testing.assert_close(*grads, atol=tolerance, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "tolerance"), [(None, 1e-5), (torch.bfloat16, 0.05), (torch.float16, 0.01)]
+)
+@pytest.mark.parametrize(("share", "teachers_rows"), [(1.0, 56), (0.3, 50), (0.7, 64)])
+def test_the_sliced_loss_with_a_teacher(monkeypatch, dtype, tolerance, share, teachers_rows):
+    monkeypatch.setitem(loss._LOGITS_AT_ONCE, "cpu", 1)
+    torch.manual_seed(0)
+    hidden, weight = torch.randn(3, 101, 16), torch.randn(56, 16) / 4
+    lesson = loss.Lesson(torch.randn(3, 101, 24), torch.randn(teachers_rows, 24) / 4, share)
+    targets, learned = random_tokens(3, 101), [hidden.requires_grad_(), weight.requires_grad_()]
+    targets[1, 40:] = -100
+    log_q = (hidden @ weight.T).log_softmax(-1)
+    p = F.pad((lesson.hidden @ lesson.weight[:56].T).softmax(-1), (0, max(0, 56 - teachers_rows)))
+    divergence = F.kl_div(log_q, p, reduction="none")[targets >= 0].sum()
+    each = F.nll_loss(log_q.transpose(1, 2), targets, reduction="none")
+    total = share * divergence + (1 - share) * each.sum()
+    with (
+        torch.autocast("cpu", dtype or torch.bfloat16, enabled=dtype is not None),
+        torch.profiler.profile(record_shapes=True) as profile,
+    ):
+        got = loss.head_loss(hidden, weight, targets, lesson=lesson)
+    shapes = [shape for event in profile.events() for shape in event.input_shapes]
+    assert max(s[0] for s in shapes if len(s) == 2 and s[1] in (56, teachers_rows)) == 101
+    torch.testing.assert_close(got.each, each, atol=tolerance, rtol=0)
+    sums = [got.total, got.divergence], [total, divergence]
+    torch.testing.assert_close(*sums, atol=0, rtol=tolerance / 10)
+    grads = (torch.autograd.grad(value / 7, learned) for value in (got.total, total))
     torch.testing.assert_close(*grads, atol=tolerance, rtol=0)
 
 

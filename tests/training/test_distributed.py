@@ -57,6 +57,10 @@ def test_two_processes_train_as_one_does(lab, strategy):
     cases["mqa"] += ["--model.conv=2", "--model.layers=[{window: 8, sink: true}, {}]"]
     cases["mlra4"] += ["--config=muon"]
     cases["gqa"] += ["--data.eval_tokens=64"]
+    lab.fit("teacher", "--model.d_model=16", "--trainer.max_steps=2")
+    cases["mla"] += [f"--model.teacher={lab.checkpoint('teacher')}", "--model.teacher_weight=0.5"]
+    cases["gqa"] += [f"--model.teacher={lab.checkpoint('teacher')}", "--model.teacher_weight=0.2"]
+    cases["gqa"] += ["--model.trainable=['*.attention.*', 'embedding.*']"]
     if strategy == "ddp":  # it asks only that every weight gets a gradient, as all variants' do
         cases = {name: args for name, args in cases.items() if len(args) > 1 + len(short)}
     on_two_ranks(
@@ -67,6 +71,8 @@ def test_two_processes_train_as_one_does(lab, strategy):
         assert lab.record(f"two/{name}")["devices"] == 2
         assert lab.curve(f"two/{name}", "train/grad_norm")[0][1] > 0.5
         lab.assert_same_run(f"one/{name}", f"two/{name}", tolerance=2e-5)
+    one, two = (lab.curve(f"{n}/mla", "train/auxiliary/teacher_kl")[-1] for n in ("one", "two"))
+    assert two == pytest.approx(one, abs=2e-5)
 
 
 def test_a_run_resumes_on_another_number_of_devices(lab):

@@ -18,7 +18,8 @@ from zoo.lightning.checkpoint_io import AtomicIO
 from zoo.lightning.ranks import on_first_rank
 from zoo.lightning.scores import HeldOutScores, TrainingLoss
 from zoo.lightning.stored_model import StoredModel
-from zoo.model import soundness
+from zoo.lightning.teacher import Teacher, read_teacher, require_same_tokens
+from zoo.model import Architecture, soundness
 from zoo.model.cost import measure
 from zoo.model.metrics import TokenLoss
 from zoo.model.optimizers import clip
@@ -50,10 +51,16 @@ class LanguageModel(StoredModel):
 
     shows_every_loss = True
     decodes = True
+    _teacher: Teacher | None = None  # during a fit
 
     @property
     def compute_dtype(self) -> torch.dtype:
         return DTYPES[str(self.trainer.precision).partition("-")[0]]
+
+    @property
+    def _weight_dtype(self) -> torch.dtype:
+        cast = str(self.trainer.precision).endswith("-true")
+        return self.compute_dtype if cast else torch.float32
 
     @property
     def tokens_per_step(self) -> int:
@@ -77,7 +84,8 @@ class LanguageModel(StoredModel):
             self._train_loss, self._kept_warmup = TrainingLoss(self.device), None
             self._step_under_way = self._step_applied = None
             self.latest, self.loss_by_position = {}, []
-            self._auxiliary: dict[str, list[Tensor]] = {}  # of this step's micro-batches
+            self._auxiliary: dict[str, list[Tensor]] = {}  # each micro-batch's share of a step
+            self._teacher = self._load_teacher()
         else:
             data.require_held_out("test" if stage == "test" else "val")
         self._require_sound(fitting)
@@ -86,22 +94,38 @@ class LanguageModel(StoredModel):
         self._choose_how_to_run(fitting)
 
     def _share_tokenizer(self, data: TextData) -> None:
-        if own := self.model.tokenizer:
-            data.default_to(own)
+        own = self.model.tokenizer
+        if default := own or self._teachers_tokenizer():
+            data.default_to(default)
         saved.require_same_tokenizer("the model", own, data.tokenizer)
         keywords.fitted(self.model.architecture, data.seq_len, data.tokenizer)
         self.model.tokenizer = data.tokenizer
 
-    def _require_sound(self, fitting: bool) -> None:
+    def _load_teacher(self) -> Teacher | None:
+        settings, device = self.settings, self.trainer.strategy.root_device
+        if not settings.teacher:
+            return None
+        stored = read_teacher(settings.teacher)
+        require_same_tokens(stored, self.data.tokenizer)
+        self._require_true_scores(stored.as_it_ended)
+        return Teacher(
+            settings.teacher, settings.teacher_weight, settings.kernel, device, self._weight_dtype
+        )
+
+    def _require_true_scores(self, architecture: Architecture) -> None:
         """On the run's own device, which may be the only kind that a plugin supports."""
-        data, architecture = self.data, self.model.architecture
-        where = self.trainer.strategy.root_device, data.seq_len
+        where = self.trainer.strategy.root_device, self.data.seq_len, self.compute_dtype
         cast = str(self.trainer.precision).endswith("-true")
         soundness.require_for_scores(
-            architecture, *where, self.compute_dtype, cast=cast, masked=data.mask_documents
+            architecture, *where, cast=cast, masked=self.data.mask_documents
         )
+
+    def _require_sound(self, fitting: bool) -> None:
+        architecture = self.model.architecture
+        self._require_true_scores(architecture)
         if not fitting:
             return
+        where = self.trainer.strategy.root_device, self.data.seq_len
         notes = soundness.slow_paths(architecture, where[0], self.compute_dtype)
         fault = soundness.decoding_fault(architecture, *where, self.compute_dtype)
         self.decodes = fault is None
@@ -132,6 +156,7 @@ class LanguageModel(StoredModel):
     def teardown(self, stage: str) -> None:
         """The choice was for training's shapes, and need not suit decoding."""
         self.model.kernels, self.model.progress = {}, 1.0
+        self._teacher = None
 
     # Training
 
@@ -189,10 +214,13 @@ class LanguageModel(StoredModel):
             yield {key: value[first : first + size] for key, value in batch.items()}
 
     def _total_loss(self, part: Mapping[str, Tensor]) -> Tensor:
-        loss = self.model(part["tokens"], part.get("positions"), part["targets"])
+        tokens, positions = part["tokens"], part.get("positions")
+        lesson = self._teacher and self._teacher.lesson(tokens, positions)
+        loss = self.model(tokens, positions, part["targets"], lesson=lesson)
         self._train_loss.add(loss.each, part["targets"])
+        share = tokens.numel() * self.trainer.world_size / self.tokens_per_step
         for name, value in loss.auxiliary.items():
-            self._auxiliary.setdefault(name, []).append(value)
+            self._auxiliary.setdefault(name, []).append(value.float() * share)
         return loss.total
 
     def optimizer_zero_grad(self, *args: Any, **kwargs: Any) -> None:
@@ -229,7 +257,7 @@ class LanguageModel(StoredModel):
             "train/passes": tokens / self.data.train_tokens,
         }
         for name, values in sorted(self._auxiliary.items()):
-            mean = trainer.strategy.reduce(torch.stack(values).mean())
+            mean = trainer.strategy.reduce(torch.stack(values).sum())
             scalars[f"train/auxiliary/{name}"] = float(mean)
         self.report(scalars, step)
         self._show({key: value for key, value in scalars.items() if key != "train/loss"})

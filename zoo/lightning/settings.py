@@ -32,6 +32,9 @@ class ModelSettings(Architecture):
         recompute: Activation checkpointing: less memory for about a third more time.
         trainable: Train only the weights whose names match one of these patterns, such as
             `*.router.*`, and freeze the rest.
+        teacher: Learn the next-token distributions of anything that `zoo.load` reads, with its
+            tokenizer as the default.
+        teacher_weight: The share of KL(teacher ‖ model) in the loss. The rest is cross-entropy.
     """
 
     routing: RoutingPolicy | Literal["auto"] | None = "auto"  # type: ignore[assignment]
@@ -40,10 +43,18 @@ class ModelSettings(Architecture):
     compile: bool | Literal["auto"] = "auto"
     recompute: bool = False
     trainable: list[str] | None = None
+    teacher: str | None = None
+    teacher_weight: float = 1.0
 
     def __post_init__(self) -> None:
         super().__post_init__()
         candidates(self.kernel)
+        if not 0 <= self.teacher_weight <= 1:
+            raise ZooError(
+                f"model.teacher_weight is a share from 0 to 1, not {self.teacher_weight}."
+            )
+        if self.teacher_weight != 1 and not self.teacher:
+            raise ZooError("model.teacher_weight has no effect without model.teacher.")
 
     def architecture(self) -> Architecture:
         return Architecture(**{name: getattr(self, name) for name in ARCHITECTURE})
@@ -79,9 +90,9 @@ def as_typed(parsed: dict[str, Any]) -> dict[str, Any]:
 def completed(given: dict[str, Any]) -> dict[str, Any]:
     """The keywords with `init_from`'s settings for those that are left out."""
     require_known("model", ModelSettings, given)
+    given |= {key: os.fspath(given[key]) for key in ("init_from", "teacher") if given.get(key)}
     if not given.get("init_from"):
         return given
-    given["init_from"] = os.fspath(given["init_from"])
     changes = {key: value for key, value in given.items() if key in ARCHITECTURE}
     if len(changes) < len(ARCHITECTURE):
         given |= interop.read(given["init_from"]).as_it_ended.overridden(changes).to_dict()

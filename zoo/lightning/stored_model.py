@@ -14,7 +14,7 @@ from torch.distributed.fsdp import FSDPModule, fully_shard
 
 from zoo import interop
 from zoo.data.datamodule import TextData, seed_or_lightnings
-from zoo.data.tokenizer import restore_tokenizer
+from zoo.data.tokenizer import Tokenizer, restore_tokenizer
 from zoo.errors import ZooError
 from zoo.kernels import Choice
 from zoo.lightning import refusals, resuming, schedule
@@ -22,6 +22,7 @@ from zoo.lightning import settings as keywords
 from zoo.lightning.checkpoint_io import is_remote
 from zoo.lightning.scores import TrainingLoss
 from zoo.lightning.settings import ModelSettings
+from zoo.lightning.teacher import read_teacher
 from zoo.model import Architecture, Transformer
 from zoo.model.optimizers import Optimization
 from zoo.model.weights import freeze_all_but, load_weights, unused_routers
@@ -128,14 +129,22 @@ class StoredModel(LightningModule):
         tokenizer = source.tokenizer() if source else None
         needs_data = not shape.vocab_size or shape.needs_length
         if needs_data or getattr(self._trainer, "datamodule", None):
-            if tokenizer:
-                self.data.default_to(tokenizer)
+            if default := tokenizer or self._teachers_tokenizer():
+                self.data.default_to(default)
             shape = keywords.fitted(shape, self.data.seq_len, self.data.tokenizer)
         shape = shape.resolved()
         if source:
             saved.require_same_shape("model.init_from", source.architecture, shape, saved.TUNABLE)
         self._build(shape, source.weights_for(shape) if source else None)
         self.model.tokenizer = tokenizer
+
+    def _teachers_tokenizer(self) -> Tokenizer | None:
+        try:
+            return read_teacher(source).tokenizer() if (source := self.settings.teacher) else None
+        except ZooError:
+            if self._fitting:
+                raise
+            return None  # a checkpoint is scored without its teacher, which may be gone
 
     def _build(
         self, shape: Architecture, weights: Iterable[tuple[str, Tensor]] | None = None

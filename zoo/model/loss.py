@@ -2,11 +2,12 @@
 
 The logits' gradient, softmax minus one-hot, is known as soon as the logits are. So each slice is
 taken through the head and straight back, and its logits are dropped before the next one's exist.
+A teacher's logits are made a slice at a time too, and its probabilities replace the one-hot.
 """
 
 from collections.abc import Callable
 from functools import cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -20,10 +21,28 @@ Score = Callable[[Tensor, Tensor], Tensor]
 """From logits and targets, a number for each row."""
 
 
+class Lesson(NamedTuple):
+    """A teacher's logits, as their two factors. Its width and its padding may be its own."""
+
+    hidden: Tensor  # [batch, time, width]
+    weight: Tensor  # [vocab, width]
+    share: float  # of KL(teacher ‖ model) in the loss. The rest is cross-entropy
+
+
+class HeadLoss(NamedTuple):
+    total: Tensor  # differentiable, and summed over the targets
+    each: Tensor  # every token's cross-entropy
+    divergence: Tensor | None  # from the teacher, summed over the targets
+
+
 def head_loss(
-    hidden: Tensor, weight: Tensor, targets: Tensor, compiled: bool = False
-) -> tuple[Tensor, Tensor]:
-    """The differentiable sum of the losses, and each token's. Targets of -100 cost nothing."""
+    hidden: Tensor,
+    weight: Tensor,
+    targets: Tensor,
+    compiled: bool = False,
+    lesson: Lesson | None = None,
+) -> HeadLoss:
+    """Targets of -100 cost nothing."""
     device = hidden.device.type
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else hidden.dtype
     learning = torch.is_grad_enabled() and (hidden.requires_grad or weight.requires_grad)
@@ -34,10 +53,15 @@ def head_loss(
     else:
         score = partial(_losses_and_gradient_, _compiled() if compiled else _gradient_)
     with torch.autocast(device, enabled=False):
-        total, each = _HeadLoss.apply(
-            hidden.flatten(0, -2), weight, targets.flatten(), dtype, learning, score
+        total, each, divergence = _HeadLoss.apply(
+            hidden.flatten(0, -2), weight, targets.flatten(), dtype, learning, score, lesson
         )
-    return total, each.view_as(targets)
+    return HeadLoss(total, each.view_as(targets), divergence)
+
+
+def rows_in_a_slice(vocab_size: int, device: str, taught: bool) -> int:
+    """At most. With a teacher, a slice has several copies in float32."""
+    return max(128, _LOGITS_AT_ONCE.get(device, 2**24) // vocab_size // (4 if taught else 1))
 
 
 class _HeadLoss(torch.autograd.Function):
@@ -50,32 +74,68 @@ class _HeadLoss(torch.autograd.Function):
         dtype: torch.dtype,
         learning: bool,
         score: Score,
-    ) -> tuple[Tensor, Tensor]:
-        most = max(128, _LOGITS_AT_ONCE.get(hidden.device.type, 2**24) // len(weight))
+        lesson: Lesson | None,
+    ) -> tuple[Tensor, Tensor, Tensor | None]:
+        most = rows_in_a_slice(len(weight), hidden.device.type, lesson is not None)
         slices = -(-len(hidden) // most)
         narrow, losses, d_hidden = weight.to(dtype), [], []
         # A few slices can be summed in bf16, inside the product.
         total = dtype if dtype == torch.bfloat16 and slices <= 8 else hidden.dtype
-        d_weight = torch.zeros_like(weight, dtype=total) if learning else None
+        head_learns = learning and weight.requires_grad
+        d_weight = torch.zeros_like(weight, dtype=total) if head_learns else None
+        if lesson is not None:
+            score = taught = _Taught(lesson, slices, len(weight), dtype)
         room = narrow.new_empty(-(-len(hidden) // slices), len(weight)) if learning else None
         for x, y in zip(hidden.to(dtype).chunk(slices), targets.chunk(slices), strict=True):
             out = None if room is None else room[: len(x)]
             logits = linear(x, narrow) if out is None else torch.mm(x, narrow.T, out=out)
             losses.append(score(logits, y))
-            if d_weight is not None:
+            if learning:
                 d_hidden.append(logits @ narrow)
+            if d_weight is not None:
                 _add_product(d_weight, logits.T, x)
-        if d_weight is not None:
+        if learning:
             ctx.save_for_backward(torch.cat(d_hidden), d_weight)
         each = torch.cat(losses)
-        ctx.mark_non_differentiable(each)
-        return each.sum(), each
+        if lesson is None:
+            ctx.mark_non_differentiable(each)
+            return each.sum(), each, None
+        divergence = torch.cat(taught.divergences).sum()
+        ctx.mark_non_differentiable(each, divergence)
+        return each.sum().lerp(divergence, lesson.share), each, divergence
 
     @staticmethod
-    def backward(ctx: Any, d_total: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-        d_hidden, d_weight = ctx.saved_tensors
-        grads = (grad.to(d_total.dtype, copy=True).mul_(d_total) for grad in (d_hidden, d_weight))
-        return *grads, None, None, None, None
+    def backward(ctx: Any, d_total: Tensor, *_: Any) -> tuple[Tensor | None, ...]:
+        d_hidden, d_weight = (
+            None if grad is None else grad.to(d_total.dtype, copy=True).mul_(d_total)
+            for grad in ctx.saved_tensors
+        )
+        return d_hidden, d_weight, None, None, None, None, None
+
+
+class _Taught:
+    """A `Score` for one slice after another, which overwrites the logits with their gradient.
+
+    Only padding sets the two vocabularies apart. The teacher's distribution is over the tokens
+    that both have, so a model's divergence from itself is zero.
+    """
+
+    def __init__(self, lesson: Lesson, slices: int, vocab_size: int, dtype: torch.dtype) -> None:
+        self.hidden = iter(lesson.hidden.flatten(0, -2).to(dtype).chunk(slices))
+        self.weight, self.share = lesson.weight[:vocab_size].to(dtype), lesson.share
+        self.divergences: list[Tensor] = []
+
+    def __call__(self, logits: Tensor, targets: Tensor) -> Tensor:
+        counted, target = targets >= 0, targets[:, None].clamp(min=0)
+        wide, shared = torch.promote_types(logits.dtype, torch.float32), len(self.weight)
+        log_q = logits.log_softmax(dim=1, dtype=wide)
+        log_p = linear(next(self.hidden), self.weight).log_softmax(dim=1, dtype=wide)
+        losses, p = -log_q.gather(1, target)[:, 0], log_p.exp()
+        self.divergences.append(log_p.sub_(log_q[:, :shared]).mul_(p).sum(dim=1).where(counted, 0))
+        grad = log_q.exp_().scatter_add_(1, target, p.new_full(target.shape, self.share - 1))
+        grad[:, :shared].sub_(p, alpha=self.share)
+        logits.copy_(grad.mul_(counted[:, None]))
+        return losses.where(counted, 0)
 
 
 def _losses(logits: Tensor, targets: Tensor) -> Tensor:

@@ -18,13 +18,13 @@ from zoo.kernels import Kernel
 from zoo.model import linears
 from zoo.model.architecture import Architecture
 from zoo.model.initialisation import initialise, seeded
-from zoo.model.loss import head_loss
+from zoo.model.loss import Lesson, head_loss
 
 
 class Loss(NamedTuple):
     total: Tensor  # what training minimises: summed over the targets, auxiliary losses included
     each: Tensor  # [batch, time]: the language model's loss alone
-    auxiliary: dict[str, Tensor]  # by name, summed over the layers, as means over the tokens
+    auxiliary: dict[str, Tensor]  # by name, as means over the tokens. The layers' are summed
 
 
 class FeedForward(nn.Module):
@@ -156,6 +156,7 @@ class Network(nn.Module):
         positions: Tensor | None = None,
         targets: Tensor | None = None,
         strategies: Sequence[Strategy] | None = None,
+        lesson: Lesson | None = None,
     ) -> Any:
         """The `[batch, time, vocab]` logits of `[batch, time]` tokens.
 
@@ -165,15 +166,20 @@ class Network(nn.Module):
             targets: The next ids, or -100 to ignore. With these, the result is a `Loss`, and the
                 logits never exist all at once.
             strategies: One for each layer, to observe it.
+            lesson: What a teacher makes of the same tokens, to be learned in place of the targets.
         """
         learning = targets is not None and torch.is_grad_enabled()
         contexts = self.contexts(tokens, positions, strategies, losses={} if learning else None)
         hidden, auxiliary = self.hidden(tokens, contexts)
         if targets is None:
             return self.logits(hidden)
-        total, each = head_loss(hidden, self.head_weight, targets, self.compiled)
+        total, each, divergence = head_loss(
+            hidden, self.head_weight, targets, self.compiled, lesson
+        )
         if auxiliary:
             total = total + sum(auxiliary.values()) * (targets >= 0).sum()
+        if divergence is not None:
+            auxiliary["teacher_kl"] = divergence / (targets >= 0).sum()
         return Loss(total, each, {name: loss.detach() for name, loss in auxiliary.items()})
 
     def logits(self, hidden: Tensor) -> Tensor:

@@ -28,6 +28,8 @@ BEFORE_IT_EXISTED: dict[str, Any] = {
     "model.routing.router_args": {},
     "model.routing.warmup": None,
     "model.sink": False,
+    "model.teacher": None,
+    "model.teacher_weight": 1.0,
     "model.trainable": None,
     "model.window": None,
     "optimizer.cooldown": None,
@@ -42,7 +44,8 @@ BEFORE_IT_EXISTED: dict[str, Any] = {
     "trainer.num_sanity_val_steps": None,
     "trainer.overfit_batches": 0.0,
 }
-_HOW_IT_TRAINS = ("trainable",)  # in a recipe's `model`, but no part of an architecture
+# In a recipe's `model`, but no part of an architecture.
+_HOW_IT_TRAINS = "trainable", "teacher", "teacher_weight"
 
 
 def filled_recipe(recipe: Mapping[str, Any]) -> dict[str, Any]:
@@ -78,7 +81,7 @@ def filled_record(record: Mapping[str, Any]) -> dict[str, Any]:
             "source": AS_RELEASED if source == _RELEASED_SOURCE else f"{UNKNOWN} ({source})",
             "initial_weights": weights and f"{UNKNOWN} ({weights})",
         }
-    return with_filled_settings({"plugin_files": {}, "decodes": True, **record})
+    return with_filled_settings({"plugin_files": {}, "decodes": True, "teacher": None, **record})
 
 
 def with_filled_settings(record: Mapping[str, Any]) -> dict[str, Any]:

@@ -12,12 +12,13 @@ from zoo import interop
 from zoo.data.datamodule import TextData
 from zoo.errors import ZooError, require_positive
 from zoo.lightning.settings import ModelSettings, fitted, require_sparse
+from zoo.lightning.teacher import read_teacher
 from zoo.model import Architecture
 from zoo.model.cost import Cost, measure
 from zoo.model.layer import default_routing
 from zoo.model.optimizers import Optimization
 from zoo.storage.records import Run
-from zoo.training import cluster, code
+from zoo.training import cluster, code, identity
 from zoo.training.recipes import Recipe
 from zoo.training.settings import Saving
 
@@ -77,12 +78,20 @@ class Experiment:
         return interop.read(source).digest() if source else None
 
     @cached_property
+    def teacher(self) -> str | None:
+        if not self.settings.teacher:
+            return None
+        stored = read_teacher(self.settings.teacher)
+        return identity.of_teacher(stored.digest(), stored.as_it_ended.to_dict())
+
+    @cached_property
     def facts(self) -> dict[str, Any]:
         """The part of its run's record from which the run's identity follows."""
         return {
             "recipe": self.recipe | {"ckpt_path": None},
             "data": {"fingerprint": self.fingerprint},
             "initial_weights": self.initial_weights,
+            "teacher": self.teacher,
             **code.facts(self.recipe),
         }
 

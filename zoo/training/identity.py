@@ -4,10 +4,13 @@ Sweeps, `--ckpt_path last`, resuming and the fairness check all go by it. A sett
 it is listed here as harmless, so a new one can never be overlooked.
 """
 
+import hashlib
+import json
 import re
 from collections.abc import Mapping
 from typing import Any
 
+from zoo.storage.history import BEFORE_IT_EXISTED
 from zoo.training import recipes
 
 DATA, WEIGHTS = "data fingerprint", "the starting weights"
@@ -54,10 +57,22 @@ def of(record: Mapping[str, Any]) -> dict[str, Any]:
     return {k: v for k, v in settings(record["recipe"]).items() if k not in by_path} | {
         DATA: record["data"]["fingerprint"],
         WEIGHTS: record["initial_weights"],
+        "model.teacher": record["teacher"],
         CODE: record["code"],
         VARIANT: record["source"],
         NAMED: record["trainer_code"],
     }
+
+
+def of_teacher(weights: str, architecture: Mapping[str, Any]) -> str:
+    """Its weights and its design, but no setting that a release adds with its old value."""
+    design = {
+        key: value
+        for key, value in recipes.leaves({"model": dict(architecture)})
+        if value != BEFORE_IT_EXISTED.get(key, ...)
+    }
+    content = json.dumps([weights, design], sort_keys=True)
+    return hashlib.sha256(content.encode()).hexdigest()[:16]
 
 
 def differences(record: Mapping[str, Any], wanted: Mapping[str, Any]) -> Differences:

@@ -14,9 +14,11 @@ from zoo.errors import ZooError
 from zoo.kernels import Choice
 from zoo.lightning.choices import compiler_missing
 from zoo.lightning.module import LanguageModel
+from zoo.lightning.teacher import read_teacher
 from zoo.model.memory import retain_freed_memory
 from zoo.storage.checkpoints import Checkpoint
 from zoo.storage.records import Run
+from zoo.storage.saved import Saved
 from zoo.training import apart, cluster, code, machine, recipes, resuming, scoring
 from zoo.training.diagnostics import Diagnostics
 from zoo.training.experiment import Experiment
@@ -59,8 +61,8 @@ def resolve(command: str, layers: Sequence[Recipe], flags: Sequence[str] = ()) -
         checkpoint = Checkpoint(given["ckpt_path"])
         stored, left_out = resuming.stored_layer(checkpoint, scoring=command != "fit")
         layers = [parser.checked(stored, checkpoint.path), *layers]
-    elif given["model"].get("init_from"):
-        layers = [_pretrained_layer(parser.resolve(layers)), *layers]
+    elif given["model"].get("init_from") or given["model"].get("teacher"):
+        layers = [*_pretrained_layers(parser.resolve(layers)), *layers]
     if given.get("ckpt_path") == "last":
         layers = [resuming.rules_layer(Experiment(parser.resolve(layers, flags))), *layers]
     recipe = parser.resolve(layers, flags)
@@ -176,12 +178,20 @@ def _path(checkpoint: Checkpoint | None) -> str | None:
     return str(checkpoint.path.absolute()) if checkpoint else None
 
 
-def _pretrained_layer(recipe: Recipe) -> Recipe:
-    """The shape, tokenizer and split of what `model.init_from` names."""
-    source = recipe["model"]["init_from"]
-    saved, split = interop.read(source), scoring.same_split_layer(source, recipe["data"])
-    layer: Recipe = {"model": saved.as_it_ended.to_dict(), "data": split}
+def _pretrained_layers(recipe: Recipe) -> list[Recipe]:
+    """The teacher's tokenizer and split, under those of `model.init_from` and its shape."""
+    layers, data = [], recipe["data"]
+    if source := recipe["model"]["teacher"]:
+        layers.append({"data": _text_settings(source, read_teacher(source), data)})
+    if source := recipe["model"]["init_from"]:
+        saved = interop.read(source)
+        shape = saved.as_it_ended.to_dict()
+        layers.append({"model": shape, "data": _text_settings(source, saved, data)})
+    return recipes.literal(layers)
+
+
+def _text_settings(source: str, saved: Saved, data: Recipe) -> Recipe:
+    settings = scoring.same_split_layer(source, data)
     if (tokenizer := saved.tokenizer()) is not None:
-        cache = cache_folder(recipe["data"]["cache_dir"])
-        split["tokenizer"] = setting_for(tokenizer, cache)
-    return recipes.literal(layer)
+        settings["tokenizer"] = setting_for(tokenizer, cache_folder(data["cache_dir"]))
+    return settings

@@ -18,7 +18,7 @@ from zoo.training import identity, machine, recipes
 from zoo.training.experiment import Experiment
 from zoo.training.recipes import Recipe
 
-_PATHS = "data.path", "data.val", "data.test", "data.tokenizer", "data.cache_dir"
+_PATHS = "data.path", "data.val", "data.test", "data.tokenizer", "data.cache_dir", "model.teacher"
 
 
 def stored_layer(checkpoint: Checkpoint, scoring: bool) -> tuple[Recipe, list[str]]:

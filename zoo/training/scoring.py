@@ -20,7 +20,7 @@ from zoo.training.settings import recipe_parser
 MOST_SEEN = 0.1  # any two texts share some boilerplate
 _TEXT = [key.removeprefix("data.") for key in identity.TEXT]
 _ONLY_TRAIN = re.compile(
-    r"seed_everything|(optimizer|checkpoint)\..*|model\.(init_from|trainable)"
+    r"seed_everything|(optimizer|checkpoint)\..*|model\.(init_from|trainable|teacher|teacher_weight)"
     r"|model\.routing\.(full_after|warmup)"
     r"|trainer\.(m(ax|in)_steps|gradient_clip_.*|val_check_interval|(limit_train|overfit)_batches)"
 )
@@ -29,6 +29,9 @@ _ONLY_TRAIN = re.compile(
 def require_in_effect(command: str, experiment: Experiment, checkpoint: Checkpoint) -> None:
     """The run's own recipe may be repeated, but no score is of weights trained some other way."""
     stored = dict(recipes.leaves(checkpoint.header["recipe"]))
+    stored["model.teacher"] = anchored(
+        stored["model.teacher"], Path(checkpoint.header["directory"])
+    )
     for key, value in recipes.leaves(experiment.recipe):
         if _ONLY_TRAIN.fullmatch(key) and stored.get(key, value) != value:
             raise ZooError(
@@ -60,7 +63,7 @@ def on_own_split(command: str, experiment: Experiment, checkpoint: Checkpoint) -
 
 
 def same_split_layer(source: str, data: Recipe) -> Recipe:
-    """For `model.init_from` on its own run's corpus: that run's way of splitting it."""
+    """For a stored model on its own run's corpus: that run's way of splitting it."""
     if not is_checkpoint(source):
         return {}
     stored = _text_of(Checkpoint(source))
@@ -70,15 +73,15 @@ def same_split_layer(source: str, data: Recipe) -> Recipe:
 
 
 def require_unseen_at_the_start(experiment: Experiment) -> None:
-    """For `model.init_from`, wherever its run's tokens are still in the cache."""
-    source = experiment.settings.init_from
-    if not source or not is_checkpoint(source) or experiment.data.probe:
-        return
-    own = _prepared(checkpoint := Checkpoint(source))
-    if own and own.fingerprint != experiment.fingerprint:
-        for role in HELD_OUT:
-            if not experiment.recipe["data"][role]:
-                _require_unseen(experiment, role, checkpoint, own)
+    """For `model.init_from` and the teacher, wherever their runs' tokens are still in the cache."""
+    for source in (experiment.settings.init_from, experiment.settings.teacher):
+        if not source or not is_checkpoint(source) or experiment.data.probe:
+            continue
+        own = _prepared(checkpoint := Checkpoint(source))
+        if own and own.fingerprint != experiment.fingerprint:
+            for role in HELD_OUT:
+                if not experiment.recipe["data"][role]:
+                    _require_unseen(experiment, role, checkpoint, own)
 
 
 def _require_unseen(
