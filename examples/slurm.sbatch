@@ -12,7 +12,8 @@
 #SBATCH --requeue
 #SBATCH --open-mode=append
 
-srun zoo fit --config 2.9b "$@" --ckpt_path last \
+# The srun of Slurm 22.05 and 23.02 does not inherit the cores from sbatch.
+srun --cpus-per-task="$SLURM_CPUS_PER_TASK" zoo fit --config 2.9b "$@" --ckpt_path last \
     --trainer.num_nodes "$SLURM_JOB_NUM_NODES" --trainer.devices "$SLURM_NTASKS_PER_NODE"
 status=$?
 
