@@ -23,7 +23,7 @@ class Saver(Checkpoint):
 
     def __init__(self, recorder: Recorder) -> None:
         experiment, self.recorder, self.signum = recorder.experiment, recorder, 0
-        self.when = experiment.saving
+        self.when, self.put_off = experiment.saving, 0
         self.enabled = experiment.recipe["trainer"]["enable_checkpointing"] is not False
         design = experiment.sized(256).to_dict()
         self.before_decay = shared_steps(experiment.optimization, design, experiment.steps)
@@ -57,6 +57,10 @@ class Saver(Checkpoint):
             say(trainer, f"Stopped after step {trainer.global_step}. {self._how_to_resume()}")
         elif self.enabled:
             say(trainer, f"Saved {self.recorder.run.last}")
+
+    def teardown(self, trainer: Trainer, module: Any, stage: str) -> None:
+        if self.put_off:  # it came in the last step, so it has stopped nothing yet
+            signal.raise_signal(self.put_off)
 
     def on_save_checkpoint(self, trainer: Any, module: Any, checkpoint: dict[str, Any], /) -> None:
         """`max_time` limits each launch, or a resumed run would stop at once."""
@@ -95,6 +99,18 @@ class Saver(Checkpoint):
         if not (last := self.recorder.run.last).exists():
             return "Nothing was saved."
         return f"Resume with:\n  zoo fit --ckpt_path {shlex.quote(str(last))}"
+
+
+def stop_after_this_step(signum: int) -> bool:
+    """For another signal's handler: whether a run is training, and so will save and stop.
+
+    If the run ends first, the signal is raised again.
+    """
+    saver = getattr(signal.getsignal(signal.SIGTERM), "__self__", None)
+    if not isinstance(saver, Saver):
+        return False
+    saver.signum = saver.put_off = signum
+    return True
 
 
 def _stopping(trainer: Trainer) -> bool:
