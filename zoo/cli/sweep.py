@@ -51,7 +51,12 @@ def _parse(args: list[str]) -> tuple[Namespace, list[str]]:
     add("--scale", help="cpu, gpu or paper; default: the study's first")
     add("--seeds", type=int, metavar="N", help="replace the study's seeds with 0 to N - 1")
     add("--dry-run", "--dry_run", action="store_true", help="list the runs; needs no corpus")
-    add("--jobs", type=int, metavar="N", help="runs at once; default: one per core or GPU")
+    add(
+        "--jobs",
+        type=int,
+        metavar="N",
+        help="runs at once; above the default of one per core or GPU, they share",
+    )
     add("--drop-optimizer", "--drop_optimizer", action="store_true", help="keep only the weights")
     add("--keep-stale", "--keep_stale", action="store_true", help="use runs of older code")
     add("--slurm", nargs="?", const="{}", metavar="OPTIONS", help="such as '{partition: gpu}'")

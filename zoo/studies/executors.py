@@ -11,6 +11,7 @@ import tempfile
 import threading
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from multiprocessing import forkserver
 from multiprocessing.connection import wait
 from pathlib import Path
@@ -20,42 +21,37 @@ import torch
 from lightning.pytorch.utilities import rank_zero_only
 
 from zoo.errors import ZooError
+from zoo.studies.plan import Trial
 from zoo.studies.results import ERROR
+from zoo.studies.slots import Slots
 from zoo.studies.worker import SWEEP_PIPE, Task, stop_with_the_sweep
 from zoo.training.parcels import without_the_users_script
 
 OUTPUT, JOB = "output.txt", "slurm-job.txt"
 
 
-def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
-def run_here(tasks: Sequence[Task], jobs: int | None, total: int) -> Generator[Task, None, None]:
-    """Yields each task as its process ends. If closed early, it has the rest save and stop.
-
-    Threads change the rounding, so they follow from the study's `total` runs, not from those left.
-    """
+def run_here(
+    tasks: Sequence[Task], jobs: int | None, study: Sequence[Trial]
+) -> Generator[Task, None, None]:
+    """Yields each task as its process ends. If closed early, it has the rest save and stop."""
     if not tasks:
         return
-    free = _slots(tasks, jobs)
-    at_once = min(len(free), total * tasks[0].trial.devices)
-    threads = int(os.getenv("OMP_NUM_THREADS") or max(1, cores() // at_once))
+    machine = Slots([task.trial for task in tasks], study, jobs)
     # Each run is forked from a clean process that has imported Lightning once for them all.
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload([__name__])
     with _deaf_to_ctrl_c():
         forkserver.ensure_running()
-    waiting = list(tasks)
+    waiting = [replace(task, runs_per_gpu=machine.runs_per_gpu) for task in tasks]
     running: dict[Any, tuple[Any, Task, list[str]]] = {}
     with tempfile.TemporaryDirectory() as scratch:
         try:
             while waiting or running:
                 for task in list(waiting):
-                    if task.trial.devices <= len(free) and len(running) < (jobs or len(tasks)):
-                        slots = [free.pop(0) for _ in range(task.trial.devices)]
+                    below_limit = len(running) < (jobs or len(tasks))
+                    if below_limit and (slots := machine.take(task.trial.devices)):
                         process = context.Process(
-                            target=_work, args=(task, slots, threads, scratch)
+                            target=_work, args=(task, slots, machine.threads, scratch)
                         )
                         with without_the_users_script():
                             process.start()
@@ -64,7 +60,7 @@ def run_here(tasks: Sequence[Task], jobs: int | None, total: int) -> Generator[T
                 for sentinel in wait(list(running)):
                     process, task, slots = running.pop(sentinel)
                     process.join()
-                    free += slots
+                    machine.give_back(slots)
                     if process.exitcode and not (error := task.run.logs / ERROR).exists():
                         error.write_text(f"It ended with status {process.exitcode}. See {OUTPUT}.")
                     yield task
@@ -86,19 +82,6 @@ def _deaf_to_ctrl_c() -> Iterator[None]:
         yield
     finally:
         signal.signal(signal.SIGINT, before)
-
-
-def _slots(tasks: Sequence[Task], jobs: int | None) -> list[str]:
-    """The GPUs' ids, or an empty name for each process that the CPU runs at once."""
-    if any(task.trial.recipe["trainer"]["num_nodes"] > 1 for task in tasks):
-        raise ZooError("trainer.num_nodes is above 1, which needs --slurm.")
-    needed = max(task.trial.devices for task in tasks)
-    if tasks[0].trial.device == "cpu":
-        return [""] * (jobs * needed if jobs else max(cores(), needed))
-    if (count := torch.cuda.device_count()) < needed:
-        raise ZooError(f"A run needs {needed} of this machine's {count} GPUs. Try --slurm.")
-    visible = os.getenv("CUDA_VISIBLE_DEVICES")
-    return visible.split(",")[:count] if visible else list(map(str, range(count)))
 
 
 def _work(task: Task, slots: list[str], threads: int, scratch: str) -> None:

@@ -13,13 +13,13 @@ import pandas as pd
 from zoo import terminal
 from zoo.errors import ZooError, require_positive
 from zoo.progress import progress_bar
-from zoo.studies import executors, plan
+from zoo.studies import executors, plan, slots
 from zoo.studies import study as studies
 from zoo.studies.plan import Trial
 from zoo.studies.standings import Standings, compare
 from zoo.studies.study import Study
 from zoo.studies.sweep import Found, claimed, find, on_stale
-from zoo.studies.worker import Task
+from zoo.studies.worker import SPEEDS, Task
 from zoo.training.settings import recipe_parser
 
 
@@ -56,7 +56,7 @@ def sweep(
         layers: Recipes and settings for every run, as `zoo.fit` takes them.
         scale: By default the study's first.
         seeds: Replace the study's seeds with this many, from 0.
-        jobs: Runs at once. By default one for each core or GPU.
+        jobs: Runs at once. By default one for each core or GPU. More than that share the GPUs.
         drop_optimizer: Keep only the weights of finished runs.
         keep_stale: Keep finished runs whose code alone has changed. The report says so.
         slurm: Queue the runs with these options, and do not wait for them.
@@ -102,11 +102,16 @@ def listing(study: Study, trials: Sequence[Trial], options: Options) -> pd.DataF
 def carry_out(study: Study, trials: Sequence[Trial], options: Options) -> tuple[Standings, int]:
     """How the arms stand afterwards, and how many runs have not finished."""
     folder = plan.folder_of(study, trials[0].recipe)
+    sharing = slots.runs_per_gpu(trials, options.jobs)
+    if sharing > 1 and study.metric in SPEEDS:
+        raise ZooError(f"Runs that share a GPU cannot be ranked by {study.metric}. Lower jobs.")
     with claimed(study, trials, not options.drop_optimizer, options.keep_stale) as (tasks, found):
         _say_what_changed(found, options.keep_stale)
         print(f"{folder}: {len(trials) - len(tasks)} of {len(trials)} runs are done.", flush=True)
+        if sharing > 1 and tasks:
+            print(f"Up to {sharing} runs share each GPU, so their speeds are left out.", flush=True)
         if options.slurm is None:
-            unfinished = _run(tasks, options.jobs, len(trials))
+            unfinished = _run(tasks, options.jobs, trials)
         elif unfinished := len(tasks):
             jobs = executors.submit(tasks, folder, options.slurm)
             print(f"Queued {len(jobs)}; {len(tasks) - len(jobs)} were queued already.")
@@ -114,11 +119,11 @@ def carry_out(study: Study, trials: Sequence[Trial], options: Options) -> tuple[
     return compare(folder, serving=options.slurm is None), unfinished
 
 
-def _run(tasks: list[Task], jobs: int | None, total: int) -> int:
+def _run(tasks: list[Task], jobs: int | None, trials: Sequence[Trial]) -> int:
     unfinished, in_charge = 0, threading.current_thread() is threading.main_thread()
     before = in_charge and signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        with closing(executors.run_here(tasks, jobs, total)) as ended, progress_bar() as bar:
+        with closing(executors.run_here(tasks, jobs, trials)) as ended, progress_bar() as bar:
             for count, task in enumerate(bar.track(ended, len(tasks), description="Training"), 1):
                 unfinished += not (done := task.done())
                 outcome = "done" if done else "DID NOT FINISH"

@@ -11,11 +11,14 @@ import sys
 import threading
 import time
 import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any
 
+import torch
 from lightning.pytorch.utilities import rank_zero_only
 
 from zoo.errors import ZooError
@@ -28,6 +31,8 @@ from zoo.training import identity, launch
 from zoo.training.experiment import Experiment
 
 SWEEP_PIPE = "ZOO_SWEEP_PIPE"
+SPEEDS = "perf/tokens_per_s", "perf/utilisation"
+_SHARED_MEMORY = 0.9  # of a GPU's: each process's CUDA context lies outside PyTorch's count
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,16 +43,20 @@ class Task:
     run: Run
     test: bool
     keep_optimizer: bool
+    runs_per_gpu: int = 1
 
     def done(self) -> bool:
         failed = (self.run.logs / ERROR).exists()
         return self._trained() and not (failed or self._needs_test() or self._needs_trimming())
 
     def __call__(self) -> None:
+        with self.recording_failure():
+            self.finish()
+
+    @contextmanager
+    def recording_failure(self) -> Iterator[None]:
         try:
-            self._finish()
-            if self._trained():  # no sooner, or an arm would be judged by its other seeds meanwhile
-                (self.run.logs / ERROR).unlink(missing_ok=True)
+            yield
         except Exception as error:
             if not isinstance(error, ZooError):
                 traceback.print_exc()
@@ -61,7 +70,10 @@ class Task:
 
         return DelayedSubmission(self)
 
-    def _finish(self) -> None:
+    def finish(self) -> None:
+        if self.runs_per_gpu > 1:
+            torch.cuda.set_device(int(os.getenv("LOCAL_RANK", "0")))
+            torch.cuda.set_per_process_memory_fraction(_SHARED_MEMORY / self.runs_per_gpu)
         self.trial.plugins.unpack()
         experiment, last = Experiment(self.trial.recipe), self.run.last
         if last.exists():  # its starting weights are behind it
@@ -70,13 +82,25 @@ class Task:
             raise ZooError(f"Since the sweep began, {identity.describe(changed)}.")
         needs_test = self._needs_test()  # all ranks must agree, so ask before one of them writes
         if not self._trained():
-            launch.train(experiment, Checkpoint(last) if last.exists() else None, self.run)
+            try:
+                launch.train(experiment, Checkpoint(last) if last.exists() else None, self.run)
+            finally:
+                self._withhold_shared_speeds()
         if not self._trained():
             return
         scores = launch.score("test", experiment, Checkpoint(last)) if needs_test else {}
         if scores and (record := self.run.record()):
             self.run.write_record(record | {"results": record["results"] | scores})
         self._trim()
+        # No sooner, or an arm would be judged by its other seeds meanwhile.
+        (self.run.logs / ERROR).unlink(missing_ok=True)
+
+    @rank_zero_only
+    def _withhold_shared_speeds(self) -> None:
+        """They depend on the other runs. None stops a report from taking them from the curves."""
+        if self.runs_per_gpu > 1 and (record := self.run.record()):
+            results = record["results"] | dict.fromkeys(SPEEDS)
+            self.run.write_record(record | {"results": results, "runs_per_gpu": self.runs_per_gpu})
 
     @rank_zero_only
     def _trim(self) -> None:
