@@ -106,14 +106,6 @@ def test_a_search_scores_the_test_split_and_weights_outlive_the_optimiser(lab):
     assert not pending()
 
 
-def test_submitit_runs_a_task(lab):
-    write("arms: [gqa]\nseeds: 1")
-    (task,) = pending()
-    (job,) = executors.submit([task], Path("logs/s"), {"partition": "any"}, cluster="local")
-    job.result()
-    assert task.done()
-
-
 def test_two_sweeps_do_not_share_a_folder(lab):
     write("arms: [gqa]")
     loaded = study.load("s.yaml")

@@ -113,23 +113,31 @@ def submit(
     """Queue the tasks that are not queued yet, as one job array for each shape of run."""
     import submitit
 
+    from zoo.studies import slurm
+
     queued = _queued() if cluster == "slurm" else set()
-    arrays: dict[tuple[int, int], list[Task]] = {}
+    arrays: dict[tuple[int, int, int], list[Task]] = {}
     for task in tasks:
         if not ((file := task.run.logs / JOB).exists() and file.read_text() in queued):
-            shape = task.trial.recipe["trainer"]["num_nodes"], task.trial.devices
+            recipe, devices = task.trial.recipe, task.trial.devices
+            shape = recipe["trainer"]["num_nodes"], devices, recipe["data"]["num_workers"]
             arrays.setdefault(shape, []).append(task)
     jobs = []
-    for (nodes, devices), array in arrays.items():
+    for (nodes, devices, _), array in arrays.items():
         executor = submitit.AutoExecutor(folder / "slurm", cluster, slurm_max_num_timeout=100)
         gpus = {"gpus_per_node": devices} if array[0].trial.device == "cuda" else {}
+        asked = slurm.parameters(array[0].trial, options)
         try:
             executor.update_parameters(
-                name=folder.name, timeout_min=24 * 60, nodes=nodes, tasks_per_node=devices, **gpus
+                name=folder.name,
+                timeout_min=asked["time"],
+                nodes=nodes,
+                tasks_per_node=devices,
+                **gpus,
             )
-            executor.update_parameters(**{f"slurm_{k}": value for k, value in options.items()})
+            executor.update_parameters(**{f"slurm_{k}": value for k, value in asked.items()})
             with executor.batch():
-                new = [executor.submit(task) for task in array]
+                new = [executor.submit(slurm.Job(task)) for task in array]
         except (NameError, ValueError, submitit.core.utils.FailedJobError) as error:
             raise ZooError(f"--slurm: {error}") from error
         for task, job in zip(array, new, strict=True):

@@ -16,7 +16,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from multiprocessing.connection import wait
 from pathlib import Path
-from typing import Any
 
 import torch
 from lightning.pytorch.utilities import rank_zero_only
@@ -63,12 +62,6 @@ class Task:
             kind = "" if isinstance(error, ZooError) else f"{type(error).__name__}: "
             (self.run.logs / ERROR).write_text(f"{kind}{error}", encoding="utf-8")
             raise SystemExit(1) from None
-
-    def checkpoint(self) -> Any:
-        """submitit calls this on preemption or at the time limit, and queues what it returns."""
-        from submitit.helpers import DelayedSubmission
-
-        return DelayedSubmission(self)
 
     def finish(self) -> None:
         if self.runs_per_gpu > 1:
