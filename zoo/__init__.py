@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from zoo.model import Architecture, Cache, Transformer, tensor_parallel
     from zoo.studies.running import sweep
     from zoo.studies.standings import compare
+    from zoo.training.convert import convert
     from zoo.training.launch import fit
 
 __all__ = [
@@ -35,6 +36,7 @@ __all__ = [
     "ZooError",
     "attention",
     "compare",
+    "convert",
     "fit",
     "kernels",
     "load",
@@ -55,6 +57,7 @@ _HOMES = {
     "zoo.model": ("Architecture", "Cache", "Transformer", "tensor_parallel"),
     "zoo.studies.running": ("sweep",),
     "zoo.studies.standings": ("compare",),
+    "zoo.training.convert": ("convert",),
     "zoo.training.launch": ("fit",),
 }
 

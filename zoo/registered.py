@@ -6,6 +6,8 @@ from typing import Any, Literal, NamedTuple
 
 Kind = Literal["attention", "router"]
 GROUPS: dict[Kind, str] = {"attention": "zoo.attention", "router": "zoo.routers"}
+DESIGN = "attention", "attention_args", "routing", "output_gate", "window", "sink", "rope", "conv"
+"""The settings of a layer that make up its design, as opposed to its sizes."""
 PLUGIN_HELP = "a Python file whose variants and routers get their snake_case names; can be repeated"
 
 

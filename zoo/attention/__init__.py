@@ -21,6 +21,7 @@ from zoo.attention.mfa import MFA
 from zoo.attention.moba import BlockMeans, MoBA
 from zoo.attention.msa import MSA
 from zoo.attention.norm import RMSNorm
+from zoo.attention.original import Heads, Original, steadied
 from zoo.attention.registry import build, names, variant
 from zoo.attention.rope import Rope
 from zoo.attention.router import Router, RouterSite
@@ -54,9 +55,11 @@ __all__ = [
     "CannotShard",
     "Context",
     "Factored",
+    "Heads",
     "Index",
     "Keys",
     "MoBA",
+    "Original",
     "RMSNorm",
     "Read",
     "Rope",
@@ -80,6 +83,7 @@ __all__ = [
     "serving",
     "share",
     "split_heads",
+    "steadied",
     "variant",
     "whole",
 ]

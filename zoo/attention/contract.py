@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from zoo.attention.context import Context
+from zoo.attention.original import Heads, Original
 from zoo.attention.sharding import CannotShard, keep_inputs, keep_outputs, part
 from zoo.attention.site import Site
 from zoo.attention.strategy import State
@@ -113,6 +114,18 @@ class Attention(nn.Module, ABC):
 
     def init_weights(self) -> None:
         """Called after the zoo's own initialisation, to depart from it."""
+
+    @classmethod
+    def defaults_from(cls, original: "Attention") -> dict[str, Any]:
+        """Options that suit a layer which replaces this trained one. A recipe's own come first."""
+        return {}
+
+    def start_from(self, original: Original) -> None:
+        """Set the weights to act like a trained layer's. Those that fit have been copied."""
+
+    def as_heads(self, original: Original) -> Heads | None:
+        """This trained layer as plain softmax heads, for another's `start_from`."""
+        return None
 
     def forward(self, x: Tensor, ctx: Context) -> tuple[Tensor, State]:
         site = self.site

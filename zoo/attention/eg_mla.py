@@ -19,6 +19,7 @@ from zoo.attention.context import Context
 from zoo.attention.contract import any_order, linear
 from zoo.attention.keys import Keys, Take
 from zoo.attention.latent import MLA
+from zoo.attention.original import Original
 from zoo.attention.sharding import CannotShard
 from zoo.attention.site import Site
 from zoo.attention.sizes import multiple_of_8, option
@@ -101,3 +102,12 @@ class EGMLA(MLA):
 
     def shard(self, rank: int, ranks: int) -> Self:
         raise CannotShard("eg_mla cannot be split over ranks: its norm spans all heads.")
+
+    def start_from(self, original: Original) -> None:
+        """MLA's start, with a gate near 1 and a norm that keeps the usual size."""
+        if self.reads_previous:
+            return
+        super().start_from(original)
+        self.table.weight[:, 0] = self.gate.weight[:, 0] = 1
+        z = self.kv_norm(self.kv_down(original.x)[..., : self.kv_rank]) * self.kv_gain
+        self.gate_norm.weight.fill_(self.expand(z[:, :, None]).std(dim=2).mean())

@@ -25,11 +25,14 @@ from zoo.attention.context import Context
 from zoo.attention.contract import Attention, linear, split_heads
 from zoo.attention.conv import ShortConv
 from zoo.attention.norm import RMSNorm
+from zoo.attention.original import Original
 from zoo.attention.sharding import keep_outputs, part, serving, share
 from zoo.attention.site import Site
 from zoo.attention.sizes import option
 from zoo.attention.strategy import State
 from zoo.errors import ZooError
+
+GAIN = 1.0
 
 
 class GDN(Attention):
@@ -131,6 +134,24 @@ class GDN(Attention):
     def gates_by_head(self) -> tuple[nn.Linear, ...]:
         """The weights of `gates` that `shard` slices."""
         return self.decay, self.gate
+
+    def start_from(self, original: Original) -> None:
+        """The same projections, through a convolution that passes the present token alone."""
+        heads, serves = original.heads, self.site.n_heads // self.key_heads
+        if heads is None or (heads.k.size(1), heads.v.size(1)) != (self.key_dim, self.value_dim):
+            return
+        q, k = (maps.unflatten(0, (-1, serves)).mean(dim=1) for maps in (heads.q, heads.k))
+        inputs = original.x.flatten(0, 1).double()
+        for ours, maps in zip(self.qkv.weight.split(self.widths), (q, k, heads.v), strict=True):
+            maps = maps.flatten(0, 1)  # their size is free, since all three are normed
+            ours.copy_(maps / (inputs @ maps.T).square().mean().sqrt() * GAIN)
+        for delay, tap in enumerate(self.conv.taps):
+            tap.fill_(delay == 0)
+        self.open_gate(original.constant)
+
+    def open_gate(self, constant: Tensor) -> None:
+        """Make the output's gate the same for all tokens, given a map that gives 1."""
+        self.gate.weight.copy_(constant.expand_as(self.gate.weight))
 
 
 def _wide(x: Tensor) -> Tensor:

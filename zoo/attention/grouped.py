@@ -7,13 +7,14 @@ arXiv 1706.03762, 1911.02150 and 2305.13245. With `g` key heads (`H`, 1, or in b
 Cache: 2gh.
 """
 
-from typing import Self
+from typing import Any, Self
 
 from torch import Tensor, nn
 
 from zoo.attention.context import Context
 from zoo.attention.contract import Attention, split_heads
 from zoo.attention.norm import RMSNorm
+from zoo.attention.original import Heads, Original
 from zoo.attention.rope import require_even
 from zoo.attention.sharding import keep_outputs, serving, share
 from zoo.attention.site import Site
@@ -70,6 +71,48 @@ class GQA(Attention):
             keep_outputs(weights, kept, self.head_dim)
         layer.kv_heads = len(groups)
         return layer
+
+    @classmethod
+    def defaults_from(cls, original: Attention) -> dict[str, Any]:
+        if not isinstance(original, GQA):
+            return {}
+        kept = {"qk_norm": original.q_norm is not None, "bias": original.q.bias is not None}
+        kept |= {"rope_dim": original.rope_dim < original.head_dim and original.rope_dim}
+        return {option: value for option, value in kept.items() if value}
+
+    def start_from(self, original: Original) -> None:
+        if self.q_norm is not None or self.q.bias is not None:  # no mixture commutes with these
+            self._average(original.layer)
+        elif original.heads is not None:
+            turning = self.rope_dim if self.site.rope else 0
+            heads = original.regroup(self.kv_heads, self.head_dim, turning)
+            for ours, maps in (self.q, heads.q / self.scale), (self.k, heads.k), (self.v, heads.v):
+                ours.weight.copy_(maps.flatten(0, 1))
+            self.output.weight.copy_(heads.joined_output)
+
+    def _average(self, old: Attention) -> None:
+        n, h = self.site.n_heads, self.head_dim
+        if not isinstance(old, GQA) or (old.site.n_heads, old.head_dim) != (n, h):
+            return
+        theirs = dict(old.named_parameters())
+        for name, ours in self.named_parameters():
+            if name.startswith(("k.", "v.")) and name in theirs:
+                each = theirs[name].unflatten(0, (-1, h)).repeat_interleave(old.per_group, dim=0)
+                ours.copy_(each.unflatten(0, (self.kv_heads, -1)).mean(dim=1).flatten(0, 1))
+
+    def as_heads(self, original: Original) -> Heads:
+        def maps(weights: nn.Linear, norm: RMSNorm | None) -> Tensor:
+            def columns(x: Tensor) -> Tensor:
+                return norm(split_heads(weights(x), h)).flatten(1) if norm else weights(x)
+
+            plain = norm is None and weights.bias is None
+            whole = weights.weight.double() if plain else original.as_map(columns)
+            return whole.unflatten(0, (-1, h)).repeat_interleave(n * h // len(whole), dim=0)
+
+        n, h = self.site.n_heads, self.head_dim
+        q, k, v = maps(self.q, self.q_norm), maps(self.k, self.k_norm), maps(self.v, None)
+        output = split_heads(self.output.weight.double(), h).transpose(0, 1)
+        return Heads(q * self.scale, k, v, output, self.rope_dim)
 
 
 class MHA(GQA):

@@ -10,10 +10,12 @@ Cache: gh + r.
 
 from typing import Self
 
+import torch
 from torch import Tensor
 
 from zoo.attention.context import Context
 from zoo.attention.contract import Attention, any_order, linear, split_heads
+from zoo.attention.original import Original
 from zoo.attention.sharding import keep_outputs, serving, share
 from zoo.attention.site import Site
 from zoo.attention.sizes import key_heads, rotary_width
@@ -61,3 +63,22 @@ class GTA(Attention):
         keep_outputs(layer.q, heads, self.head_dim)
         keep_outputs(layer.kv, serving(heads, self.per_group), self.head_dim)
         return layer
+
+    def start_from(self, original: Original) -> None:
+        """Each tied head serves the values and the unrotated keys, the keys by its first part."""
+        if original.heads is None:
+            return
+        rotary_q, rotary_k, rest = original.share_key(self.rope_dim)
+        self.k_rope.weight.copy_(rotary_k)
+        h, d = self.head_dim, self.site.d_model
+        q, output = self.q.weight.view(-1, h, d), self.output.weight.view(d, -1, h).transpose(0, 1)
+        for group, kv in enumerate(self.kv.weight.view(-1, h, d)):
+            among = slice(group * self.per_group, (group + 1) * self.per_group)
+            heads = rest.only(among)
+            keys, values = original.weighted(heads)
+            v = original.principal(torch.cat([keys, values], dim=1), h)
+            k = original.principal(original.through(keys, v) @ v, self.tied)
+            kv.copy_(v := original.principal(v, h, first=k))
+            plain_q = original.through(heads.k, v[: self.tied]).mT @ heads.q
+            q[among] = torch.cat([plain_q, rotary_q[among]], dim=1) / self.scale
+            output[among] = heads.output @ original.through(heads.v, v)

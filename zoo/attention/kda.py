@@ -41,3 +41,6 @@ class KDA(GDN):
 
     def gates_by_head(self) -> tuple[nn.Linear, ...]:
         return self.decay_up, self.gate_up
+
+    def open_gate(self, constant: Tensor) -> None:
+        """A sigmoid is half open from the start."""

@@ -15,7 +15,7 @@ Cache: c + r.
 """
 
 import math
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor, nn
@@ -23,6 +23,7 @@ from torch import Tensor, nn
 from zoo.attention.context import Context
 from zoo.attention.contract import Attention, any_order, linear, split_heads
 from zoo.attention.norm import RMSNorm
+from zoo.attention.original import Heads, Original, steadied
 from zoo.attention.sharding import keep_outputs, part, serving, share
 from zoo.attention.site import Site
 from zoo.attention.sizes import multiple_of_8, option, rotary_width
@@ -40,6 +41,7 @@ class MLA(Attention):
         rope_dim: Width of the shared rotary key. Default: head_dim / 2.
         scale_latents: Scale the normed latents up to the variance that d_model inputs would give.
         value_dim: Width of a head's values. Default: head_dim.
+        norm_latents: Norm the cached latents, as DeepSeek does.
     """
 
     paper = "arXiv 2405.04434"
@@ -54,6 +56,7 @@ class MLA(Attention):
         rope_dim: int | None = None,
         scale_latents: bool = True,
         value_dim: int | None = None,
+        norm_latents: bool = True,
     ) -> None:
         d, heads, h, n, b = site.d_model, site.n_heads, site.head_dim, self.latents, self.branches
         c, r = option("kv_rank", kv_rank, 4 * h), rotary_width(site, rope_dim)
@@ -74,7 +77,7 @@ class MLA(Attention):
         self.q_norm = RMSNorm(q_rank) if q_rank else nn.Identity()
         self.q_up = linear(q_rank or d, heads * (h + r))
         self.kv_down = linear(d, c + r)
-        self.kv_norm = RMSNorm(c, groups=n)
+        self.kv_norm = RMSNorm(c, groups=n) if norm_latents else nn.Identity()
         self.kv_up = nn.Parameter(0.02 * torch.randn(n, b * heads // n * (h + v), c // n))
 
     def project(self, x: Tensor, ctx: Context) -> tuple[Tensor, State]:
@@ -137,12 +140,55 @@ class MLA(Attention):
         keep_outputs(layer.q_up, heads, h + r)
         down = torch.cat([part(self.kv_down.weight, latents, width), self.kv_down.weight[-r:]])
         layer.kv_down.weight, layer.kv_down.out_features = nn.Parameter(down.detach()), len(down)
-        layer.kv_norm.weight, layer.kv_norm.groups = (
-            part(self.kv_norm.weight, latents, width),
-            len(latents),
-        )
+        if isinstance(norm := layer.kv_norm, RMSNorm):
+            norm.weight, norm.groups = part(norm.weight, latents, width), len(latents)
         layer.kv_up = part(part(self.kv_up, latents, 1), columns, h + self.value_dim, dim=1)
         return layer
+
+    @classmethod
+    def defaults_from(cls, original: Attention) -> dict[str, Any]:
+        """The whole query and one head's rotary key, in half of the cache where that has room."""
+        h = original.site.head_dim
+        sizes = {"rope_dim": h + h % 2, "kv_rank": multiple_of_8(max(1, original.kv_heads - 1) * h)}
+        return {"q_rank": 0, "scale_latents": False, **sizes}
+
+    def start_from(self, original: Original) -> None:
+        """After TransMLA (arXiv 2502.07864).
+
+        The heads' best common key keeps its rotation. Each latent is then the principal components
+        of the other keys and the values of the heads that read it.
+        """
+        sizes = self.head_dim, self.value_dim
+        if original.heads is None or (original.heads.k.size(1), original.heads.v.size(1)) != sizes:
+            return
+        rotary_q, rotary_k, heads = original.share_key(self.rope_dim)
+        queries = torch.cat([heads.q, rotary_q], dim=1).flatten(0, 1) / self.scale
+        if isinstance(self.q_down, nn.Linear):
+            queries = original.queries_through(queries, self.q_down, self.q_norm) / self.q_gain
+        self.q_up.weight.copy_(queries)
+        served = self.branches * self.site.n_heads // self.latents
+        firsts = range(0, self.site.n_heads, served)
+        by_group = [self._latents_for(original, heads.only(slice(n, n + served))) for n in firsts]
+        down, up = (torch.stack(each, dim=1) for each in zip(*by_group, strict=True))
+        self.kv_up.copy_(up.flatten(0, 1) / self.kv_gain)
+        self.kv_down.weight.copy_(torch.cat([steadied(down.flatten(0, 2), self.kv_norm), rotary_k]))
+        self.output.weight.copy_(heads.joined_output)
+
+    def _latents_for(self, original: Original, heads: Heads) -> tuple[Tensor, Tensor]:
+        """By branch, a latent and its [k | v]. The components are dealt to the branches in turn."""
+        b, normed = self.branches, isinstance(self.kv_norm, RMSNorm)
+        shared = int(normed)  # each normed latent needs the constant
+        columns = original.principal(
+            torch.cat(original.weighted(heads), dim=1),
+            rank=b * (self.kv_up.size(2) - shared) + shared,
+            first=original.constant if normed else None,
+        )
+        down = torch.stack(
+            [torch.cat([columns[:shared], columns[shared + n :: b]]) for n in range(b)]
+        )
+        k, v = (original.through(maps, down[:, None]) for maps in (heads.k, heads.v))
+        v[..., :shared] /= b
+        return down, torch.cat([k, v / self.branch_gain], dim=2).flatten(1, 2)
 
 
 def _wrapped(span: range, period: int) -> range:

@@ -14,6 +14,7 @@ from torch import Tensor
 from zoo.attention.context import Context
 from zoo.attention.contract import Attention, linear, split_heads
 from zoo.attention.norm import RMSNorm
+from zoo.attention.original import Original
 from zoo.attention.rope import require_even
 from zoo.attention.sharding import keep_outputs, share
 from zoo.attention.site import Site
@@ -53,3 +54,13 @@ class MFA(Attention):
         layer = self.copy_for_heads(heads)
         keep_outputs(layer.q_up, heads, self.width)
         return layer
+
+    def start_from(self, original: Original) -> None:
+        if original.heads is None:
+            return
+        heads = original.regroup(1, self.width, self.width if self.site.rope else 0)
+        queries = heads.q.flatten(0, 1) / self.scale
+        self.q_up.weight.copy_(original.queries_through(queries, self.q_down, self.q_norm))
+        self.k.weight.copy_(heads.k[0])
+        self.v.weight.copy_(heads.v[0])
+        self.output.weight.copy_(heads.joined_output)

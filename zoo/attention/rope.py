@@ -106,15 +106,22 @@ class Rope:
     base: float = 10_000.0
     scaling: RopeScaling | None = None
 
+    @property
+    def gain(self) -> float:
+        """Of the rotated columns."""
+        return 1.0 if self.scaling is None else self.scaling.rotary_gain
+
+    def frequencies(self, width: int, device: torch.device) -> Tensor:
+        """Each pair's turn for one token, in radians."""
+        pair = torch.arange(0, width, 2, dtype=torch.float64, device=device)
+        frequency = self.base ** (-pair / width)
+        return frequency if self.scaling is None else self.scaling.apply(frequency, self.base)
+
     def angles(self, positions: Tensor, width: int) -> Angles:
         require_even("the width given to ctx.rope", width)
-        pair = torch.arange(0, width, 2, dtype=torch.float64, device=positions.device)
-        frequency = self.base ** (-pair / width)
-        if self.scaling is not None:
-            frequency = self.scaling.apply(frequency, self.base)
-        angle = positions[..., None, None] * frequency
+        angle = positions[..., None, None] * self.frequencies(width, positions.device)
         cos, sin = angle.cos().float(), angle.sin().float()
-        if self.scaling is not None and (gain := self.scaling.rotary_gain) != 1:
+        if (gain := self.gain) != 1:
             cos, sin = cos * gain, sin * gain
         return torch.cat([cos, cos], dim=-1), torch.cat([-sin, sin], dim=-1)
 

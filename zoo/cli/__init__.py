@@ -15,6 +15,7 @@ COMMANDS = {
     "prepare": ("prepare", "Tokenise a corpus ahead of time"),
     "generate": ("generate", "Continue a prompt"),
     "eval": ("evaluate", "Score a model on any text, or on lm-evaluation-harness tasks"),
+    "convert": ("convert", "Give a trained model another attention design"),
     "export": ("export", "Write a model as safetensors, with its config and tokenizer"),
     "bench": ("bench", "Time variants and kernels on this machine"),
     "check": ("check", "Check that a variant is causal, and keeps the rest of the contract"),

@@ -15,5 +15,7 @@ class Batch(TypedDict):
     """The next token, or IGNORE past the end of a held-out set and in filler rows."""
     target_bytes: NotRequired[Tensor]
     """Validation and test only: the UTF-8 bytes of each target, 0 for IGNORE and end tokens."""
+    documents: NotRequired[Tensor]
+    """Validation and test only: the number of each target's document in its set."""
     positions: NotRequired[Tensor]
     """With `mask_documents` only: 0 at each row's start and after each end token."""

@@ -65,5 +65,5 @@ class Loader:
 
 def _leave_signals_to_the_trainer(worker: int) -> None:
     """Ctrl-C and schedulers signal the workers too, whose death would end the run unsaved."""
-    for signum in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
+    for signum in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2):
         signal.signal(signum, signal.SIG_IGN)

@@ -51,7 +51,7 @@ class Windows(Dataset[Batch]):
 
 
 class HeldOutWindows(Windows):
-    """Windows that also say how many bytes of text each target stands for."""
+    """Windows that also give each target's document, and how many bytes of text it stands for."""
 
     def __init__(
         self, split: Split, tokenizer: Tokenizer, seq_len: int, mask_documents: bool
@@ -65,7 +65,13 @@ class HeldOutWindows(Windows):
         tokens, targets = batch["tokens"].numpy(), batch["targets"].numpy()
         sizes = self.token_bytes[targets.clip(0)] - self.prefix_bytes * (tokens == self.start_id)
         batch["target_bytes"] = torch.from_numpy(sizes.clip(0) * (targets != IGNORE))
+        at = windows[:, None] * self.seq_len + np.arange(self.seq_len)
+        batch["documents"] = torch.from_numpy(self._ends.searchsorted(at, side="right"))
         return batch
+
+    @cached_property
+    def _ends(self) -> np.ndarray:
+        return np.flatnonzero(self._ids == self.eos_id)
 
     def inside_documents(self) -> np.ndarray:
         """The whole windows in which no document ends."""

@@ -107,14 +107,18 @@ def _read(path: Path) -> dict[str, Tensor]:
         raise ZooError(f"{path} is missing, truncated or damaged.") from error
 
 
+def require_new(folder: Path) -> None:
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise ZooError(f"{folder} already exists. Export to a new folder.")
+
+
 def write_folder(
     folder: Path, texts: Mapping[str, str], weights: Callable[[], Iterable[tuple[str, Tensor]]]
 ) -> None:
     """`texts` are files by name. The folder gets its name only once it is whole and on the disk."""
     draft = folder.resolve().parent / f".{uuid.uuid4().hex[:8]}.partial"
     try:
-        if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-            raise ZooError(f"{folder} already exists. Export to a new folder.")
+        require_new(folder)
         draft.mkdir(parents=True)
         for name, text in texts.items():
             (draft / name).write_bytes(text.encode())

@@ -17,7 +17,7 @@ from zoo.kernels import Kernel
 from zoo.model import Transformer
 from zoo.model.weights import load_weights
 from zoo.storage.checkpoints import LAST, Checkpoint, hint, is_checkpoint
-from zoo.storage.saved import Saved, from_checkpoint
+from zoo.storage.saved import Saved, from_checkpoint, require_same_weights
 
 FORMATS = "zoo", "transformers"
 
@@ -103,6 +103,7 @@ def _overridden(saved: Saved, overrides: dict[str, Any]) -> Saved:
     if unknown := overrides.keys() - saved.architecture.to_dict().keys():
         raise ZooError(f"zoo.load cannot override {', '.join(sorted(unknown))}.")
     shape = saved.architecture.overridden(overrides).resolved(saved.seq_len)
+    require_same_weights("this model", saved.architecture, shape)
     chosen = "routing" in overrides or shape.routing != saved.architecture.routing
     return replace(saved, architecture=shape, routed=shape.routed if chosen else saved.routed)
 

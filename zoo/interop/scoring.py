@@ -1,5 +1,6 @@
 """A loaded model's loss on a corpus, measured as in validation."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import cast
@@ -7,6 +8,7 @@ from typing import cast
 import torch
 from torch import Tensor
 
+from zoo.data.batch import Batch
 from zoo.data.corpus import Corpus, paths_by_split
 from zoo.data.prepare import cache_folder, prepare, setting_for
 from zoo.data.splits import TRAIN
@@ -35,7 +37,6 @@ class Scores:
         return sum(loss * n for loss, n in zip(losses, counts, strict=True)) / sum(counts)
 
 
-@torch.inference_mode()
 def score(
     model: Transformer,
     path: str | list[str],
@@ -51,7 +52,7 @@ def score(
     sizes = {"seq_len": seq_len, "batch_size": batch_size, "eval_tokens": eval_tokens}
     require_positive(**{f"data.{name}": size for name, size in sizes.items()})
     model.require_scoring(seq_len, mask_documents)
-    tokenizer, device = tokenizer_of(model), model.embedding.weight.device
+    tokenizer = tokenizer_of(model)
     prepared = _prepared(paths_by_split(path), tokenizer, text_field, cache_folder(cache_dir))
     splits = [split for split in prepared.splits.values() if split.tokens >= 2]
     total = sum(split.tokens for split in splits)
@@ -61,10 +62,15 @@ def score(
         most = eval_tokens * split.tokens // total if eval_tokens else split.tokens + seq_len
         sample = held_out_batches(split.tokens, seq_len, most, batch_size)
         batches += [(windows, rows) for rows in sample]
-    metric = TokenLoss(seq_len).to(device)
+    return score_batches(model, (windows[rows] for windows, rows in batches), len(batches), seq_len)
+
+
+@torch.inference_mode()
+def score_batches(model: Transformer, batches: Iterable[Batch], count: int, seq_len: int) -> Scores:
+    metric = TokenLoss(seq_len).to(model.device)
     with progress_bar() as progress:
-        for windows, rows in progress.track(batches, description="Scoring"):
-            batch = {key: cast(Tensor, t).to(device) for key, t in windows[rows].items()}
+        for given in progress.track(batches, count, description="Scoring"):
+            batch = {key: cast(Tensor, t).to(model.device) for key, t in given.items()}
             losses = model(batch["tokens"], batch.get("positions"), batch["targets"]).each
             metric.update(losses, batch["targets"], batch["target_bytes"])
     if not metric.text_bytes:

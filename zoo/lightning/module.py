@@ -291,13 +291,19 @@ class LanguageModel(StoredModel):
         kind = data.seq_len, bool(data.probe), trainer.world_size
         self._scores = HeldOutScores(role, sets, lambda: TokenLoss(*kind).to(self.device))
 
-    def validation_step(self, batch: Mapping[str, Tensor], _: int, dataloader_idx: int = 0) -> None:
+    def validation_step(
+        self, batch: Mapping[str, Tensor], _: int, dataloader_idx: int = 0
+    ) -> Tensor:
+        """Gives each token's loss."""
+        each = []
         for part in self._micro_batches(batch):
             # Weights that FSDP2 gathers in inference mode, as under NCCL, could never train again.
             with torch.inference_mode(False), torch.no_grad():
                 losses = self.model(part["tokens"], part.get("positions"), part["targets"]).each
                 guesses = self.model(part["tokens"]).argmax(dim=-1) if self.data.probe else None
             self._scores.add(dataloader_idx, part, losses, guesses)
+            each.append(losses)
+        return torch.cat(each)
 
     def on_validation_epoch_end(self) -> None:
         if self.trainer.sanity_checking:

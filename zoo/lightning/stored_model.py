@@ -134,6 +134,7 @@ class StoredModel(LightningModule):
             shape = keywords.fitted(shape, self.data.seq_len, self.data.tokenizer)
         shape = shape.resolved()
         if source:
+            saved.require_same_weights("model.init_from", source.architecture, shape)
             saved.require_same_shape("model.init_from", source.architecture, shape, saved.TUNABLE)
         self._build(shape, source.weights_for(shape) if source else None)
         self.model.tokenizer = tokenizer

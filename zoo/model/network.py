@@ -71,15 +71,21 @@ class Block(nn.Module):
         # States and losses are arguments and results, where checkpointing and sharding see them.
         losses: dict[str, Tensor] | None = None if ctx.losses is None else {}
         ctx = replace(ctx, previous=previous, earlier=earlier, losses=losses)
+        mixed, state = self.attend(x, ctx)
+        return self.feed_forward(x + mixed, ctx), state if self.passes_state else None, losses
+
+    def attend(self, x: Tensor, ctx: Context) -> tuple[Tensor, State]:
+        """What attention adds to the residual stream, and its state."""
         z = self.attention_norm(x)
         if self.attention_conv is not None:
             z = z + self.attention_conv(z, ctx)
-        mixed, state = self.attention(z, ctx)
-        x = x + mixed
+        return self.attention(z, ctx)
+
+    def feed_forward(self, x: Tensor, ctx: Context) -> Tensor:
         z = self.ffn_norm(x)
         if self.ffn_conv is not None:
             z = z + self.ffn_conv(z, ctx)
-        return x + self.ffn(z), state if self.passes_state else None, losses
+        return x + self.ffn(z)
 
 
 class Network(nn.Module):

@@ -5,13 +5,12 @@ from typing import Any
 
 from zoo.errors import ZooError, suggest
 from zoo.model.layer import default_routing
-from zoo.registered import entries_of
+from zoo.registered import DESIGN, entries_of
 
 Settings = dict[str, Any]
 
-DESIGN = "attention", "attention_args", "routing", "output_gate", "window", "sink", "rope", "conv"
 GEOMETRY = "n_heads", "head_dim", "rope_base", "rope_scaling"
-_OF_ALL_LAYERS = "full_layers", "full_after", "decode"  # of `routing`
+OF_ALL_LAYERS = "full_layers", "full_after", "decode"  # of `routing`
 _OVERRIDDEN_IN_ENTRIES = "routing", "window", "rope_base", "rope_scaling"
 
 
@@ -32,7 +31,7 @@ def with_entry(model: Settings, entry: Settings) -> Settings:
     for key in entry.keys() - {*DESIGN, *GEOMETRY}:
         raise ZooError(f"a layer cannot set {key}. {suggest(str(key), DESIGN + GEOMETRY)}")
     routing = entry.get("routing")
-    for key in routing.keys() & {*_OF_ALL_LAYERS} if isinstance(routing, dict) else ():
+    for key in routing.keys() & {*OF_ALL_LAYERS} if isinstance(routing, dict) else ():
         raise ZooError(f"routing.{key} is for the whole model. Set model.routing.{key}.")
     inherited = model | {"layers": None}
     if entry.get("attention", model["attention"]) != model["attention"]:

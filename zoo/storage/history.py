@@ -14,6 +14,10 @@ AS_RELEASED, UNKNOWN = "as released", "unknown"
 _RELEASED_SOURCE = "d5f19a820be57121"  # what 0.2.0 recorded for its own variants
 _RELEASED_VARIANTS = "eg_mla", "grouped", "gta", "latent", "mfa", "moba", "tpa"
 BEFORE_IT_EXISTED: dict[str, Any] = {
+    "convert.keep_layers": 0,
+    "convert.lr": None,
+    "convert.step_tokens": None,
+    "convert.tokens": None,
     "data.split_rules": 1,
     "model.conv": None,
     "model.layers": None,
@@ -50,7 +54,7 @@ _HOW_IT_TRAINS = "trainable", "teacher", "teacher_weight"
 
 def filled_recipe(recipe: Mapping[str, Any]) -> dict[str, Any]:
     """A setting is added only where its section is there, so routing that is off stays off."""
-    filled = copy.deepcopy(dict(recipe))
+    filled = {"convert": {}} | copy.deepcopy(dict(recipe))
     for name, value in BEFORE_IT_EXISTED.items():
         *parents, key = name.split(".")
         section: Any = filled

@@ -10,6 +10,7 @@ from torch import Tensor
 from zoo.data.tokenizer import Tokenizer, restore_tokenizer
 from zoo.errors import ZooError
 from zoo.model import Architecture
+from zoo.model.layer import Layer
 from zoo.storage.checkpoints import Checkpoint
 
 # What fine-tuning may change. Another variant can have the same weights, as moba has mha's.
@@ -75,6 +76,29 @@ def require_same_shape(
     for key, value in shape.to_dict().items():
         if key not in free and value != before[key]:
             raise ZooError(f"model.{key} is {value}, but {source} has {before[key]}.")
+
+
+def require_same_weights(source: str, stored: Architecture, shape: Architecture) -> None:
+    """Refuse a design that the stored weights do not fit, without reading them."""
+    if (stored.d_model, stored.n_layers) != (shape.d_model, shape.n_layers):
+        return  # no conversion would help
+    for old, new in zip(stored.all_layers(), shape.all_layers(), strict=True):
+        if old != new and _weight_shapes(old, new) != _weight_shapes(new, old):
+            raise ZooError(
+                f"Layer {old.site.layer} of {source} is {old.label}, whose weights do not fit "
+                f"{new.label}. Use zoo convert, or add --config convert to zoo fit."
+            )
+
+
+def _weight_shapes(layer: Layer, other: Layer) -> list[dict[str, torch.Size]]:
+    """A router counts only if both layers have it. Any other starts afresh."""
+    same = layer.routing and other.routing and layer.routing.router == other.routing.router
+    with torch.device("meta"):
+        attention = layer.build_attention()
+        parts = attention, layer.build_conv(""), layer.build_router(attention) if same else None
+    return [
+        {k: v.shape for k, v in part.state_dict().items()} for part in parts if part is not None
+    ]
 
 
 def require_same_tokenizer(source: str, stored: Tokenizer | None, given: Tokenizer) -> None:

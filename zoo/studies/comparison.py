@@ -83,6 +83,7 @@ def _traits(run: Result) -> dict[str, str]:
         "label": run.record["label"],
         "full layers": str(routing.get("full_layers")),
         "kernel": kernel_names(run.record) if run.facts["model.kernel"] != "auto" else "auto",
+        "conversion": str({k: v for k, v in run.record["recipe"]["convert"].items() if v}),
         "source": run.record["source"],
     }
 
@@ -232,11 +233,14 @@ def _on_unscored(runs: Sequence[Result], scored: set[Result]) -> list[str]:
 
 def _on_conditions(scored: Sequence[Result], rankings: Sequence[Ranking]) -> list[str]:
     notes = []
-    designs = [ranking.design for ranking in rankings if len(ranking.arms) > 1]
+    trained = (r for r in rankings if any(arm.runs[0].trained for arm in r.arms))
+    designs = [ranking.design for ranking in trained if len(ranking.arms) > 1]
     if not all(d.learning_rates or fairness.within("optimizer.lr", d.axes) for d in designs):
         notes.append("Learning rates were not tuned, and can matter more than the design.")
     if len({run.record["data"]["tokenizer"] for run in scored}) > 1:
         notes.append("Losses under different tokenizers are not comparable: see val/bits_per_byte.")
     if len({(run.record["device"], run.record["devices"]) for run in scored}) > 1:
         notes.append("The runs had different hardware or threads, so speeds are not comparable.")
+    if any(run.record.get("runs_per_gpu", 1) > 1 for run in scored):
+        notes.append("Runs that shared a GPU are given no speed.")
     return notes

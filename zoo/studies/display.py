@@ -73,7 +73,7 @@ def _quality(ranking: Ranking, arms: pd.DataFrame) -> Columns:
     if len(arms) > 1:
         gaps = _shown(arms["difference"], "{:+.4f}") + _shown(arms["margin"], " ± {:.4f}", "")
         columns[">difference"] = gaps.mask(arms["verdict"] == "baseline", "baseline")
-    if (arms["seeds"] > 1).any() or ranking.failed:
+    if (arms["seeds"] > 1).any() or arms["margin"].notna().any() or ranking.failed:
         columns["verdict"] = arms["verdict"]
         columns[">seeds"] = _shown(arms["seeds"], "{}")
         columns["on front"] = arms["on_front"].map({True: "yes", False: ""})

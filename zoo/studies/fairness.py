@@ -3,18 +3,13 @@
 from collections.abc import Collection, Mapping
 from typing import Any
 
+from zoo import registered
 from zoo.studies.results import Result
 from zoo.training import identity
 from zoo.training.identity import TEXT
 
-DESIGN = tuple(
-    f"model.{key}"
-    for key in (
-        *("attention", "attention_args", "layers", "routing"),
-        *("output_gate", "window", "sink", "rope", "conv"),
-    )
-)
-_FREE = *DESIGN, identity.VARIANT, "model.kernel", "seed_everything"
+DESIGN = tuple(f"model.{key}" for key in (*registered.DESIGN, "layers"))
+_FREE = *DESIGN, identity.VARIANT, "convert", "model.kernel", "seed_everything"
 _LENGTH = "trainer.max_steps", "data.batch_size", "data.seq_len"
 _DERIVED = {"model.head_dim": ("model.d_model", "model.n_heads"), "model.vocab_size": TEXT}
 
@@ -36,7 +31,7 @@ def conditions(run: Result, axes: Collection[str] = ()) -> dict[str, Any]:
         held |= _scored_text(run, axes)
     if any(within(key, axes) for key in _LENGTH):
         planned = shaped["trainer.max_steps"] * run.tokens_per_step
-        held["share of training done"] = run.facts["tokens"] / planned
+        held["share of training done"] = run.facts["tokens"] / planned if planned else 1.0
     else:
         held["tokens seen"] = run.facts["tokens"]
     changes = [c for c in record["changes"] if not within(c["setting"], (*TEXT, "model.kernel"))]

@@ -14,7 +14,7 @@ from zoo.studies import style
 from zoo.studies.comparison import Comparison
 from zoo.studies.layout import DEFAULT_FIGURES, Panel
 from zoo.studies.panels import Canvas
-from zoo.studies.ranking import Ranking
+from zoo.studies.ranking import STANDING_IN, Ranking
 
 COLUMNS = 3
 MOST_SETS = 6  # of default figures
@@ -71,6 +71,8 @@ def _caption(drawn: Collection[Ranking]) -> str:
     if blind := dict.fromkeys(ranking.group for ranking in drawn if ranking.blind):
         whose = f"The runs of {', '.join(blind)}" if any(blind) else "These runs"
         sentences.append(f"{whose} {_BLIND}")
+    if any(ranking.retrofits for ranking in drawn):
+        sentences.append(STANDING_IN)
     if failed := dict.fromkeys(name for ranking in drawn for name in ranking.failed):
         sentences.append(f"Left out, because a seed failed: {'; '.join(failed)}.")
     return " ".join(sentences)

@@ -20,9 +20,9 @@ from zoo.registered import entries_of
 from zoo.storage.records import RECORD, read_record
 from zoo.studies import values
 from zoo.studies.names import as_folder
-from zoo.studies.results import reported_design, training_flops
+from zoo.studies.results import depends_on_seed, reported_design, training_flops
 from zoo.studies.study import Group, Study
-from zoo.training import code, identity, launch, machine, recipes, scoring
+from zoo.training import code, converted, identity, launch, machine, recipes, scoring
 from zoo.training.experiment import Experiment
 from zoo.training.parcels import Parcel
 from zoo.training.recipes import Recipe
@@ -67,7 +67,9 @@ class Trial:
 
     @property
     def device_seconds(self) -> float:
-        return self.flops / ASSUMED_FLOPS_PER_S[self.device]
+        """A conversion costs about as much for each token as training does."""
+        converting = (self.recipe["convert"]["tokens"] or 0) * self.cost.flops_per_token
+        return (self.flops + converting) / ASSUMED_FLOPS_PER_S[self.device]
 
     def disk(self, keep_optimizer: bool) -> int:
         """Bytes: float32 weights, and at most two moments for each."""
@@ -91,7 +93,12 @@ def trials(
     if len({trial.device for trial in planned}) > 1:
         raise ZooError("trainer.accelerator must be the same for all of a study's runs.")
     values.require_known(study, *values.offered([Experiment(t.recipe) for t in planned], dry))
-    return [_seeded(trial, seed) for seed in study.seeds for trial in planned]
+    return [
+        _seeded(trial, seed)
+        for seed in study.seeds
+        for trial in planned
+        if seed == study.seeds[0] or depends_on_seed(trial.recipe)
+    ]
 
 
 def folder_of(study: Study, recipe: Recipe) -> Path:
@@ -153,6 +160,10 @@ class _Planner:
         if facts["data"]["fingerprint"] == identity.UNREAD:
             vocabulary = known_vocabulary(recipe) or ASSUMED_VOCABULARY
             experiment.architecture = experiment.sized(vocabulary)
+        if self.study.match and (experiment.converts or not experiment.steps):
+            raise ZooError("match is for arms that train, and that convert nothing.")
+        if experiment.conversion.keep_layers:
+            experiment.architecture = converted.likely_design(experiment)
         if not self.dry:
             data = experiment.data
             scoring.require_unseen_at_the_start(experiment)

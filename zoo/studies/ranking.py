@@ -6,9 +6,14 @@ from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any
 
-from zoo.studies import statistics
+from zoo.studies import differences, statistics
 from zoo.studies.results import Design, Result
 from zoo.studies.statistics import CONFIDENCE, Difference
+
+STANDING_IN = (
+    "These runs start from a trained model. They measure how well a design can stand in for that "
+    "model's attention, which favours designs like it."
+)
 
 
 @dataclass(eq=False)
@@ -90,13 +95,20 @@ class Ranking:
         """Whether the runs fail to show that distant context helps at all."""
         return not all(self.controls.values())
 
+    @property
+    def retrofits(self) -> bool:
+        """Whether it compares designs that were put into weights trained with another."""
+        runs = [arm.runs[0] for arm in self.arms]
+        designs = {run.record["label"] for run in runs if run.record["initial_weights"]}
+        return len(designs) > 1 or any(r.facts["convert.tokens"] is not None for r in runs)
+
     def verdict(self, arm: Arm) -> str:
         if arm is self.baseline:
             return "baseline"
         if (gap := arm.difference) is None:
             return "failed" if arm.failed else "baseline failed"
         if not gap.resolved:
-            return "unresolved" if gap.pairs > 1 else "no interval"
+            return "unresolved" if gap.has_interval else "no interval"
         return "better" if better(self.metric) * gap.mean < 0 else "worse"
 
 
@@ -120,15 +132,15 @@ def rank(
     for arm in rivals:
         if not (arm.failed or baseline.failed):
             size = 1 if arm.is_control else family
-            arm.difference = statistics.paired(arm.by_seed(metric), baseline.by_seed(metric), size)
+            arm.difference = differences.between(arm.runs, baseline.runs, metric, size)
     arms = sorted(arms, key=lambda arm: (bool(arm.failed), better(metric) * arm.mean(metric)))
     ranking = Ranking(design, baseline.runs[0].group, apart, arms, baseline, absent)
     sound = ranking.sound_arms
     points = [(arm.mean("cache_bytes"), better(metric) * arm.mean(metric)) for arm in sound]
     for arm, unbeaten in zip(sound, statistics.front(points), strict=True):
         arm.on_front = unbeaten
-    ranking.notes = _on_failures(ranking) + _on_controls(ranking) + _on_intervals(rivals, family)
-    ranking.notes += notes
+    ranking.notes = _on_failures(ranking) + _on_controls(ranking) + _on_intervals(ranking, family)
+    ranking.notes += _on_retrofits(ranking) + notes
     if unfinished := [run.name for arm in arms for run in arm.runs if run.status != "finished"]:
         ranking.notes.append(f"Not finished: {_list(unfinished)}.")
     return ranking
@@ -164,24 +176,49 @@ def _on_controls(ranking: Ranking) -> list[str]:
     return [f"{baseline} beats {controls}, so the runs use distant context."] if controls else []
 
 
-def _on_intervals(rivals: list[Arm], family: int) -> list[str]:
+def _on_retrofits(ranking: Ranking) -> list[str]:
+    budgets = {arm.runs[0].facts["convert.tokens"] for arm in ranking.arms} - {None}
+    unequal = (
+        ["The conversions were fitted on unequal amounts of text."] if len(budgets) > 1 else []
+    )
+    return [STANDING_IN, *unequal] if ranking.retrofits else []
+
+
+def _on_intervals(ranking: Ranking, family: int) -> list[str]:
+    rivals = [arm for arm in ranking.arms if arm is not ranking.baseline]
     gaps = {arm.name: arm.difference for arm in rivals if arm.difference}
-    lone = [name for name, gap in gaps.items() if gap.pairs < 2]
+    lone = [name for name, gap in gaps.items() if not gap.has_interval]
     unresolved = [
         f"{name} {gap.margin:.2g}"
         for name, gap in gaps.items()
-        if gap.pairs > 1 and not gap.resolved
+        if gap.has_interval and not gap.resolved
     ]
     notes = []
     if len(lone) < len(gaps):
         corrected = f", corrected for {family} comparisons" if family > 1 else ""
-        notes.append(f"Intervals are {CONFIDENCE:.0%}, over paired seeds{corrected}.")
+        notes.append(f"Intervals are {CONFIDENCE:.0%}, over {_pairs(gaps.values())}{corrected}.")
     if unresolved:
         notes.append(f"Not resolved, with the difference that it would take: {_list(unresolved)}.")
     if lone:
         whose = "" if len(lone) == len(gaps) else f" for {_list(lone)}"
-        notes.append(f"One shared seed or none gives no interval{whose}: the order may be noise.")
+        why = "One shared seed or none gives no interval{}"
+        if any(not arm.runs[0].trained for arm in ranking.arms):
+            why = (
+                "There is no interval{}. Without training, one needs val/loss as the metric, two "
+                "held-out documents, and two seeds of any conversion"
+            )
+        notes.append(f"{why.format(whose)}: the order may be noise.")
     return notes
+
+
+def _pairs(gaps: Iterable[Difference]) -> str:
+    """What the intervals are over."""
+    known = [gap for gap in gaps if gap.has_interval]
+    if not (documents := max(gap.documents for gap in known)):
+        return "paired seeds"
+    if all(gap.pairs < 2 for gap in known):
+        return f"{documents:,} paired documents, as nothing in these runs is random"
+    return f"{documents:,} paired documents where an arm has not trained, and over any seeds"
 
 
 def _list(names: Iterable[str]) -> str:

@@ -56,6 +56,11 @@ def on_split(split: str, tag: str) -> str:
     return re.sub(r"^(val|test)(?=/|_by_position/)", split, tag)
 
 
+def depends_on_seed(recipe: Mapping[str, Any]) -> bool:
+    """Whether anything in such a run is random."""
+    return recipe["trainer"]["max_steps"] > 0 or recipe["convert"]["tokens"] is not None
+
+
 def training_flops(
     cost: Mapping[str, Any], routing: Mapping[str, Any] | None, tokens: int
 ) -> float:
@@ -121,6 +126,10 @@ class Result:
         policy = design["routing"] or {}
         exceptions = design["layers"] or policy.get("full_layers") or policy.get("full_after")
         return policy.get("top_k") == 1 and not exceptions
+
+    @property
+    def trained(self) -> bool:
+        return self.record["recipe"]["trainer"]["max_steps"] > 0
 
     @property
     def variants(self) -> tuple[str, ...]:

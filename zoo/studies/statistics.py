@@ -11,11 +11,16 @@ CONFIDENCE = 0.95
 
 
 class Difference(NamedTuple):
-    """`mean` ± `margin`. The margin is NaN with fewer than two pairs."""
+    """`mean` ± `margin`, from so many pairs of seeds and of documents. Too few leave it NaN."""
 
     mean: float
     margin: float
     pairs: int
+    documents: int = 0
+
+    @property
+    def has_interval(self) -> bool:
+        return not math.isnan(self.margin)
 
     @property
     def resolved(self) -> bool:
@@ -43,6 +48,18 @@ def paired(arm: Mapping[int, float], baseline: Mapping[int, float], family: int 
     return Difference(float(gaps.mean()), float(margin), len(gaps))
 
 
+def over_documents(gaps: np.ndarray, tokens: np.ndarray, family: int = 1) -> float:
+    """The margin of `Σ gaps / Σ tokens`, where each document gives one of each.
+
+    It is the jackknife's. Documents of unequal length count as fewer, by Kish's rule.
+    """
+    count, effective = len(gaps), tokens.sum() ** 2 / (tokens**2).sum()
+    if count < 2:
+        return math.nan
+    without_each = (gaps.sum() - gaps) / (tokens.sum() - tokens)
+    return _t(max(1, effective - 1), family) * math.sqrt((count - 1) * without_each.var())
+
+
 def power_law(compute: Sequence[float], loss: Sequence[float]) -> PowerLaw:
     """Least squares on logarithms. Give one point per size: its seeds share that size's misfit."""
     x, y = np.log(compute), np.log(loss)
@@ -61,5 +78,5 @@ def front(points: Sequence[tuple[float, float]]) -> list[bool]:
     return [not any(q != p and q[0] <= p[0] and q[1] <= p[1] for q in points) for p in points]
 
 
-def _t(freedom: int, family: int = 1) -> float:
+def _t(freedom: float, family: int = 1) -> float:
     return float(stdtrit(freedom, 1 - (1 - CONFIDENCE) / (2 * family)))

@@ -24,6 +24,7 @@ from zoo.training.in_memory import importable
 from zoo.training.modules import Module, closure
 
 RELEASED = Path(__file__).with_name("released.json")
+_CONVERSION = "zoo.conversion.converting"  # no release promises to convert as the earlier ones did
 _ROOTS = "zoo.lightning.module", "zoo.training.trainers"
 # These cannot change a score, or only through tokens and weights, which have digests of their own.
 _NO_PART = re.compile(
@@ -98,7 +99,10 @@ def _parts(recipe: Mapping[str, Any]) -> list[dict[str, Module]]:
     on_gpu = machine.device_type(recipe["trainer"]["accelerator"]) == "cuda"
     idle = [k for k in ("triton", "xformers") if not on_gpu and k not in recipe["model"]["kernel"]]
     unused = tuple(f"zoo.kernels.{kernel}_backend" for kernel in idle)
-    others = _closure(_named_modules(recipe)), _designs(used_by(recipe["model"]))
+    design = _designs(used_by(recipe["model"]))
+    if recipe["convert"]["tokens"] is not None:
+        design |= _closure([_CONVERSION])
+    others = _closure(_named_modules(recipe)), design
     return [
         {name: module for name, module in everything.items() if not name.startswith(unused)},
         *({n: m for n, m in part.items() if n not in everything} for part in others),

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from zoo import interop
+from zoo.conversion.settings import Conversion
 from zoo.data.datamodule import TextData
 from zoo.errors import ZooError, require_positive
 from zoo.lightning.settings import ModelSettings, fitted, require_sparse
@@ -36,6 +37,7 @@ class Experiment:
         self.seed = int(recipe["seed_everything"])
         self.settings = ModelSettings(**recipe["model"])
         self.optimization = Optimization(**recipe["optimizer"])
+        self.conversion = Conversion(**recipe["convert"])
         self.saving = Saving(**recipe["checkpoint"])
         self.seq_len: int = recipe["data"]["seq_len"]
         trainer = recipe["trainer"]
@@ -48,7 +50,9 @@ class Experiment:
         Run(self.root, self.name, 0)
         self._restate_accumulation()
         self._restate_epochs()
-        require_positive(**{f"trainer.{k}": trainer[k] for k in ("max_steps", "log_every_n_steps")})
+        require_positive(**{"trainer.log_every_n_steps": trainer["log_every_n_steps"]})
+        if trainer["max_steps"] != 0 or not self.settings.init_from:
+            require_positive(**{"trainer.max_steps": trainer["max_steps"]})
         if isinstance(interval := trainer["val_check_interval"], int | float):
             require_positive(**{"trainer.val_check_interval": interval})
         self.steps: int = trainer["max_steps"]
@@ -56,6 +60,10 @@ class Experiment:
     @cached_property
     def data(self) -> TextData:
         return TextData(**self.recipe["data"], seed=self.seed)
+
+    @property
+    def converts(self) -> bool:
+        return self.conversion.tokens is not None
 
     def sized(self, vocab_size: int) -> Architecture:
         return self.settings.architecture().resolved(self.seq_len, vocab_size)

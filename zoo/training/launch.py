@@ -2,6 +2,7 @@
 
 import signal
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from os import PathLike
 from typing import Any, NamedTuple
 
@@ -19,7 +20,7 @@ from zoo.model.memory import retain_freed_memory
 from zoo.storage.checkpoints import Checkpoint
 from zoo.storage.records import Run
 from zoo.storage.saved import Saved
-from zoo.training import apart, cluster, code, machine, recipes, resuming, scoring
+from zoo.training import apart, cluster, code, converted, machine, recipes, resuming, scoring
 from zoo.training.diagnostics import Diagnostics
 from zoo.training.experiment import Experiment
 from zoo.training.recipes import Recipe
@@ -28,6 +29,7 @@ from zoo.training.saving import Saver
 from zoo.training.settings import recipe_parser
 from zoo.training.speed import Speed
 from zoo.training.trainers import build_trainer, in_our_words
+from zoo.training.untrained import UntrainedRecorder
 
 
 class Request(NamedTuple):
@@ -66,6 +68,8 @@ def resolve(command: str, layers: Sequence[Recipe], flags: Sequence[str] = ()) -
     if given.get("ckpt_path") == "last":
         layers = [resuming.rules_layer(Experiment(parser.resolve(layers, flags))), *layers]
     recipe = parser.resolve(layers, flags)
+    if checkpoint is None:
+        recipe = converted.settled(command, recipe)
     resolved, defaults = dict(recipes.leaves(recipe)), dict(recipes.leaves(parser.defaults))
     for key in left_out:
         if resolved[key] == defaults[key]:
@@ -95,6 +99,14 @@ def fit_request(request: Request, from_python: bool = False) -> Run | None:
 
 def train(experiment: Experiment, checkpoint: Checkpoint | None, run: Run | None) -> Run | None:
     """From the checkpoint if there is one, and in that run's folders if one is given."""
+    if not experiment.steps:
+        experiment.data.require_held_out("val")
+    converts = experiment.converts and checkpoint is None
+    with converted.as_start(experiment) if converts else nullcontext():
+        return _train(experiment, checkpoint, run)
+
+
+def _train(experiment: Experiment, checkpoint: Checkpoint | None, run: Run | None) -> Run | None:
     speed = Speed()
     if checkpoint:
         experiment.initial_weights = resuming.initial_weights(checkpoint)
@@ -103,8 +115,13 @@ def train(experiment: Experiment, checkpoint: Checkpoint | None, run: Run | None
             trainer, module = _assemble(experiment, checkpoint, speed, SavesCheckpoints())
             trainer.fit(module, experiment.data, ckpt_path=_path(checkpoint))
             return None
+        if not experiment.steps and checkpoint is None:
+            recorder: Recorder = UntrainedRecorder(experiment, speed, run, None)
+            trainer, module = _assemble(experiment, None, *recorder.callbacks, SavesCheckpoints())
+            trainer.validate(module, experiment.data, verbose=False)
+            return getattr(recorder, "run", run)
         recorder = Recorder(experiment, speed, run, checkpoint)
-        ours = speed, recorder, Diagnostics(), Saver(recorder)
+        ours = speed, *recorder.callbacks, Diagnostics(), Saver(recorder)
         trainer, module = _assemble(experiment, checkpoint, *ours)
         record = run.record() if run else None
         finished = record and record["status"] == "finished"
@@ -160,6 +177,8 @@ def _assemble(
     device, settings = trainer.strategy.root_device, recipe["model"].copy()
     if checkpoint:
         settings["init_from"] = None
+    if experiment.converts:
+        settings |= converted.settings_of(experiment, checkpoint)
     if settings["compile"] == "auto" and (was := earlier("compiled", "model.compile")) is not None:
         settings["compile"] = was and not compiler_missing(device)
     module = LanguageModel(**settings, optimizer=recipe["optimizer"], seed=experiment.seed)

@@ -16,11 +16,13 @@ from zoo.errors import ZooError
 from zoo.files import atomic
 from zoo.lightning.module import LanguageModel
 from zoo.lightning.ranks import on_first_rank
+from zoo.model import Architecture
 from zoo.registered import used_by
 from zoo.storage.checkpoints import Checkpoint
 from zoo.storage.records import METRICS, Run
 from zoo.training import code, machine, recipes, resuming
 from zoo.training.board import Board
+from zoo.training.documents import DocumentLosses
 from zoo.training.experiment import Experiment
 from zoo.training.speed import Speed
 from zoo.training.summary import columns, describe
@@ -47,7 +49,13 @@ class Recorder(Callback):
         self.resumed_from = str(checkpoint.path.absolute()) if checkpoint else None
         self.origin = resuming.run_around(checkpoint) if checkpoint else None
         self.record: dict[str, Any] = {}
+        self.documents = DocumentLosses()
         self._held = ExitStack()
+
+    @property
+    def callbacks(self) -> list[Callback]:
+        """Itself, after what it records from."""
+        return [self.documents, self] if self.experiment.settings.init_from else [self]
 
     def on_fit_start(self, trainer: Trainer, module: Any, /) -> None:
         self.run = on_first_rank(trainer.strategy, lambda: self._open(trainer, module))
@@ -114,7 +122,7 @@ class Recorder(Callback):
             "id": before["id"] if before and not branches else uuid.uuid4().hex,
             "name": self.run.name,
             "version": self.run.version,
-            "label": shape.label,
+            "label": self._label(shape),
             "status": "running",
             "step": step,
             "directory": str(Path.cwd()),
@@ -136,12 +144,20 @@ class Recorder(Callback):
             "results": before.get("results", {}),
         }
 
+    def _label(self, shape: Architecture) -> str:
+        """Seeds of one conversion may keep other layers, and are still one design."""
+        if kept := self.experiment.conversion.keep_layers:
+            return f"{self.experiment.sized(256).label}, {kept} layers kept"
+        return shape.label
+
     def _update(self, trainer: Trainer, module: LanguageModel, status: str = "running") -> None:
         if not self.record:
             return
         results = self.record["results"] | module.latest
         if module.loss_by_position:
             results["loss_by_position"] = module.loss_by_position
+        if self.documents.latest:
+            results["loss_by_document"] = self.documents.latest
         if self.speed.tokens_per_s:
             results["perf/tokens_per_s"] = self.speed.tokens_per_s
         step = max(trainer.global_step, self.first_step)

@@ -20,7 +20,7 @@ from zoo.training.settings import recipe_parser
 MOST_SEEN = 0.1  # any two texts share some boilerplate
 _TEXT = [key.removeprefix("data.") for key in identity.TEXT]
 _ONLY_TRAIN = re.compile(
-    r"seed_everything|(optimizer|checkpoint)\..*|model\.(init_from|trainable|teacher|teacher_weight)"
+    r"seed_everything|(optimizer|convert|checkpoint)\..*|model\.(init_from|trainable|teacher|teacher_weight)"
     r"|model\.routing\.(full_after|warmup)"
     r"|trainer\.(m(ax|in)_steps|gradient_clip_.*|val_check_interval|(limit_train|overfit)_batches)"
 )

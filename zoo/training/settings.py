@@ -19,6 +19,7 @@ from jsonargparse import Namespace
 from lightning.pytorch import Trainer
 from lightning.pytorch.cli import LightningArgumentParser
 
+from zoo.conversion.settings import Conversion
 from zoo.data.datamodule import TextData
 from zoo.errors import ZooError, one_line, require_positive
 from zoo.lightning.settings import ModelSettings
@@ -112,6 +113,7 @@ class RecipeParser:
         parser.add_class_arguments(ModelSettings, "model")
         parser.add_class_arguments(TextData, "data", skip={"seed"})
         parser.add_class_arguments(Optimization, "optimizer")
+        parser.add_class_arguments(Conversion, "convert")
         parser.add_class_arguments(Saving, "checkpoint")
         parser.add_class_arguments(
             Trainer, "trainer", skip=set(_NOT_OFFERED), fail_untyped=False, instantiate=False

@@ -1,0 +1,1 @@
+"""Give a trained model another attention design, and keep what it has learned."""

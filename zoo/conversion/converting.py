@@ -1,0 +1,117 @@
+"""A conversion's stages, in order."""
+
+import math
+from collections.abc import Iterator
+from functools import partial
+from itertools import chain, islice, repeat
+from typing import NamedTuple
+
+import torch
+
+from zoo.conversion import designs, fitting, starting
+from zoo.conversion.choosing import harm_by_layer
+from zoo.conversion.passes import Text, exercises
+from zoo.conversion.settings import LR, STEP_TOKENS, Conversion
+from zoo.data.datamodule import TextData
+from zoo.errors import ZooError
+from zoo.model import Architecture, Transformer
+from zoo.model.initialisation import seeded
+from zoo.progress import progress_bar
+
+_SAMPLE_TOKENS, _SAMPLE_TOKENS_PER_WIDTH = 8192, 8  # for the closed forms: the larger of the two
+_MEASURED_TOKENS = 2048  # for each layer's harm
+_ROUTERS_SHARE = 0.5  # of the steps, in which routers learn alone
+
+
+class Converted(NamedTuple):
+    """The new model. With `keep_layers`, also the harm that each layer's replacement did alone."""
+
+    model: Transformer
+    harm: dict[int, float]
+
+
+def convert(
+    old: Transformer, design: Architecture, data: TextData, how: Conversion, dtype: torch.dtype
+) -> Converted:
+    """`dtype` is that of the fit's products. The two models share the weights that stay."""
+    designs.require_convertible(old.design, design, how.keep_layers)
+    old.requires_grad_(False)
+    new = _beside(old, design, data.seed)
+    changed = designs.changed_layers(old.design, design)
+    starting.share_unchanged(old, new, changed)
+    new.requires_grad_(False).require_scoring(data.seq_len, data.mask_documents)
+    if how.keep_layers and any(block.passes_state for block in (*old.blocks, *new.blocks)):
+        raise ZooError("convert.keep_layers cannot swap single layers that share their states.")
+    if not changed:
+        return Converted(new, {})
+    with seeded(data.seed, "conversion", old.device):
+        rates = _start(old, new, changed, data, how.lr or LR)
+        _fit(old, new, rates, data, how, dtype)
+    if not how.keep_layers:
+        return Converted(new, {})
+    sample = islice(_text(data, 1, old.device), math.ceil(_MEASURED_TOKENS / data.seq_len))
+    harm = harm_by_layer(old, new, changed, list(sample))
+    kept = sorted(harm, key=harm.__getitem__)[-how.keep_layers :]
+    hybrid = _beside(old, designs.keeping(old.design.warmed_up(), design, kept), data.seed)
+    starting.share_unchanged(old, hybrid, changed)
+    for number in changed:
+        weights = (old if number in kept else new).blocks[number].state_dict()
+        hybrid.blocks[number].load_state_dict(weights, strict=False, assign=True)
+    return Converted(hybrid, harm)
+
+
+def _beside(old: Transformer, design: Architecture, seed: int) -> Transformer:
+    model = Transformer(design.warmed_up(), seed, old.kernel).to(old.device).eval()
+    model.tokenizer = old.tokenizer
+    return model
+
+
+def _start(
+    old: Transformer, new: Transformer, changed: list[int], data: TextData, lr: float
+) -> dict[int, dict[torch.nn.Parameter, float]]:
+    """Start each new layer, and give the rates at which its weights are to be fitted."""
+    tokens = max(_SAMPLE_TOKENS, _SAMPLE_TOKENS_PER_WIDTH * old.architecture.d_model)
+    sample, rates = next(_text(data, math.ceil(tokens / data.seq_len), old.device)), {}
+    with progress_bar() as bar:
+        layers = islice(exercises(old, new, sample), max(changed) + 1)
+        for exercise in bar.track(layers, max(changed) + 1, description="Starting the new layers"):
+            if exercise.number in changed:
+                block = new.blocks[exercise.number]
+                drawn = {name: weight.clone() for name, weight in block.named_parameters()}
+                starting.start(old, new, exercise)
+                rates[exercise.number] = fitting.rates_for(block, drawn, lr)
+    return rates
+
+
+def _fit(
+    old: Transformer,
+    new: Transformer,
+    rates: dict[int, dict[torch.nn.Parameter, float]],
+    data: TextData,
+    how: Conversion,
+    dtype: torch.dtype,
+) -> None:
+    rows = math.ceil((how.step_tokens or STEP_TOKENS) / data.seq_len)
+    steps, text = math.ceil((how.tokens or 0) / rows / data.seq_len), _text(data, rows, old.device)
+    # Without the cache, which would keep a layer's weights as they were before its step.
+    narrow = partial(
+        torch.autocast, old.device.type, dtype, dtype == torch.bfloat16, cache_enabled=False
+    )
+    of_routers = {
+        number: {weight: own[weight] for weight in router.parameters()}
+        for number, own in rates.items()
+        if (router := new.blocks[number].router) is not None and list(router.parameters())
+    }
+    alone = math.ceil(steps * _ROUTERS_SHARE) if of_routers else 0
+    fitting.fit(old, new, of_routers, text, alone, narrow, routers_only=True)
+    fitting.fit(old, new, rates, text, steps - alone, narrow)
+
+
+def _text(data: TextData, rows: int, device: torch.device) -> Iterator[Text]:
+    """The training text, without end, in the order that the seed gives."""
+    sizes = {"batch_size": rows, "micro_batch_size": None, "num_workers": 0}
+    same = TextData(**data.settings | sizes, seed=data.seed)
+    same.prepared = data.prepared
+    for batch in chain.from_iterable(repeat(same.train_dataloader())):
+        positions = batch["positions"].to(device) if "positions" in batch else None
+        yield Text(batch["tokens"].to(device), positions)

@@ -1,0 +1,87 @@
+"""What a trained model's design can become, judged without its weights."""
+
+from collections.abc import Collection
+from dataclasses import asdict, replace
+from typing import Any
+
+import torch
+
+from zoo.attention import registry
+from zoo.errors import ZooError
+from zoo.model import Architecture, pattern
+from zoo.model.layer import Layer
+from zoo.registered import DESIGN
+from zoo.storage.saved import require_same_shape
+
+
+def require_convertible(old: Architecture, new: Architecture, keep_layers: int) -> None:
+    try:
+        free = *DESIGN, *pattern.GEOMETRY, "layers", "zero_init"
+        require_same_shape("the original", old, new, free)
+    except ZooError as error:
+        raise ZooError(f"{error} A conversion changes only the attention.") from None
+    if keep_layers and keep_layers >= (changed := len(changed_layers(old, new))):
+        raise ZooError(
+            f"convert.keep_layers is {keep_layers}, and the new design changes {changed} layers."
+        )
+
+
+def require_trained_routers(old: Architecture, new: Architecture) -> None:
+    """For a model that will be neither fitted nor trained: a random router would be scored."""
+    for before, after in zip(old.all_layers(), new.all_layers(), strict=False):
+        if not after.routing or (before.routing and before.routing.router == after.routing.router):
+            continue
+        with torch.device("meta"):
+            router = after.build_router(after.build_attention())
+        if router is not None and list(router.parameters()):
+            raise ZooError(
+                f"The router {after.routing.router} has weights, and nothing here would train "
+                "them. Set convert.tokens above 0."
+            )
+
+
+def changed_layers(old: Architecture, new: Architecture) -> list[int]:
+    pairs = zip(old.all_layers(), new.all_layers(), strict=False)  # a new depth is refused later
+    return [n for n, (a, b) in enumerate(pairs) if _as_it_runs(a) != _as_it_runs(b)]
+
+
+def _as_it_runs(layer: Layer) -> Layer:
+    once_trained: dict[str, Any] = {"warmup": None, "full_layers": [], "full_after": None}
+    return replace(layer, routing=layer.routing and replace(layer.routing, **once_trained))
+
+
+def with_suited_options(old: Architecture, new: Architecture) -> Architecture:
+    """Each new variant takes its `defaults_from` the layer that it replaces, for what is open."""
+
+    def options(layer: Layer) -> dict[str, Any]:
+        before, variant = old.layer(layer.site.layer), registry.variant(layer.attention)
+        with torch.device("meta"):
+            suited = variant.defaults_from(before.build_attention())
+        known = registry.options(variant)  # a subclass may take fewer than its parent
+        args = {key: value for key, value in suited.items() if key in known}
+        return {"attention_args": args | layer.attention_args}
+
+    return new.varied(options) if new.layers else replace(new, **options(new.layer(0)))
+
+
+def keeping(old: Architecture, new: Architecture, kept: Collection[int]) -> Architecture:
+    """The new design, but for the old one in those layers."""
+    layers = ((old if n in kept else new).layer(n) for n in range(new.n_layers))
+    return replace(new, attention_args={}, layers=[_entry(layer, new) for layer in layers])
+
+
+def _entry(layer: Layer, model: Architecture) -> dict[str, Any]:
+    site, routing = layer.site, layer.routing and asdict(layer.routing)
+    own = {
+        **{key: getattr(site, key) for key in ("output_gate", "window", "sink", "rope")},
+        **{"n_heads": site.n_heads, "head_dim": site.head_dim, "conv": layer.conv},
+        "rope_base": layer.rotary.base,
+        "rope_scaling": layer.rotary.scaling and asdict(layer.rotary.scaling),
+    }
+    shared = model.to_dict()
+    return {
+        "attention": layer.attention,
+        "attention_args": layer.attention_args,
+        "routing": routing and {k: v for k, v in routing.items() if k not in pattern.OF_ALL_LAYERS},
+        **{key: value for key, value in own.items() if value != shared[key]},
+    }

@@ -1,0 +1,36 @@
+"""A recipe's `convert` section."""
+
+from dataclasses import dataclass, fields
+
+from zoo.errors import ZooError, require_positive
+
+STEP_TOKENS, LR = 1024, 0.005
+
+
+@dataclass(frozen=True)
+class Conversion:
+    """How the weights of `model.init_from` take on the recipe's design.
+
+    Args:
+        tokens: How much text the new layers are fitted on. 0 keeps their closed-form start, and
+            null converts nothing.
+        step_tokens: The tokens in each step of that fit, rounded up to whole sequences.
+            Default: 1,024.
+        lr: Its peak rate, as a share of the size of each matrix's weights. Default: 0.005.
+        keep_layers: This many layers keep the original's attention: those where the new design
+            does most harm, measured one at a time.
+    """
+
+    tokens: int | None = None
+    step_tokens: int | None = None
+    lr: float | None = None
+    keep_layers: int = 0
+
+    def __post_init__(self) -> None:
+        require_positive(**{"convert.step_tokens": self.step_tokens, "convert.lr": self.lr})
+        for name in "tokens", "keep_layers":
+            if (value := getattr(self, name) or 0) < 0:
+                raise ZooError(f"convert.{name} must be at least 0, not {value}.")
+        for each in fields(self) if self.tokens is None else ():
+            if getattr(self, each.name) != each.default:
+                raise ZooError(f"convert.{each.name} has no effect without convert.tokens.")

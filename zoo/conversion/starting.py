@@ -1,0 +1,74 @@
+"""The new model's first weights: those that fit, and each variant's own start from the rest."""
+
+import torch
+from torch import Tensor, nn
+
+from zoo.attention import Original
+from zoo.conversion.passes import Exercise
+from zoo.model import Transformer
+from zoo.model.layer import Layer
+from zoo.model.network import Block
+
+_RIDGE = 1e-2  # of the heads' mean square: how firmly the output's matrix keeps to its start
+_IDLE_SINK = -20.0
+
+
+def share_unchanged(old: Transformer, new: Transformer, changed: list[int]) -> None:
+    """No weight that stays is held twice."""
+    own = tuple(f"blocks.{n}.{part}." for n in changed for part in _ATTENDING)
+    kept = {name: weight for name, weight in old.state_dict().items() if not name.startswith(own)}
+    new.load_state_dict(kept, strict=False, assign=True)
+
+
+_ATTENDING = "attention", "router", "attention_conv", "ffn_conv"
+
+
+@torch.no_grad()
+def start(old: Transformer, new: Transformer, exercise: Exercise) -> None:
+    was, block = old.blocks[exercise.number], new.blocks[exercise.number]
+    before, after = old.layers[exercise.number], new.layers[exercise.number]
+    _copy_what_fits(was, block, before, after)
+    x = was.attention_norm(exercise.x)
+    original = Original(was.attention, x, before.rotary, block.attention.site, after.rotary)
+    rebuilt = _mathematics(before) != _mathematics(after)
+    if rebuilt:
+        block.attention.start_from(original)
+    if after.site.output_gate and not before.site.output_gate:
+        block.attention.output_gate.weight.zero_()  # which halves the heads
+        block.attention.output.weight.mul_(2)
+    if after.site.sink and not before.site.sink:
+        dropped = original.log_weight_beyond(after.site.window) if after.site.window else None
+        block.attention.sink.copy_(torch.tensor(_IDLE_SINK) if dropped is None else dropped)
+    if rebuilt:
+        _refit_output(block.attention.output, exercise)
+
+
+def _mathematics(layer: Layer) -> tuple[object, ...]:
+    """What gives its weights their meaning. A window or a router only limits what they read."""
+    site = layer.site
+    return layer.attention, layer.attention_args, site.n_heads, site.head_dim, site.rope
+
+
+def _copy_what_fits(was: Block, block: Block, before: Layer, after: Layer) -> None:
+    for conv in filter(None, (block.attention_conv, block.ffn_conv)):
+        for tap in conv.taps:
+            tap.zero_()
+    same_router = before.routing and after.routing and before.routing.router == after.routing.router
+    theirs = was.state_dict()
+    for name, weight in block.state_dict().items():
+        fits = name in theirs and theirs[name].shape == weight.shape
+        if fits and (same_router or not name.startswith("router.")):
+            weight.copy_(theirs[name])
+
+
+def _refit_output(output: nn.Linear, exercise: Exercise) -> None:
+    """Whatever the heads give, the best matrix from them to the output has a closed form."""
+    seen: list[Tensor] = []
+    with output.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0])):
+        missing = exercise.wanted - exercise.attempt(routing=None, router=None)
+    if len(seen) != 1 or seen[0].shape[:-1] != missing.shape[:-1]:
+        return  # a `forward` of the plugin's own uses it in some other way
+    heads, missing = seen[0].flatten(0, -2).double(), missing.flatten(0, -2).double()
+    moment = heads.T @ heads
+    moment.diagonal().add_(_RIDGE * moment.diagonal().mean() + 1e-30)
+    output.weight.add_(torch.linalg.solve(moment, heads.T @ missing).T)
