@@ -2,7 +2,8 @@ import pytest
 import torch
 
 from tests.helpers import random_model
-from zoo.model.optimizers import Optimization, orthogonalise
+from zoo.model.muon import orthogonalise
+from zoo.model.optimizers import Optimization
 
 
 @pytest.mark.parametrize(("decay", "at_a_quarter"), [("linear", 0.775), ("cosine", 0.868198)])

@@ -51,8 +51,9 @@ def test_two_processes_train_as_one_does(lab, strategy):
         "--model.n_layers=3",
         "--model.attention_args.layer_group=2",
         "--model.recompute=true",
+        "--data.micro_batch_size=1",
     ]
-    cases["mla"] += ["--data.micro_batch_size=2"]
+    cases["mla"] += ["--data.micro_batch_size=2", "--config=muon", "--model.ffn_dim=33"]
     cases["tpa"] += ["--config=dsa", "--model.routing.warmup=0.5"]
     cases["mqa"] += ["--model.conv=2", "--model.layers=[{window: 8, sink: true}, {}]"]
     cases["mlra4"] += ["--config=muon"]

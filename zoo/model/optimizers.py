@@ -1,8 +1,6 @@
-"""AdamW, Muon, and the learning rate as a pure function of the step."""
+"""The optimiser's settings, and the learning rate as a pure function of the step."""
 
 import math
-from collections import defaultdict
-from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
@@ -10,7 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from zoo.errors import ZooError, require_positive
-from zoo.model.transformer import Transformer
+from zoo.model.muon import Muon
+from zoo.model.network import Network
 from zoo.model.weights import is_sharded, laid_out_as
 
 
@@ -73,18 +72,13 @@ class Optimization:
         left = (1 + math.cos(math.pi * done)) / 2 if self.decay == "cosine" else 1 - done
         return self.lr * (self.final_lr + (1 - self.final_lr) * left)
 
-    def build(self, model: nn.Module, dtype: torch.dtype = torch.float32) -> torch.optim.AdamW:
-        """For a transformer, or a module that has one as `model`. Muon iterates in `dtype`."""
-        tables = {m.weight for m in model.modules() if isinstance(m, nn.Embedding)}
-        tables |= {m.head_weight for m in model.modules() if isinstance(m, Transformer)}
-        roles = defaultdict(list)
-        for name, p in model.named_parameters():
-            role = "vector" if p.dim() < 2 else "table" if p in tables else "matrix"
-            roles[role].append((name.removeprefix("model."), p))
-        groups = [{"params": roles[role], "role": role} for role in ("matrix", "table", "vector")]
-        optimizer = (
-            Muon(groups, dtype) if self.name == "muon" else torch.optim.AdamW(groups, fused=True)
-        )
+    def build(
+        self, model: nn.Module, dtype: torch.dtype = torch.float32, replicas: Any = None
+    ) -> torch.optim.AdamW:
+        """For a transformer, or a module that has one as `model`. The rest is for `Muon`."""
+        groups = [{"params": named, "role": role} for role, named in by_role(model).items()]
+        muon = self.name == "muon"
+        optimizer = Muon(groups, dtype, replicas) if muon else torch.optim.AdamW(groups, fused=True)
         # Otherwise the fused step would unscale float16 gradients itself, too late to clip them.
         optimizer._step_supports_amp_scaling = False
         optimizer.register_load_state_dict_pre_hook(_moments_by_name)
@@ -97,6 +91,16 @@ class Optimization:
             group["lr"] = self.lr_at(step, steps)
             group["betas"], group["momentum"] = tuple(self.betas), self.momentum
             group["weight_decay"] = 0.0 if group["role"] == "vector" else self.weight_decay
+
+
+def by_role(model: nn.Module) -> dict[str, list[tuple[str, Tensor]]]:
+    tables = {m.weight for m in model.modules() if isinstance(m, nn.Embedding)}
+    tables |= {m.head_weight for m in model.modules() if isinstance(m, Network)}
+    roles: dict[str, list[tuple[str, Tensor]]] = {"matrix": [], "table": [], "vector": []}
+    for name, p in model.named_parameters():
+        role = "vector" if p.dim() < 2 else "table" if p in tables else "matrix"
+        roles[role].append((name.removeprefix("model."), p))
+    return roles
 
 
 def clip(params: list[Tensor], most: float | None, by: str = "norm") -> Tensor:
@@ -138,65 +142,3 @@ def _moments_by_name(optimizer: torch.optim.Optimizer, saved: dict[str, Any]) ->
     layout = "params", "param_names"
     groups = [g | stored.get(g["role"], {}) | {key: g[key] for key in layout} for g in own]
     return {"state": state, "param_groups": groups}
-
-
-class Muon(torch.optim.AdamW):
-    """Muon (Jordan et al., 2024) for the `matrix` group, and AdamW for the others.
-
-    Every update is scaled to the RMS of 0.2 that is typical of AdamW (Liu et al., arXiv
-    2502.16982), so no matrix learns faster for being fused, split, tall or thin. PyTorch's own
-    Muon takes neither stacks of matrices nor other parameters, and iterates on one at a time.
-    """
-
-    def __init__(self, groups: list[dict[str, Any]], dtype: torch.dtype) -> None:
-        super().__init__(groups, fused=True)
-        self.dtype = torch.bfloat16 if dtype == torch.bfloat16 else torch.float32
-
-    @torch.no_grad()
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        with torch.enable_grad():
-            loss = None if closure is None else closure()
-        for group in self.param_groups:
-            if group["role"] == "matrix":
-                alike = defaultdict(list)
-                for p in group["params"]:
-                    if p.grad is not None:
-                        alike[p.shape].append(p)
-                for same in alike.values():
-                    at_once = max(1, 2**26 // same[0].numel())
-                    for first in range(0, len(same), at_once):
-                        self._update(same[first : first + at_once], group)
-        super().step()
-        return loss
-
-    def _update(self, params: list[Any], group: dict[str, Any]) -> None:
-        directions = []
-        for p in params:
-            if not self.state[p]:
-                self.state[p].update(step=torch.zeros(()), velocity=torch.zeros_like(p))
-            velocity = self.state[p]["velocity"].lerp_(p.grad, 1 - group["momentum"])
-            directions.append(p.grad.lerp_(velocity, group["momentum"]))  # Nesterov's look-ahead
-            p.grad = None  # AdamW skips parameters without a gradient
-        for p, update in zip(params, self._orthogonalised(directions), strict=True):
-            p.mul_(1 - group["lr"] * group["weight_decay"]).sub_(update, alpha=group["lr"])
-
-    def _orthogonalised(self, directions: list[Any]) -> list[Tensor]:
-        first = directions[0]
-        # A shard of a matrix cannot be orthogonalised alone.
-        whole = [d.full_tensor() for d in directions] if is_sharded(first) else directions
-        return [laid_out_as(first, each) for each in orthogonalise(torch.stack(whole), self.dtype)]
-
-
-def orthogonalise(matrices: Tensor, dtype: torch.dtype) -> Tensor:
-    """Even out each matrix's singular values by Newton-Schulz steps, and set its RMS to 0.2."""
-    tall = matrices.size(-2) > matrices.size(-1)
-    x = (matrices.mT if tall else matrices).flatten(0, -3)
-    x = (x / x.norm(dim=(1, 2), keepdim=True).clamp(min=1e-20)).to(dtype)
-    for _ in range(5):
-        gram = x @ x.mT
-        x = torch.baddbmm(
-            x, torch.baddbmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445
-        )
-    x = x.to(matrices.dtype)
-    x *= 0.2 * x[0].numel() ** 0.5 / x.norm(dim=(1, 2), keepdim=True).clamp(min=1e-7)
-    return (x.mT if tall else x).reshape(matrices.shape)
