@@ -57,6 +57,17 @@ def test_dense_flops_are_six_per_weight_and_the_causal_products():
     assert cost.flops_per_token == pytest.approx(6 * matrices + 12 * 6 * 2 * 768 * 512)
 
 
+def test_frozen_weights_take_no_backward_pass():
+    shape = Architecture("mha", vocab_size=1024, **BASE)
+    whole, head = measure(shape, 256).flops_per_token, 2 * 1024 * 768
+    block = (whole - 3 * head) / 12 / 3
+    last_norm, last_block = (
+        measure(shape, 256, [pattern]).flops_per_token for pattern in ("norm.*", "blocks.11.*")
+    )
+    assert last_norm == pytest.approx(12 * block + 2 * head)
+    assert last_block == pytest.approx(last_norm + 2 * block)
+
+
 def test_routed_flops_follow_top_k():
     two, four, everything = (
         measure(Architecture("mha", routing=RoutingPolicy(128, k), **BASE), 2048)

@@ -1,13 +1,15 @@
 """What a model costs, measured by running it on tensors that hold no data."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import TypeVar
 
 import torch
 from torch import Tensor
+from torch.utils.flop_counter import FlopCounterMode
 
 from zoo.errors import ZooError
 from zoo.kernels import Call
@@ -16,7 +18,9 @@ from zoo.model.architecture import Architecture, count_parameters
 from zoo.model.decoding.cache import row_bytes
 from zoo.model.facts import MEANS, ROUTERS, LayerFacts
 from zoo.model.network import Network
+from zoo.model.rehearsal import rehearse
 from zoo.model.survey import survey, survey_steps
+from zoo.model.weights import freeze_all_but
 
 T = TypeVar("T")
 
@@ -33,8 +37,8 @@ class Cost:
             left out.
         sequence_cache_bytes: The whole cache, of a model in bf16.
         flops_per_token: Of a training step's matrix products, counting only the keys that a query
-            really reads, with the backward pass as twice the forward. It is a mean over a run with
-            its routers' warm-up.
+            really reads, with the backward pass as twice the forward, less what frozen weights
+            spare it. It is a mean over a run with its routers' warm-up.
         dense_flops_per_token: The same without routing.
         attended_share: What the queries read, as a share of all causal pairs.
         calls: What each layer asks of the kernels, on no particular device.
@@ -51,14 +55,17 @@ class Cost:
     calls: tuple[frozenset[Call], ...]
 
 
-_measured: dict[tuple[object, int], Cost] = {}
+_measured: dict[tuple[object, int, str], Cost] = {}
 
 
-def measure(architecture: Architecture, seq_len: int = 2048) -> Cost:
+def measure(
+    architecture: Architecture, seq_len: int = 2048, trainable: Sequence[str] | None = None
+) -> Cost:
     """The costs, without allocating any weights unless a variant has to look at its data."""
     architecture = architecture.resolved(seq_len)
-    if (key := (architecture.identity, seq_len)) not in _measured:  # a sweep asks for every run
-        _measured[key] = _without_weights(architecture, lambda model: _measure(model, seq_len))
+    key = architecture.identity, seq_len, repr(trainable)
+    if key not in _measured:  # a sweep asks for every run
+        _measured[key] = _without_weights(architecture, lambda m: _measure(m, seq_len, trainable))
     return _measured[key]
 
 
@@ -102,7 +109,9 @@ def bytes_read(facts: LayerFacts, length: int) -> int:
     return sum(per_token.values()) + pooled + sum(x.nbytes for x in facts.fixed.values())
 
 
-def _measure(model: Network, seq_len: int) -> Cost:
+def _measure(model: Network, seq_len: int, trainable: Sequence[str] | None) -> Cost:
+    if trainable is not None:
+        freeze_all_but(model, trainable)
     positions = torch.arange(seq_len, dtype=torch.float64)
     warmups = {layer.routing.warmup or 0 for layer in model.layers if layer.routing}
     flops, calls = 0.0, [frozenset[Call]()] * len(model.layers)
@@ -137,8 +146,20 @@ def _flops(model: Network, positions: Tensor) -> tuple[float, list[LayerFacts]]:
     looped = sum(sum(facts.looped_flops) for facts in layers) * (length - 1)  # one step ran
     forward = (sum(facts.flops for facts in layers) + looped) / max(length, 2)
     flops = 3 * (forward + 2 * model.head_weight.numel())
+    if not all(weight.requires_grad for weight in model.parameters()):
+        with suppress(RuntimeError):  # a backward pass that needs data is counted in full
+            flops = _flops_taken(model, length) + 3 * looped / length
     work = (each for facts in layers for each in facts.work)
     return flops + sum(per_key * keys(positions).mean().item() for per_key, keys in work), layers
+
+
+def _flops_taken(model: Network, length: int) -> float:
+    """Per token, with frozen weights: the products that run, less the kernels' that do not."""
+    with FlopCounterMode(display=False) as counter:
+        found = rehearse(model, 1, length, model.embedding.weight.dtype)
+    head = model.head_weight
+    passes = 1 + (found.learns or head.requires_grad) + head.requires_grad
+    return counter.get_total_flops() / length + 2 * head.numel() * passes - found.frozen_flops
 
 
 def _share(facts: LayerFacts, positions: Tensor) -> float:

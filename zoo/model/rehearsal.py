@@ -1,0 +1,176 @@
+"""Both passes through the blocks without attending, which tensors that hold no data can do too.
+
+It stands in for the kernels as they are on a GPU: one keeps its inputs, its output and a
+log-sum-exp for the backward pass, and never its scores.
+"""
+
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from zoo.attention import Attention, Context, Index, Read
+from zoo.attention.strategy import Step, Strategy
+from zoo.model.facts import LayerFacts, Reach
+from zoo.model.network import Network
+from zoo.model.survey import _Observer
+
+_PRODUCTS = {
+    *(F.linear, F.conv1d, F.conv2d, F.scaled_dot_product_attention),
+    *(torch.matmul, torch.mm, torch.bmm, torch.addmm, torch.baddbmm, torch.einsum),
+    *(Tensor.matmul, Tensor.mm, Tensor.bmm),
+}
+
+
+@dataclass
+class Rehearsal:
+    """What it showed.
+
+    Attributes:
+        peak_bytes: Of all that the passes allocate, beyond the weights and their gradients.
+        kept_bytes: What is still there when the last block has run.
+        frozen_flops: For each token, of the kernels' backward passes that nothing needed.
+        learns: Whether the last block's output needs a gradient.
+    """
+
+    peak_bytes: int = 0
+    kept_bytes: int = 0
+    frozen_flops: float = 0
+    learns: bool = False
+
+
+def rehearse(
+    model: Network, rows: int, length: int, dtype: torch.dtype, masked: bool = False
+) -> Rehearsal:
+    """It leaves gradients behind, so it is for a model that is thrown away."""
+    for weight in (weight for weight in model.parameters() if weight.requires_grad):
+        weight.grad = torch.zeros_like(weight)  # as after a step's first micro-batch
+    device, found, ledger = model.device, Rehearsal(), _Ledger()
+    mixed = dtype != model.embedding.weight.dtype
+    tokens = torch.zeros(rows, length, dtype=torch.long, device=device)
+    positions = torch.arange(length, device=device).expand(rows, -1) if masked else None
+    stand_ins = [_StandIn(block.attention, found, ledger) for block in model.blocks]
+    for block in model.blocks if mixed else ():  # here, so that recomputing has it too
+        block.forward = _autocast(block.forward, device, dtype)
+    try:
+        with ledger, torch.enable_grad():
+            contexts = model.contexts(tokens, positions, stand_ins, losses={})
+            hidden, auxiliary = model.hidden(tokens, contexts)
+            found.learns, found.kept_bytes = hidden.requires_grad, ledger.live
+            if (loss := hidden.sum() + sum(auxiliary.values())).requires_grad:
+                loss.backward()
+    finally:
+        for block in model.blocks if mixed else ():
+            del block.forward
+    found.peak_bytes = ledger.peak
+    return found
+
+
+class _Ledger(TorchDispatchMode):
+    """Counts each storage that an operator makes, for as long as it lives."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.live = self.peak = 0
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **kwargs or {})
+        given = _storages((args, kwargs))
+        for key, storage in _storages(result).items():
+            if key not in given:
+                self._add(storage.nbytes())
+                weakref.finalize(storage, self._add, -storage.nbytes())
+        return result
+
+    def _add(self, count: int) -> None:
+        self.live += count
+        self.peak = max(self.peak, self.live)
+
+
+def _storages(tree: Any) -> dict[int, torch.UntypedStorage]:
+    storages = (x.untyped_storage() for x in tree_leaves(tree) if isinstance(x, Tensor))
+    return {id(storage): storage for storage in storages}
+
+
+class _StandIn(_Observer):
+    def __init__(self, attention: Attention, found: Rehearsal, ledger: _Ledger) -> None:
+        super().__init__(LayerFacts(), attention)
+        self.found, self.ledger = found, ledger
+
+    def remember(self, state: Any, ctx: Context) -> Any:
+        return state, ctx
+
+    def _claim(self, name: str) -> None:
+        """Recomputing runs a layer twice. It also must not hold on to what a survey notes."""
+        self.facts = LayerFacts()
+
+    with_tail, recur, pool = Strategy.with_tail, Strategy.recur, Strategy.pool
+
+    def _read(self, read: Read, reach: Reach, pooled: bool) -> tuple[Tensor, Tensor]:
+        out, lse = super()._read(read, reach, pooled)
+        operands = [x.to(read.q.dtype) for x in (read.q, *read.keys()) if x is not None]
+        out = _Keeps.apply(out, lse, *operands)
+        if not out.requires_grad:
+            both_passes, keys = self.facts.work[-1]
+            positions = torch.arange(read.q.size(1), dtype=torch.float64, device="cpu")
+            self.found.frozen_flops += 2 / 3 * both_passes * keys(positions).mean().item()
+        return out, lse
+
+    def index_loss(self, index: Index, read: Read, ctx: Context) -> Tensor:
+        return _Keeps.apply(read.q.new_zeros((), dtype=torch.float32), index.keys, *index.queries)
+
+    def loop(
+        self, step: Step, state: Tensor, inputs: Sequence[Tensor], reset: Callable[..., Tensor]
+    ) -> tuple[Tensor, Tensor]:
+        """One token runs, and every other would keep as much."""
+        before, time = self.ledger.live, inputs[0].size(1)
+        out, state = Strategy.loop(self, step, state, [x[:, :1] for x in inputs], reset)
+        kept = max(0, self.ledger.live - before) * (time - 1) if out.requires_grad else 0
+        out = out.repeat_interleave(time, dim=1)
+        return _Keeps.apply(out, out.new_empty(kept, dtype=torch.uint8), *inputs), state
+
+
+class _Keeps(torch.autograd.Function):
+    """`out`, as if a kernel had made it from the others, and needed them all again."""
+
+    @staticmethod
+    def forward(ctx: Any, out: Tensor, *others: Tensor) -> Tensor:
+        ctx.save_for_backward(out, *others)
+        return out.view_as(out)
+
+    @staticmethod
+    def backward(ctx: Any, _: Tensor) -> tuple[Tensor | None, ...]:
+        pairs = zip(ctx.saved_tensors, ctx.needs_input_grad, strict=True)
+        return tuple(torch.zeros_like(x) if needed else None for x, needed in pairs)
+
+
+def _autocast(forward: Callable[..., Any], device: torch.device, dtype: torch.dtype) -> Any:
+    def narrowed(*inputs: Any) -> Any:
+        meta = device.type == "meta"
+        with _MetaAutocast(dtype) if meta else torch.autocast(device.type, dtype, True, False):
+            return forward(*inputs)
+
+    return narrowed
+
+
+class _MetaAutocast(TorchFunctionMode):
+    """The meta device has no autocast. Products are the part of it that matters to memory."""
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.dtype = dtype
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in _PRODUCTS:
+            args, kwargs = tree_map_only(Tensor, self._narrow, (args, kwargs))
+        return func(*args, **kwargs or {})
+
+    def _narrow(self, x: Tensor) -> Tensor:
+        return x.to(self.dtype) if x.dtype == torch.float32 else x
