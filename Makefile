@@ -6,7 +6,8 @@ DEMO := logs/demo-$(shell date +%Y%m%d-%H%M%S)
 
 demo: .venv/installed
 	@for variant in gqa mla moba; do \
-		$(BIN)/zoo fit --config quickstart --config $$variant --name $(notdir $(DEMO))/$$variant || exit; \
+		$(BIN)/zoo fit --config quickstart --config $$variant --trainer.devices 1 \
+			--name $(notdir $(DEMO))/$$variant || exit; \
 		echo; \
 	done
 	@$(BIN)/zoo compare $(DEMO)
