@@ -7,7 +7,6 @@ data:
   tokenizer: openai-community/gpt2
   seq_len: 2048
   batch_size: 512
-  micro_batch_size: 4
   eval_tokens: 4194304
 optimizer:
   lr: 3e-4

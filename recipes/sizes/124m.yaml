@@ -7,7 +7,6 @@ data:
   tokenizer: openai-community/gpt2
   seq_len: 1024
   batch_size: 512
-  micro_batch_size: 32
   eval_tokens: 4194304
 optimizer:
   lr: 1e-3

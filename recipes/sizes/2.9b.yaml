@@ -7,7 +7,6 @@ data:
   tokenizer: openai-community/gpt2
   seq_len: 2048
   batch_size: 480
-  micro_batch_size: 4  # ours
   eval_tokens: 16777216  # ours
 optimizer:
   name: adamw

@@ -9,6 +9,7 @@ from lightning.pytorch.loops import utilities
 from lightning.pytorch.strategies import ModelParallelStrategy
 
 import zoo
+from tests.lightning import traffic
 from tests.lightning.stock import data, module, trainer
 from zoo.cli import main
 from zoo.training.machine import leave_group_at_exit
@@ -56,7 +57,10 @@ main(["fit", *sharded, "--name=sharded"])
 main(["fit", *sharded, "--name=narrow", "--trainer.precision=bf16-true"])
 for command in ("validate", "test"):
     main([command, "--ckpt_path=checkpoints/sharded/version_0"])
+curves = traffic.check_fsdp2()
+traffic.check_muon_and_buckets()
 if first.is_global_zero:
+    torch.save(curves, "bf16.pt")
     scores["alone"] = [
         trainer(devices=1).validate(module(), data(), "ddp/step=4.ckpt")[0]["val/loss"]
     ]

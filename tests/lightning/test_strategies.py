@@ -7,6 +7,7 @@ import torch
 import zoo
 from tests.helpers import ROOT, python
 from tests.lightning.stock import assert_same_weights, data, fitted, module, trainer
+from tests.lightning.traffic import in_bf16
 from tests.training.test_distributed import free_port, torchrun
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -34,6 +35,10 @@ def test_two_ranks_train_resume_and_score_as_one_does_even_under_nccl(lab):
     assert f"{loss:.6f}" in printed
     assert "test/loss" in printed
     assert lab.record("narrow")["results"]["val/loss"] == pytest.approx(loss, abs=0.1)
+    _, alone = in_bf16(1)
+    for first, second in torch.load("bf16.pt"):
+        assert first == pytest.approx(alone[0], rel=2e-6)  # sharding has rounded nothing more
+        assert second == pytest.approx(alone[1], rel=1e-3)  # a weight may round the other way
 
 
 NOTEBOOK = """

@@ -35,6 +35,7 @@ class TextData(LightningDataModule):
         seq_len: Tokens per sequence.
         batch_size: Sequences per batch, over all devices.
         micro_batch_size: Sequences that a device runs at once. It changes only memory use.
+            Default: as many as fit.
         mask_documents: Keep attention within each document.
         num_workers: Loader processes per device. They help only on slow storage.
         seed: Decides the order of the training sequences. Default: `seed_everything`'s, or 0.
@@ -154,7 +155,7 @@ class TextData(LightningDataModule):
             raise ZooError(f"There is no text to {verb} on. Set data.{role} or data.{role}_share.")
 
     def rows_at_once(self, ranks: int) -> int:
-        """On each device."""
+        """The most on each device. Its memory may allow fewer."""
         if self.batch_size % ranks:
             raise ZooError(
                 f"data.batch_size is {self.batch_size}, which {ranks} devices cannot share equally."

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterator, Mapping
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -9,14 +10,16 @@ import torch
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
 
 from zoo.data.datamodule import TextData
 from zoo.errors import ZooError
-from zoo.lightning import choices, refusals, resuming, schedule
+from zoo.lightning import choices, precision, refusals, resuming, schedule
 from zoo.lightning import settings as keywords
 from zoo.lightning.checkpoint_io import AtomicIO
 from zoo.lightning.ranks import on_first_rank
 from zoo.lightning.scores import HeldOutScores, TrainingLoss
+from zoo.lightning.sharding import unsynced
 from zoo.lightning.stored_model import StoredModel
 from zoo.lightning.teacher import Teacher, read_teacher, require_same_tokens
 from zoo.model import Architecture, soundness
@@ -25,8 +28,6 @@ from zoo.model.metrics import TokenLoss
 from zoo.model.optimizers import clip
 from zoo.model.weights import require_matches
 from zoo.storage import saved
-
-DTYPES = {"64": torch.float64, "32": torch.float32, "16": torch.float16, "bf16": torch.bfloat16}
 
 
 class LanguageModel(StoredModel):
@@ -45,6 +46,7 @@ class LanguageModel(StoredModel):
         loss_by_position: Of the newest validation or test.
         kernels: The back end of each kind of layer.
         decodes: Whether its cache gives the logits of a full pass, so that its size is a cost.
+        plan: The micro-batch that suits the device's memory, and how often shards sync.
         kept_kernels: Set these before a fit to spare those layers a new choice.
         shows_every_loss: Whether callbacks get `train/loss`, which costs a millisecond a step.
     """
@@ -55,12 +57,12 @@ class LanguageModel(StoredModel):
 
     @property
     def compute_dtype(self) -> torch.dtype:
-        return DTYPES[str(self.trainer.precision).partition("-")[0]]
+        return precision.compute_dtype(self.trainer)
 
     @property
-    def _weight_dtype(self) -> torch.dtype:
-        cast = str(self.trainer.precision).endswith("-true")
-        return self.compute_dtype if cast else torch.float32
+    def _ddp(self) -> DistributedDataParallel | None:
+        wrapper = self.trainer.strategy.model
+        return wrapper if isinstance(wrapper, DistributedDataParallel) else None
 
     @property
     def tokens_per_step(self) -> int:
@@ -77,6 +79,7 @@ class LanguageModel(StoredModel):
             return
         data, shape = self.data, self.model.architecture
         self._share_tokenizer(data)
+        self.plan = self._require_room(shape).plan(trainer.strategy)
         if fitting:
             keywords.require_sparse(shape, data.seq_len)
             if self.settings.trainable is not None:
@@ -108,14 +111,13 @@ class LanguageModel(StoredModel):
         stored = read_teacher(settings.teacher)
         require_same_tokens(stored, self.data.tokenizer)
         self._require_true_scores(stored.as_it_ended)
-        return Teacher(
-            settings.teacher, settings.teacher_weight, settings.kernel, device, self._weight_dtype
-        )
+        dtype = precision.weight_dtype(self.trainer)
+        return Teacher(settings.teacher, settings.teacher_weight, settings.kernel, device, dtype)
 
     def _require_true_scores(self, architecture: Architecture) -> None:
         """On the run's own device, which may be the only kind that a plugin supports."""
         where = self.trainer.strategy.root_device, self.data.seq_len, self.compute_dtype
-        cast = str(self.trainer.precision).endswith("-true")
+        cast = precision.autocast_dtype(self.trainer) is None
         soundness.require_for_scores(
             architecture, *where, cast=cast, masked=self.data.mask_documents
         )
@@ -136,11 +138,13 @@ class LanguageModel(StoredModel):
 
     def _choose_how_to_run(self, fitting: bool) -> None:
         data, model, ranks = self.data, self.model, self.trainer.world_size
-        self.cost = measure(model.architecture, data.seq_len)
+        self.cost = measure(
+            model.architecture, data.seq_len, self.settings.trainable if fitting else None
+        )
         choose = partial(
             choices.choose_kernels,
             *(self.settings.kernel, model.architecture, self.cost, self.kept_kernels),
-            batch=data.rows_at_once(ranks),
+            batch=self.rows_at_once,
             length=data.seq_len,
             device=self.device,
             dtype=self.compute_dtype,
@@ -156,12 +160,13 @@ class LanguageModel(StoredModel):
     def teardown(self, stage: str) -> None:
         """The choice was for training's shapes, and need not suit decoding."""
         self.model.kernels, self.model.progress = {}, 1.0
-        self._teacher = None
+        self._teacher = self._budget = None
 
     # Training
 
     def configure_optimizers(self) -> OptimizerLRScheduler:
-        optimizer = self.optimization.build(self, self.compute_dtype)
+        replicas = self._ddp and self._ddp.process_group
+        optimizer = self.optimization.build(self, self.compute_dtype, replicas)
         scheduler = schedule.Schedule(optimizer, self._schedule)
         return {
             "optimizer": optimizer,
@@ -183,7 +188,7 @@ class LanguageModel(StoredModel):
             if isinstance(config.scheduler, schedule.Schedule):  # LearningRateFinder leaves its own
                 config.scheduler.step()
         self._step_under_way = step
-        trainer.optimizers[0].zero_grad()
+        self._clear_gradients()
         architecture, self._auxiliary = self.model.architecture, {}
         full_after = architecture.routing and architecture.routing.full_after
         self.model.routed = architecture.routed and step < round(self.steps * (full_after or 1))
@@ -194,6 +199,15 @@ class LanguageModel(StoredModel):
         if self.device.type == "cuda":
             torch.cuda.manual_seed(seed)
 
+    def _clear_gradients(self) -> None:
+        """Views of DDP's buckets are kept, or the micro-batches would allocate a second set."""
+        ddp = self._ddp
+        views = ddp is not None and ddp.gradient_as_bucket_view and not ddp.find_unused_parameters
+        self.trainer.optimizers[0].zero_grad(set_to_none=not views)
+        for weight in self.parameters() if views else ():
+            if not weight.requires_grad:  # frozen since the last step, so it must not decay
+                weight.grad = None
+
     def training_step(self, batch: Mapping[str, Tensor]) -> Tensor:
         if self._step_under_way != self.global_step:
             self._begin_step()
@@ -202,14 +216,15 @@ class LanguageModel(StoredModel):
         targets = batch["targets"]
         count = (targets >= 0).sum() * rows_of_step // len(targets)  # every row has as many
         *earlier, last = self._micro_batches(batch)
-        for part in earlier:  # Lightning runs the last one backward, and only then syncs the ranks
-            loss = self._total_loss(part) / count
-            with torch.autocast(self.device.type, enabled=False):
-                trainer.strategy.backward(loss, None)
-        return self._total_loss(last) / count * accumulated  # which Lightning divides by
+        with unsynced(self.model) if self.plan.syncs_once else nullcontext():
+            for part in earlier:  # Lightning runs the last one backward, and only then syncs DDP
+                loss = self._total_loss(part) / count
+                with torch.autocast(self.device.type, enabled=False):
+                    trainer.strategy.backward(loss, None)
+            return self._total_loss(last) / count * accumulated  # which Lightning divides by
 
     def _micro_batches(self, batch: Mapping[str, Tensor]) -> Iterator[dict[str, Tensor]]:
-        size = self.data.rows_at_once(self.trainer.world_size)
+        size = self.rows_at_once
         for first in range(0, len(batch["tokens"]), size):
             yield {key: value[first : first + size] for key, value in batch.items()}
 

@@ -9,19 +9,21 @@ from typing import IO, Any, Self
 import torch
 from lightning.pytorch import Callback, LightningModule
 from lightning.pytorch.strategies import ModelParallelStrategy
-from torch import Tensor, nn
-from torch.distributed.fsdp import FSDPModule, fully_shard
+from torch import Tensor
+from torch.distributed.fsdp import FSDPModule
 
 from zoo import interop
 from zoo.data.datamodule import TextData, seed_or_lightnings
 from zoo.data.tokenizer import Tokenizer, restore_tokenizer
 from zoo.errors import ZooError
 from zoo.kernels import Choice
-from zoo.lightning import refusals, resuming, schedule
+from zoo.lightning import precision, refusals, resuming, schedule
 from zoo.lightning import settings as keywords
+from zoo.lightning.budget import Budget, Plan
 from zoo.lightning.checkpoint_io import is_remote
 from zoo.lightning.scores import TrainingLoss
 from zoo.lightning.settings import ModelSettings
+from zoo.lightning.sharding import Sharder
 from zoo.lightning.teacher import read_teacher
 from zoo.model import Architecture, Transformer
 from zoo.model.optimizers import Optimization
@@ -59,6 +61,9 @@ class StoredModel(LightningModule):
         self.loss_by_position: list[float] = []
         self.kernels: dict[str, Choice] = {}
         self.kept_kernels: dict[str, Choice] = {}
+        self.plan = Plan()
+        self._budget: Budget | None = None  # of the Trainer's present call
+        self._gathers_in: torch.dtype | None = None  # once sharded under autocast
         self._conditions: dict[str, Any] = {}
         self._kept_warmup: int | None = None
         self._step_under_way: int | None = None
@@ -72,7 +77,10 @@ class StoredModel(LightningModule):
         """The `[batch, time, vocab]` logits of `[batch, time]` tokens."""
         if not hasattr(self, "model"):
             self.configure_model()
-        return self.model(tokens, positions)
+        if self._gathers_in is None:
+            return self.model(tokens, positions)
+        with torch.autocast(tokens.device.type, self._gathers_in):
+            return self.model(tokens, positions)
 
     @property
     def data(self) -> TextData:
@@ -88,6 +96,11 @@ class StoredModel(LightningModule):
     def steps(self) -> int:
         """Of the whole fit."""
         return refusals.planned_steps(self.trainer)
+
+    @property
+    def rows_at_once(self) -> int:
+        """On each device."""
+        return self.plan.rows_at_once(self.data, self.trainer.world_size)
 
     @property
     def lr(self) -> float:
@@ -110,6 +123,7 @@ class StoredModel(LightningModule):
     def configure_callbacks(self) -> list[Callback]:
         """The only hook before the callbacks' `setup`, where some copy or freeze the weights."""
         refusals.require_supported(self.trainer, self)
+        self._budget = None
         if not isinstance(self.trainer.strategy, ModelParallelStrategy):
             self.configure_model()
         return []
@@ -119,9 +133,15 @@ class StoredModel(LightningModule):
             self._build_for_data()
         elif isinstance(self.model, FSDPModule):
             self.model.reshard()  # inference leaves some weights gathered, where no step sees them
-        elif self.device_mesh is not None:
-            for part in (*self.model.blocks, self.model):
-                self._shard(part)
+            if self._gathers_in not in (None, precision.autocast_dtype(self.trainer)):
+                raise ZooError(
+                    f"This module is sharded for {self._gathers_in}. Load its checkpoint to use "
+                    "another precision."
+                )
+        elif sharder := self._sharder(self.model.architecture):
+            for block in self.model.blocks:
+                sharder.block(block)
+            sharder.root(self.model)
 
     def _build_for_data(self) -> None:
         shape, init_from = self.settings.architecture(), self.settings.init_from
@@ -135,8 +155,17 @@ class StoredModel(LightningModule):
         shape = shape.resolved()
         if source:
             saved.require_same_shape("model.init_from", source.architecture, shape, saved.TUNABLE)
+        if getattr(self._trainer, "datamodule", None):
+            self._require_room(shape)
         self._build(shape, source.weights_for(shape) if source else None)
         self.model.tokenizer = tokenizer
+
+    def _require_room(self, shape: Architecture) -> Budget:
+        if self._budget is None:
+            budget = Budget(self.trainer, self.data, self.settings, shape, self.optimization.name)
+            budget.require_fit()
+            self._budget = budget
+        return self._budget
 
     def _teachers_tokenizer(self) -> Tokenizer | None:
         try:
@@ -149,9 +178,12 @@ class StoredModel(LightningModule):
     def _build(
         self, shape: Architecture, weights: Iterable[tuple[str, Tensor]] | None = None
     ) -> None:
+        sharder = self._sharder(shape)
+        place = sharder.block if sharder else lambda block: None
         with torch.device("cpu"):  # so that a seed gives the same weights on any device
-            model = Transformer(shape, self.seed, self.settings.kernel, place=self._shard)
-        self._shard(model)
+            model = Transformer(shape, self.seed, self.settings.kernel, place)
+        if sharder:
+            sharder.root(model)
         if weights is not None:
             load_weights(model, weights, new_routers=True)
         if self.settings.trainable is not None:
@@ -159,9 +191,12 @@ class StoredModel(LightningModule):
         model.recompute, self.model = self.settings.recompute, model
         self._describe()
 
-    def _shard(self, part: nn.Module) -> None:
-        if self.device_mesh is not None:
-            fully_shard(part, mesh=self.device_mesh["data_parallel"])
+    def _sharder(self, shape: Architecture) -> Sharder | None:
+        if self.device_mesh is None:
+            return None
+        mesh, device = self.device_mesh["data_parallel"], self.trainer.strategy.root_device
+        self._gathers_in = precision.autocast_dtype(self.trainer)
+        return Sharder(mesh, shape, device, self._gathers_in)
 
     def _describe(self) -> None:
         """Give the loggers and checkpoints the settings as they came out."""
@@ -198,6 +233,8 @@ class StoredModel(LightningModule):
         elif getattr(self._trainer, "datamodule", None):
             stored = restore_tokenizer(header["tokenizer"]) if header["tokenizer"] else None
             saved.require_same_tokenizer("the checkpoint", stored, self.data.tokenizer)
+        if self._budget:
+            self.plan = self._budget.plan(self.trainer.strategy, kept=Plan(**header["plan"]))
         self._adopt(header)
 
     @classmethod
@@ -236,6 +273,7 @@ class StoredModel(LightningModule):
             "warmup_steps": self._followed.warmup_steps(
                 recipe.get("trainer", {}).get("max_steps", 0)
             ),
+            "plan": self.plan._asdict(),
             "train_loss": self._train_loss.totals.tolist(),
         }
 

@@ -59,7 +59,18 @@ def head_loss(
     return HeadLoss(total, each.view_as(targets), divergence)
 
 
-def rows_in_a_slice(vocab_size: int, device: str, taught: bool) -> int:
+def head_bytes(
+    weight: Tensor, tokens: int, device: torch.device, dtype: torch.dtype, taught: bool
+) -> int:
+    """About the most that `head_loss` allocates."""
+    wide = max(4, dtype.itemsize)
+    logits = min(tokens, _rows_in_a_slice(len(weight), device.type, taught)) * len(weight)
+    copies = 2 * dtype.itemsize + 4 * wide if taught else dtype.itemsize + 2 * wide
+    cast = 0 if dtype == weight.dtype else dtype.itemsize
+    return logits * copies + weight.numel() * (cast + 2 * wide * weight.requires_grad)
+
+
+def _rows_in_a_slice(vocab_size: int, device: str, taught: bool) -> int:
     """At most. With a teacher, a slice has several copies in float32."""
     return max(128, _LOGITS_AT_ONCE.get(device, 2**24) // vocab_size // (4 if taught else 1))
 
@@ -76,7 +87,7 @@ class _HeadLoss(torch.autograd.Function):
         score: Score,
         lesson: Lesson | None,
     ) -> tuple[Tensor, Tensor, Tensor | None]:
-        most = rows_in_a_slice(len(weight), hidden.device.type, lesson is not None)
+        most = _rows_in_a_slice(len(weight), hidden.device.type, lesson is not None)
         slices = -(-len(hidden) // most)
         narrow, losses, d_hidden = weight.to(dtype), [], []
         # A few slices can be summed in bf16, inside the product.

@@ -92,4 +92,6 @@ def with_filled_settings(record: Mapping[str, Any]) -> dict[str, Any]:
         routing = architecture["routing"] | {"block_size": None}
         recipe = recipe | {"model": recipe["model"] | {"routing": routing}}
     filled = {"recipe": filled_recipe(recipe), "architecture": filled_architecture(architecture)}
-    return {**record, **filled}
+    # Without a plan, a device ran its whole share or the given micro-batch, and synced after each.
+    plan = {"rows": recipe.get("data", {}).get("micro_batch_size"), "syncs_once": False}
+    return {"plan": plan, **record, **filled}

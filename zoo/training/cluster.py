@@ -16,8 +16,11 @@ from zoo.errors import ZooError
 from zoo.training.machine import device_type
 
 
-def devices(trainer: Mapping[str, Any]) -> int:
-    """How many a recipe's `trainer` section asks for on each node."""
+def devices(trainer: Mapping[str, Any], batch_size: int | None = None) -> int:
+    """How many a recipe's `trainer` section asks for on each node.
+
+    Given a batch, `auto` is the most GPUs that share it equally, unless a launcher has decided.
+    """
     asked = trainer["devices"]
     if isinstance(asked, list):
         return len(asked)
@@ -25,7 +28,12 @@ def devices(trainer: Mapping[str, Any]) -> int:
         return int(asked) if str(asked).isdigit() else len(str(asked).strip(",").split(","))
     if (tasks := srun_tasks()) > 1:
         return max(1, tasks // trainer["num_nodes"])
-    return max(1, torch.cuda.device_count()) if device_type(trainer["accelerator"]) == "cuda" else 1
+    on_gpu = device_type(trainer["accelerator"]) == "cuda"
+    present = max(1, torch.cuda.device_count()) if on_gpu else 1
+    launched = TorchElasticEnvironment.detect() or trainer["num_nodes"] > 1
+    if batch_size is None or asked != "auto" or launched:
+        return present
+    return max(count for count in range(1, present + 1) if batch_size % count == 0)
 
 
 def starts_ranks(trainer: Mapping[str, Any]) -> bool:

@@ -32,9 +32,9 @@ _NO_PART = re.compile(
     r"|zoo\.attention\.(registry|sharding)"
     r"|zoo\.data\.(?!(batch|datamodule|loader|probes|windows)$).*"
     r"|zoo\.kernels\.(torch_decode|trials|verdicts|triton_backend\.(decoding|factors))"
-    r"|zoo\.lightning\.(checkpoint_io|choices|ranks|refusals|resuming)"
+    r"|zoo\.lightning\.(budget|checkpoint_io|choices|ranks|refusals|resuming)"
     r"|zoo\.model\.(abilities|checks|cost|decoding(\..*)?"
-    r"|facts|parallel|soundness|subject|survey)"
+    r"|facts|footprint|memory|parallel|rehearsal|soundness|subject|survey)"
     r"|zoo\.training\.(?!(experiment|trainers)$).*"
 )
 _first_seen: dict[str, tuple[object, str]] = {}

@@ -66,7 +66,7 @@ class Experiment:
 
     @cached_property
     def cost(self) -> Cost:
-        return measure(self.architecture, self.seq_len)
+        return measure(self.architecture, self.seq_len, self.settings.trainable)
 
     @cached_property
     def fingerprint(self) -> str:
@@ -117,7 +117,7 @@ class Experiment:
         require_positive(**{"trainer.accumulate_grad_batches": batches})
         if batches == 1:
             return
-        ranks = cluster.devices(trainer) * trainer["num_nodes"]
+        ranks = cluster.devices(trainer, data["batch_size"]) * trainer["num_nodes"]
         data["micro_batch_size"] = TextData(**data).rows_at_once(ranks)
         data["batch_size"] *= batches
         for key in ("limit_train_batches", "overfit_batches"):

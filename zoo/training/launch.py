@@ -1,5 +1,6 @@
 """From recipes to a finished run, or to a checkpoint's scores."""
 
+import logging
 import signal
 from collections.abc import Mapping, Sequence
 from os import PathLike
@@ -28,6 +29,8 @@ from zoo.training.saving import Saver
 from zoo.training.settings import recipe_parser
 from zoo.training.speed import Speed
 from zoo.training.trainers import build_trainer, in_our_words
+
+_LONG_ON_A_CPU = 1e14  # training FLOPs: about twenty times the quickstart's
 
 
 class Request(NamedTuple):
@@ -95,6 +98,7 @@ def fit_request(request: Request, from_python: bool = False) -> Run | None:
 
 def train(experiment: Experiment, checkpoint: Checkpoint | None, run: Run | None) -> Run | None:
     """From the checkpoint if there is one, and in that run's folders if one is given."""
+    _require_no_gpu_overlooked(experiment)
     speed = Speed()
     if checkpoint:
         experiment.initial_weights = resuming.initial_weights(checkpoint)
@@ -115,10 +119,27 @@ def train(experiment: Experiment, checkpoint: Checkpoint | None, run: Run | None
             where = run.logs if run else checkpoint.path
             say(trainer, f"{where} has already finished. Raise trainer.max_steps to go on.")
             return run
+        if (present := cluster.devices(experiment.recipe["trainer"])) > trainer.num_devices:
+            used = f"Using {trainer.num_devices} of {present} GPUs"
+            say(trainer, f"{used}, the most that share data.batch_size equally.")
         if checkpoint and (jump := resuming.jump_in_rate(checkpoint, experiment)):
             say(trainer, jump)
         trainer.fit(module, experiment.data, ckpt_path=_path(checkpoint))
     return getattr(recorder, "run", run)  # a strategy that spawns its ranks sets it only there
+
+
+def _require_no_gpu_overlooked(experiment: Experiment) -> None:
+    trainer = experiment.recipe["trainer"]
+    if trainer["accelerator"] != "auto" or not (why := machine.unusable_gpu()):
+        return
+    fact = f"This machine has a GPU that PyTorch cannot use: {why}."
+    steps = 1 if trainer["fast_dev_run"] else experiment.steps
+    tokens = steps * experiment.data.batch_size * experiment.seq_len
+    if tokens * experiment.cost.flops_per_token >= _LONG_ON_A_CPU:
+        raise ZooError(
+            f"{fact} Install a PyTorch that suits its driver, or set trainer.accelerator to cpu."
+        )
+    logging.getLogger("zoo").warning(f"{fact} This run is small, and goes on on the CPU.")
 
 
 def score_request(command: str, request: Request) -> dict[str, float]:

@@ -2,15 +2,18 @@
 
 import atexit
 import gc
+import os
 import platform
 import sys
 from functools import cache
 from importlib import metadata
+from pathlib import Path
 
 import torch
 
-from zoo.errors import ZooError
+from zoo.errors import ZooError, first_line
 
+_DEVICE_FILES = Path("/dev")
 _LIBRARIES = (
     "attention-zoo",
     "torch",
@@ -29,6 +32,21 @@ def device_type(accelerator: str) -> str:
     if accelerator not in ("cpu", "cuda", "gpu"):
         raise ZooError(f"trainer.accelerator must be cpu or cuda, not {accelerator}.")
     return "cpu" if accelerator == "cpu" else "cuda"
+
+
+def unusable_gpu() -> str | None:
+    """Why PyTorch cannot use a GPU that is here and that nobody has hidden."""
+    hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    if torch.cuda.is_available() or hidden:
+        return None
+    # The count asks the driver's management library, which answers even if the driver is too old.
+    if not (torch.cuda.device_count() or any(_DEVICE_FILES.glob("nvidia[0-9]*"))):
+        return None
+    try:
+        torch.cuda.init()
+    except (RuntimeError, AssertionError) as error:  # the second from a build without CUDA
+        return first_line(error).rstrip(".")
+    return None
 
 
 def default_precision(device: str) -> str:

@@ -128,6 +128,7 @@ class Recorder(Callback):
             "data": module.data.summary(),
             "kernels": {kind: asdict(choice) for kind, choice in module.kernels.items()},
             "precision": str(trainer.precision),
+            "plan": module.plan._replace(rows=module.rows_at_once)._asdict(),
             "compiled": module.model.compiled,
             "device": machine.device_name(device),
             "device_type": device.type,

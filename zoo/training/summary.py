@@ -34,6 +34,9 @@ def describe(record: Mapping[str, Any], logs: Path) -> str:
         f"  device   {record['devices']} × {record['device']}, {record['precision']}"
         + (", compiled" if record["compiled"] else ""),
     ]
+    share, plan = recipe["data"]["batch_size"] // record["devices"], record["plan"]
+    if plan["rows"] < share:
+        lines.append(f"  memory   {plan['rows']} of a device's {share} sequences at a time")
     for kind, choice in record["kernels"].items():
         others = "; ".join(f"not {name}: {why}" for name, why in choice["passed_over"].items())
         layers = {"full": "", "routed": " for routed layers"}.get(kind, f" for {kind}")

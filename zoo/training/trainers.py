@@ -20,15 +20,18 @@ from lightning.pytorch.callbacks import (
 )
 from lightning.pytorch.loggers.logger import DummyLogger
 from lightning.pytorch.plugins import ClusterEnvironment, MixedPrecision, Precision
-from lightning.pytorch.strategies import ModelParallelStrategy
+from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
-from zoo.errors import ZooError, one_line
+from zoo.errors import ZooError, first_line, one_line
 from zoo.lightning.fsdp import FSDP2
+from zoo.model.memory import is_out_of_memory
 from zoo.training import cluster, machine
 from zoo.training.experiment import Experiment
 from zoo.training.progress import StepBar
 from zoo.training.settings import recipe_parser
+
+_COMPLAINTS = MisconfigurationException, RuntimeError, ValueError, TypeError, ImportError
 
 
 def build_trainer(
@@ -48,8 +51,11 @@ def build_trainer(
         options["precision"] = None
     if not _any(plugins, ClusterEnvironment) and (environment := cluster.environment(options)):
         plugins.append(environment)
-        if options["devices"] == "auto":
-            options["devices"] = cluster.devices(options)
+    if options["devices"] == "auto":
+        options["devices"] = cluster.devices(options, experiment.data.batch_size)
+    several = cluster.devices(options) * options["num_nodes"] > 1
+    if options["strategy"] == "ddp" or (options["strategy"] == "auto" and several):
+        options["strategy"] = DDPStrategy(gradient_as_bucket_view=True)
     if (
         options["strategy"] in ("fsdp", "fsdp2")
         or type(options["strategy"]) is ModelParallelStrategy
@@ -94,7 +100,7 @@ def _any(objects: list[Any], kind: type) -> bool:
 
 @contextmanager
 def in_our_words() -> Iterator[None]:
-    """Lightning without its advice, and with its complaints about settings as `ZooError`."""
+    """Lightning without its advice. Complaints about settings or memory become `ZooError`."""
     loggers = [logging.getLogger(name) for name in ("lightning.pytorch", "lightning.fabric")]
     levels = [logger.level for logger in loggers]
     try:
@@ -104,9 +110,15 @@ def in_our_words() -> Iterator[None]:
             for logger in loggers:
                 logger.setLevel(logging.WARNING)
             yield
-    except (MisconfigurationException, RuntimeError, ValueError, TypeError, ImportError) as error:
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise ZooError(
+                "The device ran out of memory. Lower data.micro_batch_size or data.seq_len, or set "
+                f"model.recompute to true. {first_line(error)}"
+            ) from error
         raised_in = Path(traceback.extract_tb(error.__traceback__)[-1].filename)
-        if not raised_in.is_relative_to(Path(lightning.__file__).parent):
+        theirs = raised_in.is_relative_to(Path(lightning.__file__).parent)
+        if not (theirs and isinstance(error, _COMPLAINTS)):
             raise
         raise ZooError(f"trainer: {one_line(error)}") from error
     except SystemExit as stop:
