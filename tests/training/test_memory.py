@@ -157,6 +157,14 @@ def test_a_cpus_memory_is_that_of_its_job(tmp_path, monkeypatch):
     assert memory.capacity(CPU) == 10**6 - 10 * resource.getpagesize()
 
 
+@pytest.mark.parametrize(("share", "has"), [(1.0, 70), (0.5, 50)])
+def test_a_gpus_memory_is_what_is_free_of_this_process_share(monkeypatch, share, has):
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (60, 100))
+    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda _: 10)
+    monkeypatch.setattr(torch.cuda, "get_per_process_memory_fraction", lambda _: share)
+    assert memory.capacity(torch.device("cuda", 0)) == has
+
+
 def test_only_weights_that_autocast_rounds_may_be_gathered_in_bf16():
     zoo.register("peeking", Peeking)
     shape = Architecture("mqa", d_model=32, n_heads=4, routing=DSA).resolved()

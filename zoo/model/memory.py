@@ -27,7 +27,9 @@ def retain_freed_memory() -> None:
 def capacity(device: torch.device, processes: int = 1) -> int:
     """The bytes that this process can have, if that many share the machine."""
     if device.type == "cuda":
-        return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
+        free, total = torch.cuda.mem_get_info(device)
+        allowed = total * torch.cuda.get_per_process_memory_fraction(device)  # runs may share it
+        return min(free + torch.cuda.memory_reserved(device), int(allowed))
     # Not what is free just now, or the same command would not round the same way twice.
     installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     return min([min([installed, *_group_limits()]) // processes, *_address_limit()])
