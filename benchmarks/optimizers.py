@@ -13,7 +13,7 @@ from itertools import product
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from zoo.training import launch
+from zoo.training import launch, resolving
 
 SMALL = {
     "model": "{attention: mha, d_model: 128, n_layers: 2, n_heads: 4, compile: false}",
@@ -26,7 +26,7 @@ def fit(settings: dict[str, Any]) -> dict[str, Any]:
     """The record of one `zoo fit`."""
     with TemporaryDirectory() as root, redirect_stdout(io.StringIO()):
         flags = [f"--{key}={value}" for key, value in settings.items()]
-        request = launch.parse("fit", [*flags, f"--trainer.default_root_dir={root}"])
+        request = resolving.parse("fit", [*flags, f"--trainer.default_root_dir={root}"])
         return launch.fit_request(request).record()
 
 

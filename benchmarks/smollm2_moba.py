@@ -10,7 +10,7 @@ import sys
 import time
 from tempfile import TemporaryDirectory
 
-from zoo.training import launch
+from zoo.training import launch, resolving
 
 SHORT = {
     "data.seq_len": 1024,
@@ -30,7 +30,7 @@ SHORT = {
 
 def validation_loss(command: str, flags: list[str]) -> float:
     with TemporaryDirectory() as root:
-        request = launch.parse(command, [*flags, f"--trainer.default_root_dir={root}"])
+        request = resolving.parse(command, [*flags, f"--trainer.default_root_dir={root}"])
         if command == "fit":
             return launch.fit_request(request).results["val/loss"]
         return launch.score_request(command, request)["val/loss"]

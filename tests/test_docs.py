@@ -8,7 +8,7 @@ from benchmarks import publish
 from tests.helpers import ROOT
 from zoo.training import recipes
 from zoo.training.experiment import Experiment
-from zoo.training.launch import parse
+from zoo.training.resolving import parse
 
 PAGES = [ROOT / "README.md", ROOT / "checkpoints/README.md", *sorted((ROOT / "docs").glob("*.md"))]
 

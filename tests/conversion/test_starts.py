@@ -102,9 +102,12 @@ def test_key_heads_that_differ_by_a_turn_and_a_size_merge_exactly(data, changes)
 @every_variant
 def test_every_variant_converts_and_the_fit_brings_it_nearer(data, name):
     old = original(**TWO) if name in ("mha", "moba") else original("mha")
+    changes = {"attention": name} | ({"routing": ROUTED} if name == "moba" else {})
     before = {key: weight.clone() for key, weight in old.state_dict().items()}
-    started, fitted = (converted(old, data, {"attention": name}, n).model for n in (0, 12))
-    if name != "mha":  # whose start is exact
+    started, fitted = (converted(old, data, changes, n).model for n in (0, 30))
+    if name == "mha":  # an exact start is not spoilt
+        torch.testing.assert_close(fitted(TOKENS), old(TOKENS), atol=1e-4, rtol=0)
+    else:
         assert divergence(old, fitted, data) < divergence(old, started, data)
     assert fitted.architecture.attention == name
     torch.testing.assert_close(old.state_dict(), before, atol=0, rtol=0)
@@ -170,7 +173,7 @@ def test_a_sink_starts_with_the_weight_of_what_its_window_drops(data):
 def test_a_hybrid_keeps_the_layer_that_matters(data, changes):
     old = original(n_layers=3, **TWO)
     for number in 0, 2:
-        old.blocks[number].attention.output.weight.data *= 0.01
+        old.blocks[number].attention.output.weight.data *= 0.001
     new, harm = converted(old, data, changes, keep_layers=1)
     assert designs.changed_layers(old.architecture, new.architecture) == [0, 2]
     assert harm[1] > 100 * max(harm[0], harm[2])

@@ -15,7 +15,7 @@ from zoo.attention.latent import MLA
 from zoo.attention.router import Router
 from zoo.kernels import Routing
 from zoo.studies import executors, plan, results, study, sweep
-from zoo.training import code, launch, recipes
+from zoo.training import code, recipes, resolving
 
 SHORT = "--trainer.max_steps=2"
 SITE = zoo.Site(d_model=32, n_heads=4, head_dim=8)
@@ -67,7 +67,7 @@ def run_cell(text):
 
 
 def source(name):
-    return code.facts(launch.parse("fit", ["--model.attention", name]).recipe)["source"]
+    return code.facts(resolving.parse("fit", ["--model.attention", name]).recipe)["source"]
 
 
 def test_a_file_registers_its_own_concrete_classes_on_any_command(lab):
@@ -265,7 +265,7 @@ def test_a_plugin_and_a_recipe_of_one_name_must_be_told_apart(lab):
         refusal = lab.error(*command)
         assert "zoo:hybrid" in refusal
         assert "--model.attention hybrid" in refusal
-    model = launch.parse("fit", ["--model.attention=hybrid", "-c", "zoo:hybrid"]).recipe["model"]
+    model = resolving.parse("fit", ["--model.attention=hybrid", "-c", "zoo:hybrid"]).recipe["model"]
     assert (model["attention"], model["routing"]["full_after"]) == ("hybrid", 0.9)
     assert recipes.load("zoo:recall") in study.load("associative_recall").groups[0].base
     assert "already a recipe" in lab.error("new", "muon")

@@ -14,10 +14,10 @@ import torch._dynamo  # noqa: F401
 
 from zoo.cli import main
 from zoo.storage.checkpoints import Checkpoint
-from zoo.training import launch
+from zoo.training import resolving
 
 kills, args, last = int(sys.argv[1]), sys.argv[2:], Path("checkpoints/killed/version_0/last.ckpt")
-launch.parse("fit", args)
+resolving.parse("fit", args)
 chance, struck, in_a_save = random.Random(0), 0, 0
 for _ in range(kills):
     before = last.stat().st_mtime_ns if last.exists() else 0

@@ -5,7 +5,7 @@ import torch
 
 import zoo
 from tests.helpers import ROOT
-from zoo.training import launch
+from zoo.training import resolving
 
 HYBRID = """
 model:
@@ -31,7 +31,7 @@ def test_a_hybrid_with_a_learned_router(lab):
     lab.zoo("fit", "--ckpt_path", lab.checkpoint("run", stem="step-4"))
     model, resumed = (zoo.load(lab.checkpoint("run", version)) for version in (0, 1))
     torch.testing.assert_close(model.state_dict(), resumed.state_dict(), atol=0, rtol=0)
-    longer = launch.parse(
+    longer = resolving.parse(
         "validate", [f"--ckpt_path={lab.checkpoint('run')}", "--data.seq_len=512"]
     )
     assert longer.recipe["model"]["layers"][1]["routing"]["block_size"] == 16
@@ -50,7 +50,7 @@ def test_a_hybrid_with_a_learned_router(lab):
 
 def test_later_recipes_replace_a_pattern_only_if_it_leaves_them_no_layer(lab):
     def model(*layers):
-        return launch.resolve("fit", launch.recipe_parser().layers(layers)).recipe["model"]
+        return resolving.resolve("fit", resolving.recipe_parser().layers(layers)).recipe["model"]
 
     named, open_ended = ["mqa", "mha"], [{"window": 8}, "mha"]
     assert model("quickstart", {"model.layers": named})["layers"] == named

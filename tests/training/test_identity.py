@@ -17,14 +17,16 @@ from tests.helpers import ROOT, python
 from zoo.lightning.module import LanguageModel
 from zoo.storage.checkpoints import Checkpoint
 from zoo.studies import fairness, results
-from zoo.training import code, identity, launch
+from zoo.training import code, identity, resolving
 from zoo.training.experiment import Experiment
 
 SHORT = "--trainer.max_steps=4"
 
 
 def identity_of(*flags):
-    return identity.of(Experiment(launch.parse("fit", ["-c", "small.yaml", *flags]).recipe).facts)
+    return identity.of(
+        Experiment(resolving.parse("fit", ["-c", "small.yaml", *flags]).recipe).facts
+    )
 
 
 def changed_by(*flags, before=()):
@@ -100,8 +102,8 @@ def test_a_plugin_counts_by_the_code_that_it_uses(lab, install):
 
 EDITED = """
 import json, zoo
-from zoo.training import code, launch
-mha, tpa = (code.facts(launch.parse("fit", ["-c", n]).recipe) for n in ("mha", "tpa"))
+from zoo.training import code, launch, resolving
+mha, tpa = (code.facts(resolving.parse("fit", ["-c", n]).recipe) for n in ("mha", "tpa"))
 print(json.dumps([mha["code"], mha["source"], tpa["source"]]))
 zoo.fit("small.yaml", "mqa", {"trainer.max_steps": 4})
 """

@@ -4,7 +4,7 @@ import yaml
 from zoo import attention
 from zoo.training import recipes
 from zoo.training.experiment import Experiment
-from zoo.training.launch import parse
+from zoo.training.resolving import parse
 
 
 def recipe(*args):

@@ -20,7 +20,7 @@ from zoo.lightning.settings import ModelSettings
 from zoo.model import Architecture, timing
 from zoo.progress import tracked
 from zoo.studies.plan import known_vocabulary
-from zoo.training import launch, machine, recipes
+from zoo.training import machine, recipes, resolving
 from zoo.training.settings import recipe_parser
 
 # The flag that says the same as a recipe's setting, or says it in its place.
@@ -102,11 +102,11 @@ def _cases(
     )
     for kernel in given.kernels or ():
         candidates(kernel)
-    asked = launch.resolve("fit", layers).recipe["model"]
+    asked = resolving.resolve("fit", layers).recipe["model"]
     named = asked["init_from"] or asked["layers"] or recipes.layer(layers)["model"].get("attention")
     names = given.variants or ([] if named else filter(_usable, attention.names()))
     for variant in [{"model.attention": name} for name in names] or [{}]:
-        recipe = launch.resolve("fit", [*layers, variant]).recipe
+        recipe = resolving.resolve("fit", [*layers, variant]).recipe
         settings, data = ModelSettings(**recipe["model"]), recipe["data"]
         vocabulary = known_vocabulary(recipe) or load_tokenizer(data["tokenizer"]).vocab_size
         sizes = given.lengths or [data["seq_len"]], given.batches, given.shards

@@ -1,10 +1,10 @@
 """zoo fit, zoo validate and zoo test."""
 
-from zoo.training import launch
+from zoo.training import launch, resolving
 
 
 def main(command: str, args: list[str]) -> None:
-    request = launch.parse(command, args)
+    request = resolving.parse(command, args)
     if command == "fit":
         launch.fit_request(request)
         return

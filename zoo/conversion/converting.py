@@ -68,7 +68,7 @@ def _beside(old: Transformer, design: Architecture, seed: int) -> Transformer:
 
 def _start(
     old: Transformer, new: Transformer, changed: list[int], data: TextData, lr: float
-) -> dict[int, dict[torch.nn.Parameter, float]]:
+) -> fitting.Rates:
     """Start each new layer, and give the rates at which its weights are to be fitted."""
     tokens = max(_SAMPLE_TOKENS, _SAMPLE_TOKENS_PER_WIDTH * old.architecture.d_model)
     sample, rates = next(_text(data, math.ceil(tokens / data.seq_len), old.device)), {}
@@ -86,7 +86,7 @@ def _start(
 def _fit(
     old: Transformer,
     new: Transformer,
-    rates: dict[int, dict[torch.nn.Parameter, float]],
+    rates: fitting.Rates,
     data: TextData,
     how: Conversion,
     dtype: torch.dtype,
@@ -97,14 +97,10 @@ def _fit(
     narrow = partial(
         torch.autocast, old.device.type, dtype, dtype == torch.bfloat16, cache_enabled=False
     )
-    of_routers = {
-        number: {weight: own[weight] for weight in router.parameters()}
-        for number, own in rates.items()
-        if (router := new.blocks[number].router) is not None and list(router.parameters())
-    }
-    alone = math.ceil(steps * _ROUTERS_SHARE) if of_routers else 0
-    fitting.fit(old, new, of_routers, text, alone, narrow, routers_only=True)
-    fitting.fit(old, new, rates, text, steps - alone, narrow)
+    fit, routers = fitting.Fit(old, new, rates, text, narrow), (new.blocks[n].router for n in rates)
+    learning = any(list(router.parameters()) for router in routers if router is not None)
+    fit.routers(alone := math.ceil(steps * _ROUTERS_SHARE) if learning else 0)
+    fit.layers(steps - alone)
 
 
 def _text(data: TextData, rows: int, device: torch.device) -> Iterator[Text]:

@@ -51,12 +51,14 @@ def _as_it_runs(layer: Layer) -> Layer:
 
 
 def with_suited_options(old: Architecture, new: Architecture) -> Architecture:
-    """Each new variant takes its `defaults_from` the layer that it replaces, for what is open."""
+    """For what is open, a variant keeps its options, and a new one takes its `defaults_from`."""
 
     def options(layer: Layer) -> dict[str, Any]:
         before, variant = old.layer(layer.site.layer), registry.variant(layer.attention)
         with torch.device("meta"):
             suited = variant.defaults_from(before.build_attention())
+        if layer.attention == before.attention:
+            suited = before.attention_args
         known = registry.options(variant)  # a subclass may take fewer than its parent
         args = {key: value for key, value in suited.items() if key in known}
         return {"attention_args": args | layer.attention_args}

@@ -1,10 +1,10 @@
 """Fit each new layer to what the old one gives. No gradient passes between layers."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from zoo.conversion.passes import Exercise, Text, exercises
@@ -13,51 +13,82 @@ from zoo.model import Transformer
 from zoo.model.network import Block
 from zoo.progress import tracked
 
-Autocast = Callable[[], AbstractContextManager[object]]
+Rates = Mapping[int, Mapping[nn.Parameter, float]]
 
-_BETAS = 0.8, 0.95  # short memories, for a fit of a hundred steps
+_BETAS = 0.7, 0.95  # short memories, for a fit of a hundred steps
 _WARMUP = 3
 _UNTRAINED = 8  # how much faster a weight moves that has no trained start
 
 
-def fit(
-    old: Transformer,
-    new: Transformer,
-    rates: Mapping[int, Mapping[nn.Parameter, float]],
-    text: Iterator[Text],
-    steps: int,
-    autocast: Autocast,
-    routers_only: bool = False,
-) -> None:
-    """`rates` has the weights to fit, by layer. Routers alone learn from full attention."""
-    optimizers = {
-        number: torch.optim.Adam(
-            [{"params": [weight], "peak": rate} for weight, rate in weights.items()],
-            betas=_BETAS,
-            eps=1e-15,  # gradients of a mean over so many numbers are small
-            fused=True,
-        )
-        for number, weights in rates.items()
-    }
-    new.requires_grad_(False).train()
-    for weight in (weight for weights in rates.values() for weight in weights):
-        weight.requires_grad_()
-    for step in tracked(range(steps), "Fitting the routers" if routers_only else "Fitting"):
-        share = min((step + 1) / _WARMUP, 1 - step / steps)
-        with autocast():
-            for exercise in exercises(old, new, next(text)):
-                if optimizer := optimizers.get(exercise.number):
-                    _step(exercise, optimizer, share, routers_only)
-    new.requires_grad_(False).eval()
-    if not all(weight.isfinite().all() for weights in rates.values() for weight in weights):
-        raise ZooError("The fit diverged. Try a lower convert.lr.")
+class Fit:
+    """Some weights of the new model, on their way to the original's outputs.
+
+    Args:
+        rates: By layer, each weight with its peak rate.
+        text: Batches, without end.
+        autocast: Gives the context of the passes.
+    """
+
+    def __init__(
+        self,
+        old: Transformer,
+        new: Transformer,
+        rates: Rates,
+        text: Iterator[Text],
+        autocast: Callable[[], AbstractContextManager[object]],
+    ) -> None:
+        self.old, self.new, self.rates, self.text, self.autocast = old, new, rates, text, autocast
+
+    def routers(self, steps: int) -> None:
+        """They learn alone, from full attention."""
+        rates = {}
+        for number, own in self.rates.items():
+            router = self.new.blocks[number].router
+            if weights := [] if router is None else list(router.parameters()):
+                rates[number] = {weight: own[weight] for weight in weights}
+        self._train(rates, steps, "Fitting the routers", warming_up=True)
+
+    def layers(self, steps: int) -> None:
+        """A layer that ends up worse on new text goes back to its start, which may be exact."""
+        if not steps:
+            return
+        trial = next(self.text)
+        before = self._errors(trial)
+        starts = {weight: weight.clone() for own in self.rates.values() for weight in own}
+        self._train(self.rates, steps, "Fitting the layers", warming_up=False)
+        for number, error in self._errors(trial).items():
+            if not math.isfinite(error):
+                raise ZooError(f"The fit of layer {number} diverged. Try a lower convert.lr.")
+            for weight in self.rates[number] if error >= before[number] else ():
+                weight.copy_(starts[weight])
+
+    def _errors(self, text: Text) -> dict[int, float]:
+        found = exercises(self.old, self.new, text)
+        return {each.number: each.error().item() for each in found if each.number in self.rates}
+
+    def _train(self, rates: Rates, steps: int, description: str, warming_up: bool) -> None:
+        optimizers = {number: _adam(own) for number, own in rates.items()}
+        self.new.train()
+        for weight in (weight for own in rates.values() for weight in own):
+            weight.requires_grad_()
+        for step in tracked(range(steps), description):
+            share = min((step + 1) / _WARMUP, 1 - step / steps)
+            with self.autocast(), torch.enable_grad():
+                for exercise in exercises(self.old, self.new, next(self.text)):
+                    if optimizer := optimizers.get(exercise.number):
+                        _step(exercise, optimizer, share, warming_up)
+        self.new.requires_grad_(False).eval()
+
+
+def _adam(rates: Mapping[nn.Parameter, float]) -> torch.optim.Optimizer:
+    groups = [{"params": [weight], "peak": rate} for weight, rate in rates.items()]
+    return torch.optim.Adam(groups, betas=_BETAS, eps=1e-15, fused=True)  # a mean's are small
 
 
 def _step(exercise: Exercise, optimizer: torch.optim.Optimizer, share: float, dense: bool) -> None:
     auxiliary: dict[str, Tensor] = {}
-    given = exercise.attempt(losses=auxiliary, warming_up=dense)
-    loss = sum(auxiliary.values(), F.mse_loss(given.float(), exercise.wanted.float()))
-    with torch.autocast(given.device.type, enabled=False):
+    loss = exercise.error(losses=auxiliary, warming_up=dense) + sum(auxiliary.values())
+    with torch.autocast(loss.device.type, enabled=False):
         if loss.requires_grad:
             loss.backward()
         for group in optimizer.param_groups:

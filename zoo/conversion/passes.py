@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from zoo.attention import Context, State
@@ -30,6 +31,9 @@ class Exercise:
     def attempt(self, **fields: Any) -> Tensor:
         """What the new attention adds. Keywords replace fields of its context."""
         return self.block.attend(self.x, replace(self.ctx, **fields))[0]
+
+    def error(self, **fields: Any) -> Tensor:
+        return F.mse_loss(self.attempt(**fields).float(), self.wanted.float())
 
 
 def exercises(old: Transformer, new: Transformer, text: Text) -> Iterator[Exercise]:

@@ -37,8 +37,7 @@ def start(old: Transformer, new: Transformer, exercise: Exercise) -> None:
         block.attention.output_gate.weight.zero_()  # which halves the heads
         block.attention.output.weight.mul_(2)
     if after.site.sink and not before.site.sink:
-        dropped = original.log_weight_beyond(after.site.window) if after.site.window else None
-        block.attention.sink.copy_(torch.tensor(_IDLE_SINK) if dropped is None else dropped)
+        _start_sink(block.attention.sink, original, after.site.window, exercise)
     if rebuilt:
         _refit_output(block.attention.output, exercise)
 
@@ -59,6 +58,19 @@ def _copy_what_fits(was: Block, block: Block, before: Layer, after: Layer) -> No
         fits = name in theirs and theirs[name].shape == weight.shape
         if fits and (same_router or not name.startswith("router.")):
             weight.copy_(theirs[name])
+
+
+def _start_sink(sink: Tensor, original: Original, window: int | None, exercise: Exercise) -> None:
+    """It stands in for as much of what a window drops as suits the layer, and else is idle."""
+    starts = [torch.full_like(sink, _IDLE_SINK)]
+    if window and (dropped := original.log_weight_beyond(window)) is not None:
+        starts += [dropped - less for less in (0, 1, 2)]
+
+    def error(start: Tensor) -> float:
+        sink.copy_(start)
+        return exercise.error().item()
+
+    sink.copy_(min(starts, key=error))
 
 
 def _refit_output(output: nn.Linear, exercise: Exercise) -> None:

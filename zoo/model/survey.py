@@ -24,7 +24,7 @@ def survey(model: Network, length: int = 1) -> list[LayerFacts]:
     firsts = _first_of_each_kind(model)
     distinct = {index: LayerFacts() for index in firsts}
     layers = [distinct[index] for index in firsts]
-    observers = [_Observer(facts, block.attention) for facts, block in _both(layers, model)]
+    observers = [Observer(facts, block.attention) for facts, block in _both(layers, model)]
     _run(model, observers, length, list(distinct))
     for index, facts in distinct.items():
         seen = observers[index]
@@ -41,7 +41,7 @@ def survey_steps(model: Network, layers: list[LayerFacts]) -> list[LayerFacts]:
     blocks = [(n, model.blocks[n]) for n in sorted(set(_first_of_each_kind(model)))]
     apart = [n for n, b in blocks if b.router or type(b.attention).decode is not Attention.decode]
     observers = [
-        _Observer(LayerFacts(pooled=facts.pooled, looks_at=facts.looks_at), block.attention, True)
+        Observer(LayerFacts(pooled=facts.pooled, looks_at=facts.looks_at), block.attention, True)
         for facts, block in _both(layers, model)
     ]
     for observer, facts in zip(observers, layers, strict=True):
@@ -63,7 +63,7 @@ def _first_of_each_kind(model: Network) -> list[int]:
     return [kinds.index(kind) for kind in kinds]
 
 
-def _run(model: Network, observers: list["_Observer"], length: int, which: Sequence[int]) -> None:
+def _run(model: Network, observers: list["Observer"], length: int, which: Sequence[int]) -> None:
     weight = model.embedding.weight
     tokens = weight.new_zeros(1, length, dtype=torch.long)
     x = weight.new_zeros(1, length, weight.size(1))
@@ -96,7 +96,7 @@ def _both(layers: list[LayerFacts], model: Network) -> list[tuple[LayerFacts, An
     return list(zip(layers, model.blocks, strict=True))
 
 
-class _Observer(Strategy):
+class Observer(Strategy):
     def __init__(self, facts: LayerFacts, attention: Attention, stepping: bool = False) -> None:
         self.facts, self.attention, self.stepping = facts, attention, stepping
         self.state: State = {}

@@ -22,7 +22,7 @@ from zoo.studies import values
 from zoo.studies.names import as_folder
 from zoo.studies.results import depends_on_seed, reported_design, training_flops
 from zoo.studies.study import Group, Study
-from zoo.training import code, converted, identity, launch, machine, recipes, scoring
+from zoo.training import code, converted, identity, machine, recipes, resolving, scoring
 from zoo.training.experiment import Experiment
 from zoo.training.parcels import Parcel
 from zoo.training.recipes import Recipe
@@ -114,7 +114,7 @@ class _Planner:
         self, study: Study, overrides: Sequence[Recipe], flags: Sequence[str], dry: bool
     ) -> None:
         self.study, self.overrides, self.flags, self.dry = study, overrides, flags, dry
-        self.digests: dict[str | None, str | None] = {}  # of starting weights, taken once each
+        self.digests: dict[tuple[str, str | None], str | None] = {}  # of stored models, once each
         first = study.groups[0]
         folder = folder_of(
             study,
@@ -178,17 +178,19 @@ class _Planner:
 
     def _facts(self, experiment: Experiment) -> Recipe:
         """A dry run reads the text and the weights only to tell whether earlier runs are stale."""
-        source = experiment.settings.init_from
+        settings = experiment.settings
         try:
             if self.has_runs or not self.dry:
-                if source not in self.digests:
-                    self.digests[source] = experiment.initial_weights
-                experiment.initial_weights = self.digests[source]
+                for key in ("initial_weights", settings.init_from), ("teacher", settings.teacher):
+                    if key not in self.digests:
+                        self.digests[key] = getattr(experiment, key[0])
+                    setattr(experiment, key[0], self.digests[key])
                 return experiment.facts
         except ZooError:
             if not self.dry:
                 raise
         experiment.fingerprint = experiment.initial_weights = identity.UNREAD
+        experiment.teacher = settings.teacher and identity.UNREAD
         return experiment.facts
 
     def _rules_layer(self, folder: Path, layers: list[Recipe]) -> Recipe:
@@ -263,7 +265,7 @@ def _resolved(layers: list[Recipe], flags: Sequence[str]) -> Recipe:
     layers = [recipe_parser().checked(layer, "the recipe") for layer in layers]
     if reserved := recipes.layer(layers).keys() & {"seed_everything", "ckpt_path"}:
         raise ZooError(f"{min(reserved)} is set by the sweep. A study's seeds go under `seeds`.")
-    recipe = launch.resolve("fit", layers, flags).recipe
+    recipe = resolving.resolve("fit", layers, flags).recipe
     if recipe["trainer"]["fast_dev_run"]:
         raise ZooError("trainer.fast_dev_run records nothing to compare. Try --dry-run.")
     trainer = recipe["trainer"]

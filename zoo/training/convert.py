@@ -13,7 +13,7 @@ from zoo.interop.folders import require_new
 from zoo.interop.scoring import score_batches
 from zoo.model import Transformer, soundness
 from zoo.model.cost import measure
-from zoo.training import converted, launch, recipes, scoring
+from zoo.training import converted, recipes, resolving, scoring
 from zoo.training.experiment import Experiment
 from zoo.training.recipes import Recipe
 from zoo.training.settings import recipe_parser
@@ -78,6 +78,7 @@ def convert_with(
     experiment, out = _experiment(os.fspath(source), layers, flags), Path(folder).expanduser()
     _require_writable(out)
     experiment.require_sparse()
+    experiment.require_no_gpu_overlooked()
     experiment.data.require_held_out("val")
     scoring.require_unseen_at_the_start(experiment)
     old, (new, harm) = converted.carry_out(experiment)
@@ -98,7 +99,7 @@ def _experiment(source: str, layers: Sequence[Recipe], flags: Sequence[str]) -> 
         logging.getLogger("zoo").warning(f"Only zoo fit uses {', '.join(idle)}.")
     defaults = recipes.load(f"{recipes.BUNDLED}convert")
     start = {"model.init_from": recipes.literal(source)}
-    experiment = Experiment(launch.resolve("convert", [defaults, *layers, start], flags).recipe)
+    experiment = Experiment(resolving.resolve("convert", [defaults, *layers, start], flags).recipe)
     if not experiment.converts:
         raise ZooError(f"{source} has this design already. Name another, as in --config mla.")
     return experiment

@@ -1,6 +1,7 @@
 """A recipe, checked as far as it can be without a trainer, and what follows from it."""
 
 import copy
+import logging
 import math
 from functools import cached_property
 from pathlib import Path
@@ -19,9 +20,11 @@ from zoo.model.cost import Cost, measure
 from zoo.model.layer import default_routing
 from zoo.model.optimizers import Optimization
 from zoo.storage.records import Run
-from zoo.training import cluster, code, identity
+from zoo.training import cluster, code, identity, machine
 from zoo.training.recipes import Recipe
 from zoo.training.settings import Saving
+
+_LONG_ON_A_CPU = 1e14  # training FLOPs: about twenty times the quickstart's
 
 
 class Experiment:
@@ -74,7 +77,7 @@ class Experiment:
 
     @cached_property
     def cost(self) -> Cost:
-        return measure(self.architecture, self.seq_len)
+        return measure(self.architecture, self.seq_len, self.settings.trainable)
 
     @cached_property
     def fingerprint(self) -> str:
@@ -119,13 +122,27 @@ class Experiment:
                 "another name. Set it to auto."
             )
 
+    def require_no_gpu_overlooked(self) -> None:
+        trainer = self.recipe["trainer"]
+        if trainer["accelerator"] != "auto" or not (why := machine.unusable_gpu()):
+            return
+        fact = f"This machine has a GPU that PyTorch cannot use: {why}."
+        steps = 1 if trainer["fast_dev_run"] else self.steps
+        tokens = steps * self.data.batch_size * self.seq_len + (self.conversion.tokens or 0)
+        if tokens * self.cost.flops_per_token >= _LONG_ON_A_CPU:
+            raise ZooError(
+                f"{fact} Install a PyTorch that suits its driver, or set trainer.accelerator to "
+                "cpu."
+            )
+        logging.getLogger("zoo").warning(f"{fact} This run is small, and goes on on the CPU.")
+
     def _restate_accumulation(self) -> None:
         data, trainer = self.recipe["data"], self.recipe["trainer"]
         batches, trainer["accumulate_grad_batches"] = trainer["accumulate_grad_batches"], 1
         require_positive(**{"trainer.accumulate_grad_batches": batches})
         if batches == 1:
             return
-        ranks = cluster.devices(trainer) * trainer["num_nodes"]
+        ranks = cluster.devices(trainer, data["batch_size"]) * trainer["num_nodes"]
         data["micro_batch_size"] = TextData(**data).rows_at_once(ranks)
         data["batch_size"] *= batches
         for key in ("limit_train_batches", "overfit_batches"):

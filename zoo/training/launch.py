@@ -1,40 +1,31 @@
-"""From recipes to a finished run, or to a checkpoint's scores."""
+"""From a recipe to a finished run, or to a checkpoint's scores."""
 
 import signal
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import nullcontext
 from os import PathLike
-from typing import Any, NamedTuple
+from typing import Any
 
-from lightning.pytorch import Callback, Trainer, seed_everything
+from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import Checkpoint as SavesCheckpoints
 
-from zoo import interop
-from zoo.data.prepare import cache_folder, setting_for
 from zoo.errors import ZooError
 from zoo.kernels import Choice
 from zoo.lightning.choices import compiler_missing
 from zoo.lightning.module import LanguageModel
-from zoo.lightning.teacher import read_teacher
 from zoo.model.memory import retain_freed_memory
 from zoo.storage.checkpoints import Checkpoint
 from zoo.storage.records import Run
-from zoo.storage.saved import Saved
-from zoo.training import apart, cluster, code, converted, machine, recipes, resuming, scoring
+from zoo.training import apart, cluster, code, converted, machine, resuming, scoring
 from zoo.training.diagnostics import Diagnostics
 from zoo.training.experiment import Experiment
-from zoo.training.recipes import Recipe
 from zoo.training.recording import Interrupted, Recorder, say
+from zoo.training.resolving import Request, resolve
 from zoo.training.saving import Saver
 from zoo.training.settings import recipe_parser
 from zoo.training.speed import Speed
 from zoo.training.trainers import build_trainer, in_our_words
 from zoo.training.untrained import UntrainedRecorder
-
-
-class Request(NamedTuple):
-    recipe: Recipe
-    checkpoint: Checkpoint | None  # if `ckpt_path` gives a file
 
 
 def fit(*layers: str | PathLike[str] | Mapping[str, Any]) -> Run | None:
@@ -49,38 +40,6 @@ def fit(*layers: str | PathLike[str] | Mapping[str, Any]) -> Run | None:
         if stop.code == 128 + signal.SIGINT:
             raise KeyboardInterrupt from None
         raise
-
-
-def parse(command: str, args: Sequence[str]) -> Request:
-    return resolve(command, *recipe_parser(command).split(args))
-
-
-def resolve(command: str, layers: Sequence[Recipe], flags: Sequence[str] = ()) -> Request:
-    """The whole recipe. A checkpoint's own, or the shape of `model.init_from`, lies lowest."""
-    parser, given = recipe_parser(command), recipes.layer(layers)
-    checkpoint, left_out = None, list[str]()
-    if given.get("ckpt_path") not in (None, "last"):
-        checkpoint = Checkpoint(given["ckpt_path"])
-        stored, left_out = resuming.stored_layer(checkpoint, scoring=command != "fit")
-        layers = [parser.checked(stored, checkpoint.path), *layers]
-    elif given["model"].get("init_from") or given["model"].get("teacher"):
-        layers = [*_pretrained_layers(parser.resolve(layers)), *layers]
-    if given.get("ckpt_path") == "last":
-        layers = [resuming.rules_layer(Experiment(parser.resolve(layers, flags))), *layers]
-    recipe = parser.resolve(layers, flags)
-    if checkpoint is None:
-        recipe = converted.settled(command, recipe)
-    resolved, defaults = dict(recipes.leaves(recipe)), dict(recipes.leaves(parser.defaults))
-    for key in left_out:
-        if resolved[key] == defaults[key]:
-            print(
-                f"{key} names code, so it is not taken from a checkpoint. Pass it again to keep it."
-            )
-    if isinstance(recipe["seed_everything"], bool):  # true draws a seed, which all ranks share
-        recipe["seed_everything"] = (
-            seed_everything(verbose=False) if recipe["seed_everything"] else 0
-        )
-    return Request(recipe, checkpoint)
 
 
 def fit_request(request: Request, from_python: bool = False) -> Run | None:
@@ -99,6 +58,7 @@ def fit_request(request: Request, from_python: bool = False) -> Run | None:
 
 def train(experiment: Experiment, checkpoint: Checkpoint | None, run: Run | None) -> Run | None:
     """From the checkpoint if there is one, and in that run's folders if one is given."""
+    experiment.require_no_gpu_overlooked()
     if not experiment.steps:
         experiment.data.require_held_out("val")
     converts = experiment.converts and checkpoint is None
@@ -132,6 +92,9 @@ def _train(experiment: Experiment, checkpoint: Checkpoint | None, run: Run | Non
             where = run.logs if run else checkpoint.path
             say(trainer, f"{where} has already finished. Raise trainer.max_steps to go on.")
             return run
+        if (present := cluster.devices(experiment.recipe["trainer"])) > trainer.num_devices:
+            used = f"Using {trainer.num_devices} of {present} GPUs"
+            say(trainer, f"{used}, the most that share data.batch_size equally.")
         if checkpoint and (jump := resuming.jump_in_rate(checkpoint, experiment)):
             say(trainer, jump)
         trainer.fit(module, experiment.data, ckpt_path=_path(checkpoint))
@@ -195,22 +158,3 @@ def _assemble(
 def _path(checkpoint: Checkpoint | None) -> str | None:
     """Absolute, as Lightning gives some bare names a meaning."""
     return str(checkpoint.path.absolute()) if checkpoint else None
-
-
-def _pretrained_layers(recipe: Recipe) -> list[Recipe]:
-    """The teacher's tokenizer and split, under those of `model.init_from` and its shape."""
-    layers, data = [], recipe["data"]
-    if source := recipe["model"]["teacher"]:
-        layers.append({"data": _text_settings(source, read_teacher(source), data)})
-    if source := recipe["model"]["init_from"]:
-        saved = interop.read(source)
-        shape = saved.as_it_ended.to_dict()
-        layers.append({"model": shape, "data": _text_settings(source, saved, data)})
-    return recipes.literal(layers)
-
-
-def _text_settings(source: str, saved: Saved, data: Recipe) -> Recipe:
-    settings = scoring.same_split_layer(source, data)
-    if (tokenizer := saved.tokenizer()) is not None:
-        settings["tokenizer"] = setting_for(tokenizer, cache_folder(data["cache_dir"]))
-    return settings
