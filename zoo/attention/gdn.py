@@ -32,7 +32,7 @@ from zoo.attention.sizes import option
 from zoo.attention.strategy import State
 from zoo.errors import ZooError
 
-GAIN = 1.0
+_SMALL = 0.1  # inputs of this size pass through SiLU almost linearly
 
 
 class GDN(Attention):
@@ -144,7 +144,7 @@ class GDN(Attention):
         inputs = original.x.flatten(0, 1).double()
         for ours, maps in zip(self.qkv.weight.split(self.widths), (q, k, heads.v), strict=True):
             maps = maps.flatten(0, 1)  # their size is free, since all three are normed
-            ours.copy_(maps / (inputs @ maps.T).square().mean().sqrt() * GAIN)
+            ours.copy_(maps / (inputs @ maps.T).square().mean().sqrt() * _SMALL)
         for delay, tap in enumerate(self.conv.taps):
             tap.fill_(delay == 0)
         self.open_gate(original.constant)

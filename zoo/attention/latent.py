@@ -147,10 +147,12 @@ class MLA(Attention):
 
     @classmethod
     def defaults_from(cls, original: Attention) -> dict[str, Any]:
-        """The whole query and one head's rotary key, in half of the cache where that has room."""
-        h = original.site.head_dim
-        sizes = {"rope_dim": h + h % 2, "kv_rank": multiple_of_8(max(1, original.kv_heads - 1) * h)}
-        return {"q_rank": 0, "scale_latents": False, **sizes}
+        """The whole query, and half of the original's cache."""
+        site = original.site
+        rank = original.kv_heads * site.head_dim - rotary_width(site, None)
+        if isinstance(original, MLA):
+            rank = original.kv_rank // 2
+        return {"q_rank": 0, "scale_latents": False, "kv_rank": multiple_of_8(rank)}
 
     def start_from(self, original: Original) -> None:
         """After TransMLA (arXiv 2502.07864).

@@ -15,7 +15,7 @@ from zoo.progress import tracked
 
 Rates = Mapping[int, Mapping[nn.Parameter, float]]
 
-_BETAS = 0.7, 0.95  # short memories, for a fit of a hundred steps
+_BETAS = 0.6, 0.95  # short memories, for a fit of a hundred steps
 _WARMUP = 3
 _UNTRAINED = 8  # how much faster a weight moves that has no trained start
 
@@ -55,7 +55,12 @@ class Fit:
         trial = next(self.text)
         before = self._errors(trial)
         starts = {weight: weight.clone() for own in self.rates.values() for weight in own}
-        self._train(self.rates, steps, "Fitting the layers", warming_up=False)
+        # The further a layer has to go, the longer its steps.
+        rates = {
+            number: {weight: rate * min(1, before[number]) ** 0.5 for weight, rate in own.items()}
+            for number, own in self.rates.items()
+        }
+        self._train(rates, steps, "Fitting the layers", warming_up=False)
         for number, error in self._errors(trial).items():
             if not math.isfinite(error):
                 raise ZooError(f"The fit of layer {number} diverged. Try a lower convert.lr.")

@@ -33,7 +33,9 @@ class Exercise:
         return self.block.attend(self.x, replace(self.ctx, **fields))[0]
 
     def error(self, **fields: Any) -> Tensor:
-        return F.mse_loss(self.attempt(**fields).float(), self.wanted.float())
+        """The attempt's squared error, as a share of the square of what is wanted."""
+        wanted = self.wanted.float()
+        return F.mse_loss(self.attempt(**fields).float(), wanted) / (wanted.square().mean() + 1e-20)
 
 
 def exercises(old: Transformer, new: Transformer, text: Text) -> Iterator[Exercise]:
@@ -42,15 +44,16 @@ def exercises(old: Transformer, new: Transformer, text: Text) -> Iterator[Exerci
     old_states, new_states = dict[int, State](), dict[int, State]()
     layers = zip(old.blocks, old.contexts(*text), new.blocks, new.contexts(*text), strict=True)
     for number, (was, old_ctx, block, new_ctx) in enumerate(layers):
-        wanted, state = was.attend(x, _reading(was, number, old_ctx, old_states))
+        with torch.no_grad():
+            wanted, state = was.attend(x, _reading(was, number, old_ctx, old_states))
         if was.passes_state:
             old_states[number] = state
         ctx = _reading(block, number, new_ctx, new_states)
         yield Exercise(number, x, wanted, block, ctx)
-        if block.passes_state:
-            with torch.no_grad():
+        with torch.no_grad():
+            if block.passes_state:
                 new_states[number] = block.attend(x, ctx)[1]
-        x = was.feed_forward(x + wanted, old_ctx)
+            x = was.feed_forward(x + wanted, old_ctx)
 
 
 def _reading(block: Block, number: int, ctx: Context, states: dict[int, State]) -> Context:

@@ -4,7 +4,7 @@ from dataclasses import dataclass, fields
 
 from zoo.errors import ZooError, require_positive
 
-STEP_TOKENS, LR = 1024, 0.005
+STEP_TOKENS, LR = 1024, 0.03
 
 
 @dataclass(frozen=True)
@@ -16,7 +16,8 @@ class Conversion:
             null converts nothing.
         step_tokens: The tokens in each step of that fit, rounded up to whole sequences.
             Default: 1,024.
-        lr: Its peak rate, as a share of the size of each matrix's weights. Default: 0.005.
+        lr: Its peak rate, as a share of the size of the weights times that of the layer's error.
+            Default: 0.03.
         keep_layers: This many layers keep the original's attention: those where the new design
             does most harm, measured one at a time.
     """

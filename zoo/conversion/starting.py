@@ -1,7 +1,7 @@
 """The new model's first weights: those that fit, and each variant's own start from the rest."""
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from zoo.attention import Original
 from zoo.conversion.passes import Exercise
@@ -9,7 +9,6 @@ from zoo.model import Transformer
 from zoo.model.layer import Layer
 from zoo.model.network import Block
 
-_RIDGE = 1e-2  # of the heads' mean square: how firmly the output's matrix keeps to its start
 _IDLE_SINK = -20.0
 
 
@@ -39,7 +38,7 @@ def start(old: Transformer, new: Transformer, exercise: Exercise) -> None:
     if after.site.sink and not before.site.sink:
         _start_sink(block.attention.sink, original, after.site.window, exercise)
     if rebuilt:
-        _refit_output(block.attention.output, exercise)
+        _no_worse_than_silence(block.attention.output.weight, exercise)
 
 
 def _mathematics(layer: Layer) -> tuple[object, ...]:
@@ -73,14 +72,8 @@ def _start_sink(sink: Tensor, original: Original, window: int | None, exercise: 
     sink.copy_(min(starts, key=error))
 
 
-def _refit_output(output: nn.Linear, exercise: Exercise) -> None:
-    """Whatever the heads give, the best matrix from them to the output has a closed form."""
-    seen: list[Tensor] = []
-    with output.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0])):
-        missing = exercise.wanted - exercise.attempt(routing=None, router=None)
-    if len(seen) != 1 or seen[0].shape[:-1] != missing.shape[:-1]:
-        return  # a `forward` of the plugin's own uses it in some other way
-    heads, missing = seen[0].flatten(0, -2).double(), missing.flatten(0, -2).double()
-    moment = heads.T @ heads
-    moment.diagonal().add_(_RIDGE * moment.diagonal().mean() + 1e-30)
-    output.weight.add_(torch.linalg.solve(moment, heads.T @ missing).T)
+def _no_worse_than_silence(output: Tensor, exercise: Exercise) -> None:
+    """A start that is further from the wanted output than zero is gets half of that one's size."""
+    given = exercise.attempt(routing=None, router=None)
+    if (given - exercise.wanted).norm() > exercise.wanted.norm():
+        output.mul_(min(1, float(exercise.wanted.norm() / given.norm()) / 2))
