@@ -2,10 +2,13 @@ import re
 import shlex
 
 import pytest
+import torch
 
 import zoo
 from benchmarks import publish
-from tests.helpers import ROOT
+from tests.helpers import ROOT, random_model, random_tokens
+from zoo.conversion.converting import convert
+from zoo.conversion.settings import Conversion
 from zoo.training import recipes
 from zoo.training.experiment import Experiment
 from zoo.training.resolving import parse
@@ -36,6 +39,14 @@ def test_the_contract_pages_variant_keeps_the_fast_decode():
     zoo.register("squashed", cls := run_code("docs/contract.md")["SquashedLatents"])
     assert cls.decode is zoo.attention.MLA.decode
     zoo.testing.require("decoding", "squashed", n_layers=1)
+
+
+def test_the_contract_pages_start_is_nearly_exact():
+    zoo.register("squashed", run_code("docs/contract.md")["SquashedValues"])
+    old, data = random_model("mqa", vocab_size=256), zoo.TextData(zoo.__file__, seq_len=16)
+    design = old.architecture.overridden({"attention": "squashed"})
+    new = convert(old, design, data, Conversion(tokens=0), torch.float32).model
+    torch.testing.assert_close(new(random_tokens(1, 9)), old(random_tokens(1, 9)), atol=0.2, rtol=0)
 
 
 def test_the_contract_page_names_all_that_plugins_can_import():
@@ -76,7 +87,8 @@ def test_the_study_shown_is_valid(lab):
 
 def test_the_published_tables_follow_from_the_kept_results():
     page, archives = publish.PAGE.read_text(), publish.archives()
-    assert {a.name.partition("-")[0] for a in archives} == set(recipes.bundled("studies"))
+    unpublished = set(recipes.bundled("studies")) - {a.name.partition("-")[0] for a in archives}
+    assert unpublished == set(re.findall(r"`(\w+)` has [^.]*no results yet", page))
     for archive in archives:
         with publish.opened(archive) as comparison:
             assert publish.with_tables(page, comparison) == page

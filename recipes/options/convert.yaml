@@ -1,6 +1,3 @@
-# Convert model.init_from to the recipe's design first. These are zoo convert's defaults.
+# Convert model.init_from to the recipe's design before training, as zoo convert would.
 convert:
   tokens: 163840
-data:
-  seq_len: 1024
-  eval_tokens: 32768

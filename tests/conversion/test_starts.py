@@ -152,9 +152,10 @@ def test_a_plugin_starts_by_its_own_hook(data):
     torch.testing.assert_close(new(TOKENS), old(TOKENS), atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize("routing", [DSA, MSA], ids=["dsa", "msa"])
+@pytest.mark.parametrize("routing", [DSA, MSA | {"block_size": 2, "top_k": 4}], ids=["dsa", "msa"])
 def test_an_indexer_learns_to_choose_what_the_attention_wants(data, routing):
-    old = original(**TWO)
+    old = original("mqa", n_layers=1, n_heads=2)
+    old.blocks[0].attention.q.weight.data *= 4  # so that a few tokens matter, as after training
     random, fitted = (converted(old, data, {"routing": routing}, n).model for n in (0, 40))
     fitted.load_state_dict(old.state_dict(), strict=False)  # so that only the indexer can gain
     assert divergence(old, fitted, data) < 0.8 * divergence(old, random, data)
@@ -162,9 +163,16 @@ def test_an_indexer_learns_to_choose_what_the_attention_wants(data, routing):
 
 
 def test_a_sink_starts_with_the_weight_of_what_its_window_drops(data):
-    old = original(**TWO)
+    """With scores of zero and values that the text does not predict, the rest averages out."""
+    old = original(n_layers=1, **TWO)
+    layer, tokens = old.blocks[0].attention, next(iter(data.val_dataloader()[0]))["tokens"]
+    mean = old.blocks[0].attention_norm(old.embedding(tokens)).mean(dim=(0, 1)).detach()
+    layer.q.weight.data.zero_()
+    layer.v.weight.data -= (layer.v.weight.data @ mean).outer(mean) / mean.square().sum()
     plain, sunk = (converted(old, data, {"window": 6, "sink": s}).model for s in (False, True))
-    assert divergence(old, sunk, data) < 0.8 * divergence(old, plain, data)
+    assert divergence(old, sunk, data) < divergence(old, plain, data)
+    dropped = torch.arange(1, 43).median().log()  # by the 42 queries that lose any
+    assert any(torch.allclose(sunk.blocks[0].attention.sink, dropped - less) for less in range(3))
 
 
 @pytest.mark.parametrize(

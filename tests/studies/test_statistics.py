@@ -39,3 +39,20 @@ def test_the_scaling_fit_recovers_known_laws_and_its_intervals_cover_them():
 def test_the_front_keeps_ties_and_drops_what_is_beaten():
     points = [(1, 5), (1, 5), (1, 6), (2, 5), (3, 4)]
     assert statistics.front(points) == [True, True, False, False, True]
+
+
+@pytest.mark.parametrize("lengths", [[9] * 3, [1, 2, 3, 4], [100, 1, 1, 1, 1], range(1, 41)])
+@pytest.mark.parametrize("noise", ["of the document", "of each token"])
+def test_intervals_over_documents_cover_the_truth_however_unequal_they_are(lengths, noise):
+    tokens, draws = np.array(lengths, float), np.random.default_rng(0)
+    spread = tokens if noise == "of the document" else np.sqrt(tokens)
+    trials = draws.normal(0, spread, (1500, len(tokens)))
+    wrong = [abs(g.sum() / tokens.sum()) > statistics.over_documents(g, tokens) for g in trials]
+    assert np.mean(wrong) < 0.06
+
+
+def test_equal_documents_give_students_interval_and_one_gives_none():
+    gaps = np.array([3.0, 5.0, 10.0, 4.0])
+    low, high = stats.ttest_1samp(gaps / 8, 0).confidence_interval(0.975)
+    assert statistics.over_documents(gaps, np.full(4, 8), 2) == pytest.approx((high - low) / 2)
+    assert math.isnan(statistics.over_documents(gaps[:1], np.array([8])))

@@ -67,13 +67,15 @@ class Trial:
 
     @property
     def device_seconds(self) -> float:
-        """A conversion costs about as much for each token as training does."""
-        converting = (self.recipe["convert"]["tokens"] or 0) * self.cost.flops_per_token
+        """A conversion runs the original forward, and trains about a third of the new model."""
+        converting = (self.recipe["convert"]["tokens"] or 0) * self.cost.flops_per_token * 2 / 3
         return (self.flops + converting) / ASSUMED_FLOPS_PER_S[self.device]
 
     def disk(self, keep_optimizer: bool) -> int:
         """Bytes: float32 weights, and at most two moments for each."""
         size = 4 * (self.cost.parameters + self.cost.table_parameters)
+        if not self.tokens:
+            return size
         every = self.recipe["checkpoint"]["every_steps"]
         numbered = self.recipe["trainer"]["max_steps"] // every if every else 0
         numbered += self.recipe["optimizer"]["cooldown"] is not None

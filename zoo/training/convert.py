@@ -7,6 +7,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from zoo import interop
 from zoo.data.datamodule import TextData
 from zoo.errors import ZooError
 from zoo.interop.folders import require_new
@@ -18,6 +19,7 @@ from zoo.training.experiment import Experiment
 from zoo.training.recipes import Recipe
 from zoo.training.settings import recipe_parser
 
+_LONGEST, _SCORED = 1024, 32_768  # default tokens, in a sequence and in all that is scored
 _FOR_TRAINING = "optimizer.", "checkpoint.", "trainer.", "model.trainable", "model.teacher"
 _USED = "trainer.accelerator", "trainer.precision"
 
@@ -97,7 +99,9 @@ def _experiment(source: str, layers: Sequence[Recipe], flags: Sequence[str]) -> 
         raise ZooError("convert.tokens must be a number. 0 fits nothing.")
     if idle := [key for key in given if key.startswith(_FOR_TRAINING) and key not in _USED]:
         logging.getLogger("zoo").warning(f"Only zoo fit uses {', '.join(idle)}.")
-    defaults = recipes.load(f"{recipes.BUNDLED}convert")
+    stored = interop.read(source)
+    data = {"seq_len": min(stored.seq_len, _LONGEST), "mask_documents": stored.mask_documents}
+    defaults = recipes.load(f"{recipes.BUNDLED}convert") | {"data": data | {"eval_tokens": _SCORED}}
     start = {"model.init_from": recipes.literal(source)}
     experiment = Experiment(resolving.resolve("convert", [defaults, *layers, start], flags).recipe)
     if not experiment.converts:
