@@ -76,8 +76,11 @@ class GQA(Attention):
     def defaults_from(cls, original: Attention) -> dict[str, Any]:
         if not isinstance(original, GQA):
             return {}
-        kept = {"qk_norm": original.q_norm is not None, "bias": original.q.bias is not None}
-        kept |= {"rope_dim": original.rope_dim < original.head_dim and original.rope_dim}
+        kept = {
+            "qk_norm": original.q_norm is not None,
+            "bias": original.q.bias is not None,
+            "rope_dim": original.rope_dim if original.rope_dim < original.head_dim else None,
+        }
         return {option: value for option, value in kept.items() if value}
 
     def start_from(self, original: Original) -> None:

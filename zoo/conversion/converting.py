@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from functools import partial
 from itertools import chain, islice, repeat
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -105,7 +105,7 @@ def _fit(
 
 def _text(data: TextData, rows: int, device: torch.device) -> Iterator[Text]:
     """The training text, without end, in the order that the seed gives."""
-    sizes = {"batch_size": rows, "micro_batch_size": None, "num_workers": 0}
+    sizes: dict[str, Any] = {"batch_size": rows, "micro_batch_size": None, "num_workers": 0}
     same = TextData(**data.settings | sizes, seed=data.seed)
     same.prepared = data.prepared
     for batch in chain.from_iterable(repeat(same.train_dataloader())):

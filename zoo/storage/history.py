@@ -54,7 +54,7 @@ _HOW_IT_TRAINS = "trainable", "teacher", "teacher_weight"
 
 def filled_recipe(recipe: Mapping[str, Any]) -> dict[str, Any]:
     """A setting is added only where its section is there, so routing that is off stays off."""
-    filled = {"convert": {}} | copy.deepcopy(dict(recipe))
+    filled: dict[str, Any] = {"convert": {}} | copy.deepcopy(dict(recipe))
     for name, value in BEFORE_IT_EXISTED.items():
         *parents, key = name.split(".")
         section: Any = filled
