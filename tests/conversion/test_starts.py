@@ -198,4 +198,4 @@ def test_layers_that_share_a_state_convert_but_not_one_by_one(data):
 
 def test_a_fit_that_diverges_gives_no_model(data):
     with pytest.raises(ZooError, match="diverged"):
-        converted(original(**TWO), data, {"attention": "mqa"}, 3, lr=1e30)
+        converted(original(**TWO), data, {"attention": "mqa"}, 3, rate=1e30)

@@ -15,7 +15,7 @@ from zoo.model import Architecture, Transformer, memory
 from zoo.model.footprint import Footprint
 from zoo.model.rehearsal import rehearse
 from zoo.model.rounding import always_rounded
-from zoo.training import cluster, launch, machine
+from zoo.training import cluster, machine
 
 CPU = torch.device("cpu")
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -200,7 +200,7 @@ def test_a_gpu_that_pytorch_cannot_use_is_not_overlooked(lab, monkeypatch):
     auto = "fit", "--config=small.yaml", "--trainer.accelerator=auto", "--trainer.max_steps=1"
     zoo.cli.main(auto)
     assert "driver on your system is too old" in lab.capsys.readouterr().err
-    monkeypatch.setattr(launch, "_LONG_ON_A_CPU", 1e6)
+    monkeypatch.setattr("zoo.training.experiment._LONG_ON_A_CPU", 1e6)
     assert "set trainer.accelerator to cpu" in lab.error(*auto)
     lab.zoo(*auto, "--trainer.accelerator=cpu")
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")

@@ -1,6 +1,7 @@
 import pytest
 import yaml
 
+from tests.helpers import ROOT
 from zoo import attention
 from zoo.training import recipes
 from zoo.training.experiment import Experiment
@@ -13,7 +14,9 @@ def recipe(*args):
 
 @pytest.mark.parametrize("name", recipes.bundled())
 def test_every_bundled_recipe_is_valid(name):
-    experiment = Experiment(recipe("--config", name))
+    source = ROOT / "tests/training/format_1/checkpoints/whole/version_0"
+    start = ["--model.init_from", source, "--config", "mla"] if name == "convert" else []
+    experiment = Experiment(recipe("--config", name, *start))
     experiment.require_sparse()
     assert (experiment.recipe["data"]["path"] == "stdlib") == (name == "quickstart")
 

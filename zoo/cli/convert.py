@@ -14,7 +14,7 @@ Give a trained model another attention design, and report its loss and cache bef
   --convert.tokens N       how much text the new layers are fitted on; 0 keeps their start
   --convert.keep_layers N  this many layers keep their attention, chosen by measuring each
   --convert.step_tokens N  the tokens in each step of the fit
-  --convert.lr RATE        its peak rate, as a share of the weights' size
+  --convert.rate RATE      its peak rate, as a share of the weights' size
   --trainer.accelerator    cpu or cuda (default: a GPU if there is one)
   --plugin FILE            a Python file of variants and routers
   --print_config           show every setting, and stop"""
@@ -23,7 +23,7 @@ Give a trained model another attention design, and report its loss and cache bef
 def main(command: str, args: list[str]) -> None:
     if {"-h", "--help"} & {*args}:
         print(_USAGE)
-        return
+        raise SystemExit(0)
     if len(args) < 2 or any(word.startswith("-") for word in args[:2]):
         raise ZooError("zoo convert takes SOURCE and OUT first. See `zoo convert --help`.")
     from zoo.training.convert import convert_with  # help and that error need not wait for it

@@ -11,7 +11,7 @@ import torch
 from zoo.conversion import designs, fitting, starting
 from zoo.conversion.choosing import harm_by_layer
 from zoo.conversion.passes import Text, exercises
-from zoo.conversion.settings import LR, STEP_TOKENS, Conversion
+from zoo.conversion.settings import RATE, STEP_TOKENS, Conversion
 from zoo.data.datamodule import TextData
 from zoo.errors import ZooError
 from zoo.model import Architecture, Transformer
@@ -45,7 +45,7 @@ def convert(
     if not changed:
         return Converted(new, {})
     with seeded(data.seed, "conversion", old.device):
-        rates = _start(old, new, changed, data, how.lr or LR)
+        rates = _start(old, new, changed, data, how.rate or RATE)
         _fit(old, new, rates, data, how, dtype)
     if not how.keep_layers:
         return Converted(new, {})

@@ -63,7 +63,7 @@ class Fit:
         self._train(rates, steps, "Fitting the layers", warming_up=False)
         for number, error in self._errors(trial).items():
             if not math.isfinite(error):
-                raise ZooError(f"The fit of layer {number} diverged. Try a lower convert.lr.")
+                raise ZooError(f"The fit of layer {number} diverged. Try a lower convert.rate.")
             for weight in self.rates[number] if error >= before[number] else ():
                 weight.copy_(starts[weight])
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass, fields
 
 from zoo.errors import ZooError, require_positive
 
-STEP_TOKENS, LR = 1024, 0.03
+STEP_TOKENS, RATE = 1024, 0.03
 
 
 @dataclass(frozen=True)
@@ -16,7 +16,7 @@ class Conversion:
             null converts nothing.
         step_tokens: The tokens in each step of that fit, rounded up to whole sequences.
             Default: 1,024.
-        lr: Its peak rate, as a share of the size of the weights times that of the layer's error.
+        rate: Its peak rate, as a share of the size of the weights times that of the layer's error.
             Default: 0.03.
         keep_layers: This many layers keep the original's attention: those where the new design
             does most harm, measured one at a time.
@@ -24,11 +24,11 @@ class Conversion:
 
     tokens: int | None = None
     step_tokens: int | None = None
-    lr: float | None = None
+    rate: float | None = None
     keep_layers: int = 0
 
     def __post_init__(self) -> None:
-        require_positive(**{"convert.step_tokens": self.step_tokens, "convert.lr": self.lr})
+        require_positive(**{"convert.step_tokens": self.step_tokens, "convert.rate": self.rate})
         for name in "tokens", "keep_layers":
             if (value := getattr(self, name) or 0) < 0:
                 raise ZooError(f"convert.{name} must be at least 0, not {value}.")

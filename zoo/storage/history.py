@@ -15,7 +15,7 @@ _RELEASED_SOURCE = "d5f19a820be57121"  # what 0.2.0 recorded for its own variant
 _RELEASED_VARIANTS = "eg_mla", "grouped", "gta", "latent", "mfa", "moba", "tpa"
 BEFORE_IT_EXISTED: dict[str, Any] = {
     "convert.keep_layers": 0,
-    "convert.lr": None,
+    "convert.rate": None,
     "convert.step_tokens": None,
     "convert.tokens": None,
     "data.split_rules": 1,
