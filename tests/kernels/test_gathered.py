@@ -14,6 +14,7 @@ from zoo.kernels import (
     choose,
     describe_gathered,
     merge,
+    torch_backend,
     trials,
 )
 from zoo.kernels.gathering import tiles
@@ -71,6 +72,17 @@ def test_naming_every_earlier_key_is_causal_attention():
 @pytest.mark.parametrize("shape", SHAPES)
 def test_torch_matches_the_reference(reader, shape, dtype, score_mod):
     assert disagreement("torch", operands(shape, dtype, score_mod=score_mod)) is None
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype", "keys"),
+    [("MLA", torch.float32, 150), ("GQA", torch.bfloat16, 67), ("tied", torch.float16, 30)],
+)
+def test_torch_masks_a_large_share_of_the_keys(monkeypatch, shape, dtype, keys):
+    monkeypatch.setattr(torch_backend, "_attend_gathered", None)
+    x = operands(shape, dtype, queries=139, keys=keys, picks=100)
+    x.named[:, :64].masked_fill_(x.named[:, :64] > 20, -1)  # so that a panel meets fewer keys
+    assert disagreement("torch", x) is None
 
 
 @pytest.mark.parametrize("queries", [1, 9])

@@ -1,5 +1,6 @@
 import pytest
 import torch
+import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from zoo.kernels import (
@@ -8,11 +9,13 @@ from zoo.kernels import (
     aten,
     attention,
     bands,
+    masked,
     panels,
     reference,
     torch_backend,
     torch_top_blocks,
 )
+from zoo.kernels.best import best_places
 from zoo.kernels.blocks import ranking
 from zoo.kernels.call import Operands, Upstream
 from zoo.kernels.composed import Composed
@@ -64,12 +67,62 @@ def test_routing_by_masking_and_by_gathering(monkeypatch, masking, dtype, rule):
     assert disagreement("torch", x, rule) is None
 
 
-def test_only_short_sequences_score_the_blocks_that_they_do_not_choose():
-    def masks(length):
-        x = sample(Call(CPU, torch.bfloat16, 1, 1, 8, 0, 8), 1, length)
-        return torch_backend._masking_is_faster(routed("torch", x, Routing(32, 32)))
+@pytest.mark.parametrize(
+    ("dtype", "rule", "queries", "documents"),
+    [
+        (torch.float32, Routing(5, 9), 203, True),
+        (torch.float32, Routing(1, 30), 131, False),
+        (torch.float32, Routing(19, 3), 131, True),
+        (torch.float32, Routing(300, 2), 1, False),
+        (torch.bfloat16, Routing(17, 4), 190, True),
+        (torch.float16, Routing(8, 4), 203, False),
+    ],
+    ids=str,
+)
+def test_masked_blocks_in_several_panels(monkeypatch, dtype, rule, queries, documents):
+    monkeypatch.setattr(torch_backend, "_masking_is_faster", lambda x: True)
+    monkeypatch.setattr(panels, "_SCORES_AT_ONCE", 2**15)
+    monkeypatch.setattr(panels, "WORTH_A_CALL", 2**15)
+    monkeypatch.setattr(aten, "ONEDNN_LEADS", torch.backends.mkldnn.is_available())
+    x = sample(Call(CPU, dtype, 6, 2, 12, 4, 10, documents, lse=True), 2, 203, queries)
+    assert disagreement("torch", x, rule) is None
 
-    assert (masks(1024), masks(1025)) == (True, False)
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_only_a_large_share_of_the_blocks_is_masked(dtype):
+    def masks(length, size, top_k):
+        q = torch.empty(1, length, 1, 8, dtype=dtype)
+        x = Operands(q, q, q, chosen=q.new_empty(1, length, 1, top_k - 1), block_size=size)
+        return torch_backend._masking_is_faster(x)
+
+    assert masks(2048, 16, 32)
+    assert masks(4096, 64, 16)
+    assert not masks(4096, 64, 3)
+    assert not masks(32_768, 512, 3)
+
+
+def test_masks_exist_for_one_panel_at_a_time(monkeypatch):
+    monkeypatch.setattr(panels, "_SCORES_AT_ONCE", 1)
+    x = sample(Call(CPU, torch.float32, 1, 1, 8, 0, 8, gathered=4), 1, 2048)
+    blocks = x._replace(chosen=x.named[:, :, None], block_size=1, named=None)
+    with LargestTensor() as largest:
+        masked.named_forward(x)
+        masked.blocks_forward(blocks)
+    assert largest.size <= 2 * 256 * 2048
+
+
+@pytest.mark.parametrize("length", [5, 70, 700])  # by `topk`, by sorting, and by partitioning
+def test_the_best_places_are_those_of_a_stable_sort(length):
+    generator = torch.Generator().manual_seed(0)
+    values = torch.tensor([-torch.inf, -3e38, -2.5, -2.0, -1e-40, -0.0, 0.0, 1e-40, 7.0, torch.inf])
+    scores = values[torch.randint(len(values), (60, 3, length), generator=generator)]
+    allowed = torch.rand(60, 1, length, generator=generator) < torch.linspace(0, 1, 60).view(
+        -1, 1, 1
+    )
+    wide = scores.double().nan_to_num().where(allowed, -torch.inf)
+    best, places = F.pad(wide, (0, 40), value=-torch.inf).sort(descending=True, stable=True)
+    wanted = places.where(best > -torch.inf, -1)[..., :40].int()
+    assert torch.equal(best_places(scores, allowed, 40), wanted)
 
 
 def test_routing_in_several_slices_of_queries(monkeypatch):
@@ -161,11 +214,23 @@ def test_no_index_is_divided_where_inductor_would_drop_a_partial_block():
     torch.compile(run, fullgraph=True, backend=inspect)(torch.randn(1, 50, 1, 8))
 
 
-def test_panels_find_the_log_sum_exp_when_the_own_key_has_no_weight():
-    x = sample(Call(CPU, torch.float32, 2, 2, 16, 0, 16), 1, 70)._replace(scale=30.0)
-    torch.testing.assert_close(
-        panels.dense(*x[:3], True, 30.0)[1], reference.scores(x).logsumexp(-1)
-    )
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("documents", [False, True])
+def test_panels_take_scores_beyond_the_exponents_range(monkeypatch, dtype, documents):
+    monkeypatch.setattr(torch_backend, "_panels_are_faster", lambda x: True)
+    x = sample(Call(CPU, dtype, 4, 2, 16, 0, 16, documents, lse=True), 2, 70, 61)
+    x.k[..., 0] = 8
+    x.q[:, ::3, :, 0], x.q[:, 1::3, :, 0] = 64, -64  # which add ±128 to all of a row's scores
+    assert disagreement("torch", x) is None
+
+
+def test_a_huge_score_changes_no_bit_of_an_earlier_query():
+    q, k, v, *_ = sample(Call(CPU, torch.float32, 2, 2, 16, 0, 16), 1, 40)
+    before = panels.dense(q, k, v, True, 0.25)
+    q[:, 30] *= 1000
+    for ours, theirs in zip(panels.dense(q, k, v, True, 0.25), before, strict=True):
+        assert ours.isfinite().all()
+        assert torch.equal(ours[:, :30], theirs[:, :30])
 
 
 def test_the_operators_pass_opcheck():
@@ -177,3 +242,5 @@ def test_the_operators_pass_opcheck():
         tensor.requires_grad_()
     torch.library.opcheck(torch.ops.zoo.torch_attention, x[:9])
     torch.library.opcheck(torch.ops.zoo.panel_attention, x[:9])
+    torch.library.opcheck(torch.ops.zoo.masked_blocks, x[:9])
+    torch.library.opcheck(torch.ops.zoo.largest, (torch.arange(24).view(2, 12), 5))

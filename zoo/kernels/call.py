@@ -139,6 +139,9 @@ class Operands(NamedTuple):
         """`[B, S]` int32: the first of the keys that each token reads without choosing them."""
         return torch.arange(self.k.size(1), dtype=torch.int32, device=self.k.device) - self.reach()
 
+    def contiguous(self) -> "Operands":
+        return self._replace(q=self.q.contiguous(), k=self.k.contiguous(), v=self.v.contiguous())
+
     def padded(self, qk_dim: int, v_dim: int) -> "Operands":
         """The same call with one-part keys and zero columns up to the given widths."""
         return self._replace(

@@ -35,17 +35,42 @@ class Piece(NamedTuple):
     def of_keys(self, x: Tensor) -> Tensor:
         return self.rows(x).index_select(0, self.keys.flatten()).unflatten(0, self.keys.shape)
 
+    def inputs(self, x: Operands) -> tuple[Tensor, Tensor, Tensor]:
+        return self.of_queries(x.q), self.of_keys(x.k), self.of_keys(x.v)
+
 
 def own_pieces(x: Operands) -> Iterator[Piece]:
     """Each query, once, with the queries before it in its document, or block if routed."""
-    batch, queries, heads, _ = x.q.shape
-    past = x.past
-    begins = x.reach()[:, past:] == 0
+    return _causal_pieces(x, *_runs(x.reach()[:, x.past :]))
+
+
+def document_pieces(x: Operands) -> Iterator[Piece]:
+    """Each query, once, with its whole document. A piece's queries are the last of its keys."""
+    positions = x.key_positions()[:, x.past :]
+    firsts, lengths = _runs(positions)
+    before = positions.flatten()[firsts]
+    yield from _causal_pieces(x, firsts[before == 0], lengths[before == 0])
+    for first, length, past in torch.stack([firsts, lengths, before], dim=1)[before > 0].tolist():
+        rows = torch.arange(first, first + length, device=x.q.device)[None]
+        keys = _own_keys(x, rows[:, :1]) + torch.arange(-past, length, device=x.q.device)
+        yield Piece(rows, rows >= 0, keys, causal=True, one_head=False)
+
+
+def _runs(reach: Tensor) -> tuple[Tensor, Tensor]:
+    """The first row and the length of each run of queries that read one another."""
+    begins = reach == 0
     begins[:, 0] = True
     firsts = begins.flatten().nonzero()[:, 0]
-    lengths = firsts.diff(append=firsts.new_tensor([batch * queries]))
-    for _, rows, real in _batches(firsts, lengths, heads):
-        yield Piece(rows, real, rows + (rows // queries + 1) * past, causal=True, one_head=False)
+    return firsts, firsts.diff(append=firsts.new_tensor([reach.numel()]))
+
+
+def _causal_pieces(x: Operands, firsts: Tensor, lengths: Tensor) -> Iterator[Piece]:
+    for _, rows, real in _batches(firsts, lengths, x.q.size(2)):
+        yield Piece(rows, real, _own_keys(x, rows), causal=True, one_head=False)
+
+
+def _own_keys(x: Operands, rows: Tensor) -> Tensor:
+    return rows + (rows // x.q.size(1) + 1) * x.past
 
 
 def earlier_pieces(x: Operands) -> Iterator[Piece]:

@@ -1,5 +1,6 @@
 """The `torch` back end: PyTorch's own operators, kept off any path that is quadratic in memory."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -7,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from zoo.kernels import aten, panels, score_mods
+from zoo.kernels import aten, masked, panels, score_mods
 from zoo.kernels.bands import Banded
 from zoo.kernels.build_tools import missing_for_triton
 from zoo.kernels.call import Call, Operands
@@ -37,6 +38,8 @@ def _operator(name: str, dense: Dense, dense_backward: DenseBackward) -> Forward
 _attend_fused = _operator("torch_attention", aten.dense, aten.dense_backward)
 _attend_in_panels = _operator("panel_attention", panels.dense, panels.dense_backward)
 _attend_gathered = gathering_operator("torch_gathered", passes.forward, passes.backward)
+_mask_blocks = attention_operator("masked_blocks", masked.blocks_forward, masked.blocks_backward)
+_mask_keys = gathering_operator("masked_keys", masked.named_forward, masked.named_backward)
 
 
 def decline(call: Call) -> str | None:
@@ -53,17 +56,17 @@ def decline(call: Call) -> str | None:
 
 
 def attend(x: Operands) -> tuple[Tensor, Tensor | None]:
+    qk_dim, v_dim = x.q.size(3), x.v.size(3)
+    if x.q.is_cpu and _masking_is_faster(x):
+        mask = _mask_blocks if x.named is None else _mask_keys
+        x = x.padded(qk_dim, v_dim)
+        return mask(x) if x.q.dtype == torch.float32 or _fast_bf16(x) else _in_float32(mask, x)
     if x.named is not None:
         return _attend_gathered(x)
     if x.score_mod is not None:
         return score_mods.attend(x)
-    if x.q.is_cpu and _masking_is_faster(x):
-        x = _routing_as_columns(x)
-    qk_dim, v_dim = x.q.size(3), x.v.size(3)
     if x.q.is_cpu and _float32_is_faster(x):
-        wide: dict[str, Any] = {name: t.float() for name, t in x.differentiable().items()}
-        out, lse = attend(x._replace(**wide))
-        return out.to(x.q.dtype), lse
+        return _in_float32(attend, x)
     if x.q.is_cpu and _panels_are_faster(x):
         return _attend_in_panels(x.padded(qk_dim, v_dim))
     if x.q.is_cpu:  # the CPU's kernel needs equal widths, and the GPU's need multiples of 8
@@ -74,33 +77,37 @@ def attend(x: Operands) -> tuple[Tensor, Tensor | None]:
     return out[..., :v_dim], lse
 
 
+def _in_float32(
+    way: Callable[[Operands], tuple[Tensor, Tensor | None]], x: Operands
+) -> tuple[Tensor, Tensor | None]:
+    wide: dict[str, Any] = {name: t.float() for name, t in x.differentiable().items()}
+    out, lse = way(x._replace(**wide))
+    return out.to(x.q.dtype), lse
+
+
+def _fast_bf16(x: Operands) -> bool:
+    return x.q.dtype == torch.bfloat16 and aten.ONEDNN_LEADS
+
+
 def _masking_is_faster(x: Operands) -> bool:
-    """In a short sequence, gathering the chosen blocks costs more than scoring all of them."""
-    if x.chosen is None or not x.chosen.size(3) or not x._replace(chosen=None).plain:
-        return False
-    per_block = 256 if x.q.dtype == torch.bfloat16 and aten.ONEDNN_LEADS else 64
-    longest = min(1024, 128 * x.block_size, per_block * (x.chosen.size(3) + 1))
-    return x.k.size(1) <= longest and x.q.dtype != torch.float16
+    """Whether scoring every key costs less than gathering the chosen ones.
 
-
-def _routing_as_columns(x: Operands) -> Operands:
-    """Plain attention with the same result, through one more column for each block.
-
-    A key has 1 in its block's column. A query has 0 in those of the blocks that it reads, and
-    elsewhere a number so low that their keys get no weight at all.
+    Costs are for one query and head, and their unit is a key that is scored in a large panel.
     """
-    assert x.chosen is not None
-    (batch, length, heads, _), size = x.q.shape, x.block_size
-    # No division of the tokens' indices, for which Inductor drops the last, partial block.
-    token, starts = torch.arange(length)[:, None, None], torch.arange(0, length, size)
-    marks = (token >= starts) & (token < starts + size)
-    barred = x.q.new_full((batch, length, heads, len(starts) + 1), -1e30 / x.scale)
-    barred = barred.scatter(-1, x.chosen.long() // size + 1, 0)[..., 1:]  # -1 has a spare column
-    barred = barred.masked_fill(marks, 0)
-    marks = marks.to(x.k.dtype)
-    k = torch.cat([x.joined_keys(), marks.expand(batch, -1, x.k.size(2), -1)], dim=-1)
-    q = torch.cat([x.q, barred], dim=-1)
-    return x._replace(q=q, k=k, k_shared=None, chosen=None, block_size=0)
+    if x.score_mod is not None or x.q.dtype == torch.float64:
+        return False
+    queries, keys = x.q.size(1), x.k.size(1)
+    masking = keys - min(queries, keys) // 2
+    if keys < 1024 and not _fast_bf16(x):  # small float32 panels do not get oneDNN
+        masking *= 2
+    if x.named is not None:
+        shared = x.q.size(2) >= 8 * x.k.size(2)  # so many heads gather at little cost to each
+        per_key = 4 if not _fast_bf16(x) else 3 if shared else 6
+        return queries >= 64 and masking + 192 <= x.named.size(2) * per_key
+    if x.chosen is None or not x.chosen.size(3):
+        return False
+    per_block = 165 + x.block_size * 2 // 3 if _fast_bf16(x) else 80 + x.block_size * 4 // 5
+    return queries >= min(keys, 64) and masking <= (x.chosen.size(3) + 1) * per_block
 
 
 def _float32_is_faster(x: Operands) -> bool:
@@ -110,10 +117,8 @@ def _float32_is_faster(x: Operands) -> bool:
 
 
 def _panels_are_faster(x: Operands) -> bool:
-    if x.q.dtype == torch.bfloat16:
-        return aten.ONEDNN_LEADS
     if x.q.dtype != torch.float32:
-        return False
+        return _fast_bf16(x)
     if x.window:
         return aten.ONEDNN_LEADS and x.window >= 512
     if aten.ONEDNN_LEADS and x.k.size(1) >= 1024:
