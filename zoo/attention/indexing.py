@@ -7,13 +7,13 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from zoo.attention.keys import Places, Read, Tokens, products
 from zoo.errors import ZooError
-from zoo.kernels import Blocks
+from zoo.kernels import Blocks, grouped
+from zoo.kernels.best import best_places
 
 _SCORES_AT_ONCE = {"cpu": 2**22, "cuda": 2**28}
 _WORTH_GATHERING = 16  # keys for each chosen one, below which scoring them all is faster
@@ -52,27 +52,32 @@ def top_keys(index: Index, picks: int, places: Places) -> Tokens:
         if scores.size(2) != 1:
             raise ZooError("All heads read the same tokens, so the index must have one group.")
         seen = _between(first[:, now], count[:, now], end)
-        best = _best(scores[:, :, 0], seen, picks)
-        numbers[:, now, : best.size(2)] = (best - first[:, now, None]).clamp(min=-1)
-    return Tokens(numbers)
+        best = best_places(scores[:, :, 0], seen, picks)
+        numbers[:, now] = (best - first[:, now, None]).clamp(min=-1)
+    return Tokens(numbers, checked=numbers)
 
 
 @torch.no_grad()
-def top_blocks(index: Index, size: int, picks: int, places: Places) -> Blocks:
+def top_blocks(index: Index, size: int, picks: int, places: Places, packed: bool = True) -> Blocks:
     """The earlier blocks that hold the highest scores."""
-    starts, positions = places
+    first, count, length = places.starts // size, places.positions // size, index.keys.size(1)
+    tokens = None  # of each slot's block, unless they lie in order
+    if packed or length < size:
+        positions = places.key_positions(length)
+        every = torch.arange(length, device=first.device).expand_as(positions)
+        tokens = grouped(every, size, positions).flatten(1)[:, None, None]
     parts = []
     for now, end in _tiles(index, index.queries[0].size(2)):
-        scores = index.scores(index.keys[:, :end], *(q[:, now] for q in index.queries))
-        blocks = max(1, end // size)
-        # Blocks count from each query's own document.
-        token = starts[:, now, None, None] + torch.arange(blocks * size, device=starts.device)
-        token = token.clamp(max=end - 1).expand(*scores.shape[:3], -1)
-        peaks = scores.gather(3, token).unflatten(3, (blocks, size)).amax(dim=4)
-        earlier = _between(0 * starts[:, now], positions[:, now] // size, blocks)[:, :, None]
-        best = _best(peaks, earlier, picks)
-        parts.append(F.pad(best, (0, picks - best.size(3)), value=-1))
-    return Blocks.sound(torch.cat(parts, dim=1).int(), size)
+        slots = max(1, end // size)
+        keys = index.keys[:, : max(end, size)]
+        scores = index.scores(keys, *(q[:, now] for q in index.queries))
+        if tokens is not None:
+            reached = tokens[..., : slots * size].clamp(max=end - 1)
+            scores = scores.gather(3, reached.expand(*scores.shape[:3], -1))
+        peaks = scores[..., : slots * size].unflatten(3, (slots, size)).amax(dim=4)
+        best = best_places(peaks, _between(first[:, now], count[:, now], slots)[:, :, None], picks)
+        parts.append((best - first[:, now, None, None]).clamp(min=-1).int())
+    return Blocks.sound(torch.cat(parts, dim=1), size)
 
 
 def loss(index: Index, read: Read, places: Places) -> Tensor:
@@ -98,7 +103,7 @@ def loss(index: Index, read: Read, places: Places) -> Tensor:
     def of_chosen_keys(now: slice, end: int) -> Tensor:
         """Each query becomes a row of the batch, with its own keys."""
         assert isinstance(chosen, Tokens)
-        key = chosen._replace(numbers=chosen.numbers[:, now]).indices(first[:, now], count[:, now])
+        key = chosen.of_queries(now).indices(first[:, now], count[:, now])
 
         def take(x: Tensor) -> Tensor:
             return x[rows, key.clamp(min=0)].flatten(0, 1)
@@ -110,6 +115,9 @@ def loss(index: Index, read: Read, places: Places) -> Tensor:
         return divergence(scores, target, key[:, :, None] >= 0, now, key[:, :, None].clamp(min=0))
 
     def divergence(scores: Tensor, target: Tensor, seen: Tensor, now: slice, key: Tensor) -> Tensor:
+        # Adding a mask, or multiplying by one, is several times as fast as selecting by it.
+        counted = seen.to(scores.dtype)
+        unseen = (1 - counted) * _LOWEST
         with torch.no_grad():
             target = target.to(scores.dtype) * read.scale
             if read.score_mod is not None:
@@ -118,9 +126,11 @@ def loss(index: Index, read: Read, places: Places) -> Tensor:
                     target, rows[..., None], head, query[:, now, None, None], key
                 )
             by_group = target.unflatten(2, (scores.size(2), -1))
-            p = by_group.where(seen[:, :, :, None], _LOWEST).softmax(dim=-1).mean(dim=3) * seen
-        log_q = scores.where(seen, _LOWEST).log_softmax(dim=-1)
-        return (torch.xlogy(p, p) - p * log_q).sum() / scores.size(2)
+            if read.score_mod is not None:  # which may give NaN for a pair that is not read
+                by_group = by_group.where(seen[:, :, :, None], 0)
+            p = (by_group + unseen[:, :, :, None]).softmax(dim=-1).mean(dim=3) * counted
+            log_p = p.clamp(min=torch.finfo(p.dtype).tiny).log()
+        return (p * (log_p - (scores + unseen).log_softmax(dim=-1))).sum() / scores.size(2)
 
     length = index.keys.size(1)
     if isinstance(chosen, Tokens) and length > _WORTH_GATHERING * chosen.numbers.size(2):
@@ -137,19 +147,19 @@ def loss(index: Index, read: Read, places: Places) -> Tensor:
 def kept(
     chosen: Blocks | Tokens, places: Places, queries: slice | Tensor, length: int, pooled: int = 1
 ) -> Tensor:
-    """`[batch, those queries, groups, length]`: true at the chosen keys, and in the own block."""
-    chosen = chosen._replace(numbers=chosen.numbers[:, queries])
-    places = Places(*(x[:, queries] for x in places))
+    """`[batch, those queries, groups, length]`: true at the chosen keys, and in the own block.
+
+    With blocks, it says nothing about the keys of other documents.
+    """
+    theirs = Places(*(x[:, queries] for x in places))
     if isinstance(chosen, Tokens):
-        numbers = chosen.indices(*places.reach(pooled))[:, :, None].long()
+        numbers = chosen.of_queries(queries).indices(*theirs.reach(pooled))[:, :, None].long()
         return _marked(numbers, length)
-    size, groups = chosen.size, chosen.numbers.size(2)
-    starts, positions = (x[:, :, None, None] for x in places)
-    numbers = (chosen.first_tokens(*places, groups) - starts).clamp(min=-size) // size
-    own = (positions // size).expand(*numbers.shape[:3], 1)
-    blocks = _marked(torch.cat([numbers, own], dim=3), length // size + 1)
-    block = (torch.arange(length, device=starts.device) - starts).clamp(min=0) // size
-    return blocks.gather(3, block.expand(*blocks.shape[:3], -1))
+    size, numbers = chosen.size, chosen.numbers[:, queries].long()
+    own = (theirs.positions // size)[:, :, None, None].expand(*numbers.shape[:3], 1)
+    numbers = torch.cat([numbers.where((numbers >= 0) & (numbers < own), -1), own], dim=3)
+    block = (places.key_positions(length) // size)[:, None, None]
+    return _marked(numbers, length // size + 1).gather(3, block.expand(*numbers.shape[:3], -1))
 
 
 def _marked(numbers: Tensor, length: int) -> Tensor:
@@ -163,6 +173,8 @@ def _tiles(index: Index, heads: int) -> Iterator[tuple[slice, int]]:
     room = _SCORES_AT_ONCE["cuda" if index.keys.is_cuda else "cpu"]
     if torch.compiler.is_compiling():  # which unrolls the loop
         room = max(room, batch * heads * length * queries // 16)
+    elif index.keys.is_cpu and queries > 1024:  # short tiles score few keys that lie ahead
+        room = min(room, batch * heads * length * 256)
     step = max(1, room // (batch * heads * length))
     for start in range(0, queries, step):
         later = max(0, queries - start - step)
@@ -172,17 +184,3 @@ def _tiles(index: Index, heads: int) -> Iterator[tuple[slice, int]]:
 def _between(first: Tensor, count: Tensor, length: int) -> Tensor:
     key = torch.arange(length, device=first.device)
     return (key >= first[..., None]) & (key < (first + count)[..., None])
-
-
-def _best(scores: Tensor, allowed: Tensor, picks: int) -> Tensor:
-    """The places of the highest allowed scores along the last axis, or -1, in no order.
-
-    `topk` does not say how it breaks ties, and a stable sort is ten times slower. So it ranks whole
-    numbers, whose upper half orders the scores and whose lower half puts earlier places first.
-    """
-    scores, length = scores.float(), scores.size(-1)
-    size = scores.abs().view(torch.int32)  # positive floats are ordered as their bits are
-    ranks = size.where(scores > 0, -size).long() * 2**32 - torch.arange(length, device=size.device)
-    lowest = torch.iinfo(torch.int64).min
-    best, place = ranks.where(allowed, lowest).topk(min(picks, length), sorted=False)
-    return place.where(best > lowest, -1)

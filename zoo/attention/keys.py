@@ -42,6 +42,13 @@ class Places(NamedTuple):
         """The first of the keys that each may read, and how many. A key may pool several tokens."""
         return self.starts // pooled, (self.positions + 1) // pooled
 
+    def key_positions(self, length: int) -> Tensor:
+        """Those of the first `length` keys. Any from a document that no new token is in get 0."""
+        key = torch.arange(length, device=self.starts.device)
+        nearest = key - (self.starts + self.positions)[:, :1]
+        starts = self.starts.gather(1, nearest.clamp(0, self.starts.size(1) - 1))
+        return (key - starts).clamp(min=0)
+
 
 class Tokens(NamedTuple):
     """The single keys that each query reads, with all its heads. It reads no other.
@@ -49,14 +56,23 @@ class Tokens(NamedTuple):
     Attributes:
         numbers: Integer `[batch, queries, picks]`: counted from the document's start, or -1.
             Those that are repeated or still to come are dropped.
+        checked: Numbers that are known to name no key twice. Unless `numbers` is this very tensor,
+            they are sorted to find out.
     """
 
     numbers: Tensor
+    checked: Tensor | None = None
+
+    def of_queries(self, queries: slice | Tensor) -> "Tokens":
+        numbers = self.numbers[:, queries]
+        return Tokens(numbers, numbers if self.numbers is self.checked else None)
 
     def indices(self, first: Tensor, count: Tensor) -> Tensor:
         """On the keys' time axis, or -1, given `Places.reach`."""
         numbers = self.numbers
-        allowed = (numbers >= 0) & (numbers < count[..., None]) & ~repeats(numbers)
+        allowed = (numbers >= 0) & (numbers < count[..., None])
+        if numbers is not self.checked:
+            allowed = allowed & ~repeats(numbers)
         return (first[..., None] + numbers).where(allowed, -1)
 
 

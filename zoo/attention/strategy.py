@@ -94,7 +94,7 @@ class Strategy:
         return indexing.top_keys(index, picks, self.places(ctx))
 
     def top_blocks_of(self, index: Index, size: int, picks: int, ctx: "Context") -> Blocks:
-        return indexing.top_blocks(index, size, picks, self.places(ctx))
+        return indexing.top_blocks(index, size, picks, self.places(ctx), ctx.packed)
 
     def index_loss(self, index: Index, read: Read, ctx: "Context") -> Tensor:
         return indexing.loss(index, read, self.places(ctx))
