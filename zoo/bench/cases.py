@@ -98,8 +98,9 @@ class Case:
     def _ran_on(self, model: Transformer) -> str:
         decoding, documents = self.work == "decode", self.documents and self.work == "train"
         calls = (call for layer in survey(model) for call in layer.calls)
+        work: dict[str, Any] = {"decoding": decoding, "documents": documents}
         alike = {
-            c._replace(dtype=self.dtype, decoding=decoding, documents=documents) for c in calls
+            c._replace(dtype=self.dtype, inference=self.work != "train", **work) for c in calls
         }
         names = {
             kernels.choose(self.kernel, [c], batch=self.batch, length=self.length).name
