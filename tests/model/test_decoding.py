@@ -13,7 +13,7 @@ from tests.helpers import (
 )
 from zoo.model import Cache
 from zoo.model.cost import measure
-from zoo.model.decoding import reading, stepping
+from zoo.model.decoding import batching, generation, reading, stepping
 from zoo.model.decoding.generation import Sampling
 from zoo.model.subject import in_pieces
 
@@ -98,6 +98,50 @@ def test_unequal_prompts_continue_together_as_they_do_alone(name, routing):
         assert (
             model(torch.tensor([prompt + new]))[0, len(prompt) - 1 : -1].argmax(-1).tolist() == new
         )
+
+
+def assert_prompts_that_are_filled_apart_continue_together(model, monkeypatch):
+    """In three small caches, of which one is padded, and some are shorter than a window."""
+    monkeypatch.setitem(batching._TOKENS_WORTH_A_PASS, "cpu", 3)
+    tokens, lengths = random_tokens(4, 25), [9, 1, 20, 7]
+    prompts = [row[:length] for row, length in zip(tokens.tolist(), lengths, strict=True)]
+    assert batching.for_passes(lengths, model.device) == [[2], [0, 3], [1]]
+    rows, ends = torch.arange(4)[:, None], torch.tensor(lengths)[:, None] + torch.arange(-1, 5)
+    with torch.inference_mode():
+        batch = generation._Batch(model, prompts, 6, Sampling(prefill_chunk=16))
+        for store in batch.cache.layers:
+            for name in store.facts.own if store.facts.ring is None else []:
+                store.buffers[name].fill_(torch.nan)  # as unwritten memory may be
+        got = [batch.prefill(), *map(batch.step, tokens[rows, ends[:, 1:]].T)]
+        want = model(tokens)[rows, ends]
+    torch.testing.assert_close(torch.stack(got, dim=1), want, **CLOSE)
+
+
+@every_design
+def test_prompts_that_are_filled_apart_continue_together(monkeypatch, name, routing):
+    model = random_model(name, routing=routing)
+    assert_prompts_that_are_filled_apart_continue_together(model, monkeypatch)
+
+
+@pytest.mark.parametrize("window", [5, 12, 22, 40])
+@pytest.mark.parametrize("name", ["eg_mla", "hca"])
+def test_rings_that_are_filled_apart(monkeypatch, name, window):
+    model = random_model(name, window=window, conv=3)
+    assert_prompts_that_are_filled_apart_continue_together(model, monkeypatch)
+
+
+@pytest.mark.parametrize("spare_bytes", [0, 2**30])  # in separate caches, and in one
+def test_a_prefill_computes_little_padding(monkeypatch, spare_bytes):
+    model, counted = random_model("mha", n_layers=1), []
+    prompts = [[n] for n in range(10)]
+    prompts.insert(4, random_tokens(300).tolist())
+    with monkeypatch.context() as whole:
+        whole.setitem(batching._TOKENS_WORTH_A_PASS, "cpu", 10**6)
+        want = model.generate(prompts, 3, seed=0)
+    monkeypatch.setattr(generation, "_BYTES_WORTH_A_STEP", spare_bytes)
+    model.embedding.register_forward_hook(lambda _, given, __: counted.append(given[0].numel()))
+    assert model.generate(prompts, 3, seed=0) == want
+    assert counted == [300, 10, *([11] if spare_bytes else [1, 10]) * 2]
 
 
 @every_variant

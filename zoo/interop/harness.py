@@ -14,6 +14,7 @@ from torch.nn.utils.rnn import pad_sequence
 from zoo.errors import ZooError, require_positive, suggest
 from zoo.interop.scoring import tokenizer_of
 from zoo.model import Transformer
+from zoo.model.decoding.batching import for_passes
 from zoo.progress import progress_bar
 
 try:
@@ -140,7 +141,12 @@ class HarnessModel(TemplateLM):
             whole = (context or [self.prefix_token_id]) + answer
             askers[tuple(whole[-self.seq_len - 1 : -1])].append((index, answer))
         scores = {}
-        for rows in self._batches(askers, len, "Scoring"):
+        passes = (
+            [batch[n] for n in group]
+            for batch in self._batches(askers, len, "Scoring")
+            for group in for_passes(list(map(len, batch)), self._device)
+        )
+        for rows in passes:
             # Padding comes last, where no causal model's earlier outputs can see it.
             tokens = pad_sequence([torch.tensor(row) for row in rows], True).to(self._device)
             hidden, _ = self.model.hidden(tokens, self.model.contexts(tokens))

@@ -13,7 +13,7 @@ _SHORT = 2048  # keys up to which one fused call beats several faster ones
 
 
 def decode(x: Step) -> tuple[Tensor, Tensor]:
-    if x.chosen is not None:
+    if x.chosen is not None and x.k.size(1) >= x.block_size:  # or else it names no block
         return _routed(x, x.chosen)
     batch, length, kv_heads, k_dim = x.k.shape
     plain = x.span is None and x.k_mix is None and x.k_shared is None and k_dim == x.v.size(3)

@@ -9,9 +9,14 @@ from torch import Tensor
 
 from zoo.errors import ZooError, require_positive
 from zoo.model.abilities import honours_masks
-from zoo.model.decoding.cache import Cache
+from zoo.model.decoding.batching import by_length, for_passes
+from zoo.model.decoding.cache import Cache, row_bytes
+from zoo.model.decoding.joining import copy_rows
 from zoo.model.decoding.stepping import Stepper
 from zoo.model.network import Network
+from zoo.model.survey import survey
+
+_BYTES_WORTH_A_STEP = 2**24  # of cache, which take as long to read as a step's small operators
 
 
 @dataclass(frozen=True)
@@ -61,35 +66,60 @@ def stream(
     rows = [_checked(prompt, number, model.vocab_size) for number, prompt in enumerate(prompts)]
     if not rows or not max_new_tokens:
         return iter([])
-    groups, sizes = [list(range(len(rows)))], set(map(len, rows))
-    if len(sizes) > 1 and not honours_masks(model):  # it would read the padding
-        groups = [[n for n, row in enumerate(rows) if len(row) == size] for size in sizes]
+    groups = _sharing_a_cache(model, list(map(len, rows)), max_new_tokens)
     batches = [
         _Batch(model, [rows[n] for n in group], max_new_tokens, sampling) for group in groups
     ]
     return _steps(model, batches, [n for group in groups for n in group], max_new_tokens, sampling)
 
 
+def _sharing_a_cache(model: Network, lengths: list[int], new: int) -> list[list[int]]:
+    """The prompts of each cache. Each cache takes steps of its own."""
+    if len(set(lengths)) > 1 and not honours_masks(model):  # it would read the padding
+        return by_length(lengths, overhead=0)
+    if len(set(lengths)) == 1 or model.device.type != "cpu" or model.ranks > 1:
+        return [list(range(len(lengths)))]
+    # A CPU's step reads the padding too, and another step would read the weights again.
+    layers, weights = survey(model), sum(weight.nbytes for weight in model.parameters())
+    return by_length(lengths, weights + _BYTES_WORTH_A_STEP, lambda n: row_bytes(layers, n + new))
+
+
 class _Batch:
     """Prompts that share a cache."""
 
     def __init__(self, model: Network, rows: list[list[int]], new: int, sampling: Sampling) -> None:
-        longest = max(map(len, rows))
-        padding = [longest - len(row) for row in rows]
-        self.model, self.chunk = model, sampling.prefill_chunk
-        capacity = -(-(longest + new - 1) // 8) * 8  # keeps every head's tokens aligned on a GPU
-        self.cache = Cache(model, len(rows), capacity, padding)
-        self.prompt = torch.tensor(
-            [[0] * pad + row for pad, row in zip(padding, rows, strict=True)],
-            device=model.device,
-        )
+        self.model, self.rows, self.chunk = model, rows, sampling.prefill_chunk
+        self.cache = _cache_for(model, rows, new)
         self.step = Stepper(model, self.cache)
 
     def prefill(self) -> Tensor:
-        for chunk in self.prompt.split(self.chunk, dim=1):
-            last = self.cache.extend(self.model, chunk, last_only=True)
-        self.cache.finish_prompt(self.model)
+        """Prompts of unlike lengths fill small caches of their own, which spares the padding."""
+        model, cache, lengths = self.model, self.cache, list(map(len, self.rows))
+        if len(groups := for_passes(lengths, model.device)) == 1:
+            last = self._fill(cache, self.rows)
+        else:
+            cache.advance(max(lengths))
+            by_row: dict[int, Tensor] = {}
+            for group in groups:
+                rows = [self.rows[n] for n in group]
+                part = _cache_for(model, rows, 1)
+                by_row |= zip(group, self._fill(part, rows), strict=True)
+                copy_rows(part, cache, group)
+            last = torch.stack([by_row[n] for n in range(len(lengths))])
+        cache.finish_prompt(model)
+        return last
+
+    def _fill(self, cache: Cache, rows: list[list[int]]) -> Tensor:
+        padded = [[0] * pad + row for pad, row in zip(cache.padding, rows, strict=True)]
+        for chunk in torch.tensor(padded, device=self.model.device).split(self.chunk, dim=1):
+            last = cache.extend(self.model, chunk, last_only=True)
         return last[:, 0]
+
+
+def _cache_for(model: Network, rows: list[list[int]], new: int) -> Cache:
+    longest = max(map(len, rows))
+    capacity = -(-(longest + new - 1) // 8) * 8  # keeps every head's tokens aligned on a GPU
+    return Cache(model, len(rows), capacity, [longest - len(row) for row in rows])
 
 
 @torch.inference_mode()
@@ -104,21 +134,22 @@ def _steps(
         sampling.stop if sampling.stop is not None else tokenizer.stop_ids if tokenizer else []
     )
     real = tokenizer.vocab_size if tokenizer else None  # the embedding's padding is not text
-    going, sizes = [True] * len(order), [len(batch.prompt) for batch in batches]
+    going, sizes = [True] * len(order), [len(batch.rows) for batch in batches]
+    grouped = torch.tensor(order, device=device)
+    as_given = grouped.argsort()  # so that a seed's draws do not depend on the batches
     logits = [batch.prefill() for batch in batches]
     for step in range(count):
-        tokens = sampling.draw(torch.cat(logits)[:, :real], generator)
+        tokens = sampling.draw(torch.cat(logits)[:, :real].index_select(0, as_given), generator)
         if model.ranks > 1:  # ranks that drew apart would sum unrelated shards
             torch.distributed.broadcast(tokens, 0)
-        new = [token for _, token in sorted(zip(order, tokens.tolist(), strict=True))]
+        new = tokens.tolist()
         going = [was and token not in stop for was, token in zip(going, new, strict=True)]
         if not any(going):
             return
         yield [token if on else None for token, on in zip(new, going, strict=True)]
         if step + 1 < count:
-            logits = [
-                batch.step(part) for batch, part in zip(batches, tokens.split(sizes), strict=True)
-            ]
+            parts = tokens[grouped].split(sizes)
+            logits = [batch.step(part) for batch, part in zip(batches, parts, strict=True)]
 
 
 def _checked(prompt: Sequence[int], number: int, vocab_size: int) -> list[int]:
