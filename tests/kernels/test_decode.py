@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests.kernels.test_backends import dtypes, fast
-from zoo.kernels import Call, Routing, reference
+from zoo.kernels import Call, Routing, aten, reference, torch_decode
 from zoo.kernels.trials import routed, sample, sample_step, step_disagreement
 
 
@@ -51,3 +51,15 @@ def test_wide_latents_and_an_empty_span(kernel, device):
     x = sample_step(Call(torch.device(device), torch.float32, 3, 1, 512, 64, 512), 2, 40)
     span = torch.tensor([[9, 9], [3, 38]], dtype=torch.int32, device=device)
     assert step_disagreement(kernel, x._replace(k=x.v, span=span)) is None
+
+
+@pytest.mark.parametrize(("batch", "heads", "kv_heads"), [(1, 1, 1), (3, 2, 2), (2, 6, 3)])
+def test_a_cpu_sums_the_values_of_few_heads_in_place(monkeypatch, batch, heads, kv_heads):
+    monkeypatch.setattr(aten, "ONEDNN_LEADS", True)
+    monkeypatch.setattr(torch_decode, "_SHORT", 8)
+    call = Call(torch.device("cpu"), torch.float32, heads, kv_heads, 6, 4, 40, documents=True)
+    x = sample_step(call, batch, 37)
+    cache = torch.full((batch, kv_heads, 50, 40), torch.nan).transpose(1, 2)
+    x = x._replace(v=cache[:, 5:42].copy_(x.v))
+    assert torch_decode._sparse_is_faster(x.q.unflatten(1, (kv_heads, -1)), x.v)
+    assert step_disagreement("torch", x) is None

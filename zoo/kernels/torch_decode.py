@@ -7,6 +7,7 @@ from torch import Tensor
 
 from zoo.kernels import aten
 from zoo.kernels.call import Step
+from zoo.kernels.gathering.readers import Sparse
 from zoo.kernels.reference import indices
 
 _SHORT = 2048  # keys up to which one fused call beats several faster ones
@@ -81,12 +82,27 @@ def _scores(q: Tensor, k: Tensor) -> Tensor:
 
 def _weighted(weights: Tensor, v: Tensor) -> Tensor:
     """`[B, G, rows, S]` weights of `[B, S, G, width]` values, as `[B, G, rows, width]`."""
+    if _sparse_is_faster(weights, v):
+        batch, length = v.shape[:2]
+        every_key = Sparse(torch.arange(length).expand(batch, 1, -1), length)
+        by_head = weights.flatten(1, 2).transpose(0, 1)[:, :, None]
+        out = every_key.mix(by_head, v.movedim(2, 0))[:, :, 0]
+        return out.transpose(0, 1).unflatten(1, weights.shape[1:3])
     if not v.is_cpu or v.dtype != torch.float32 or len(v) * v.size(2) > 1:
         return _product(weights, v.transpose(1, 2))
     # One thin product would run on one thread, so each takes some of the columns.
     columns = v[0, :, 0].unflatten(1, (math.gcd(v.size(3), torch.get_num_threads()), -1))
     parts = weights[0] @ columns.transpose(0, 1)
     return parts.transpose(0, 1).flatten(1)[None, None]
+
+
+def _sparse_is_faster(weights: Tensor, v: Tensor) -> bool:
+    """MKL is slow with one or two rows. The values must lie as a cache lays them out."""
+    _, length, _, width = v.shape
+    if not (v.is_cpu and v.dtype == torch.float32 and aten.ONEDNN_LEADS) or length <= _SHORT:
+        return False
+    in_rows = math.gcd(*v.stride()[:3]) == v.stride(1) == width and v.stride(3) == 1
+    return in_rows and width > 32 and weights.size(2) <= 2
 
 
 def _product(a: Tensor, cached: Tensor) -> Tensor:
