@@ -41,7 +41,8 @@ class PanelMask:
 
     def _causal_height(self) -> int:
         """Taller panels multiply faster, and compute more of what the mask hides."""
-        return min(max(self.keys // 4, 64), max(256 // self.heads, 64), self.queries)
+        tallest = max(256 // self.heads, 128 if 2048 <= self.keys <= 2**14 // self.heads else 64)
+        return min(max(self.keys // 4, 64), tallest, self.queries)
 
 
 class Added(PanelMask):
