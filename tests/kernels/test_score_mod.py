@@ -35,6 +35,7 @@ FUNCTIONS = {
     "hidden NaN": lambda s, h, t, u, w: (
         s + (w[0, 0, h] * (t - u).to(s.dtype).sqrt()).where(t >= u, 0)
     ),
+    "out of range": lambda s, h, t, u, w: s + w[0, u, h] + (t % 3 - 1) * 2000,
     "hides tiles": lambda s, h, t, u, w: (s + w[0, u, h]).where(u >= 70, -torch.inf),
 }
 

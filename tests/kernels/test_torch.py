@@ -224,6 +224,15 @@ def test_panels_take_scores_beyond_the_exponents_range(monkeypatch, dtype, docum
     assert disagreement("torch", x) is None
 
 
+def test_padding_a_document_costs_its_gradients_no_precision():
+    """A query with one key has no gradient, which only a whole softmax gives exactly in bf16."""
+    x = sample(Call(CPU, torch.bfloat16, 2, 2, 16, 0, 16), 1, 12)
+    x = x._replace(positions=torch.arange(12, dtype=torch.int32)[None] % 7)
+    way = Composed(panels.dense, panels.dense_backward)
+    dq, _, _ = way.backward(x, Upstream(*way.forward(x), x.k))
+    assert dq[0].flatten(1).any(dim=1).tolist() == (x.positions[0] > 0).tolist()
+
+
 def test_a_huge_score_changes_no_bit_of_an_earlier_query():
     q, k, v, *_ = sample(Call(CPU, torch.float32, 2, 2, 16, 0, 16), 1, 40)
     before = panels.dense(q, k, v, True, 0.25)

@@ -12,11 +12,9 @@ import torch
 from torch import Tensor
 
 from zoo.kernels.call import Operands, Upstream
-from zoo.kernels.dense import Dense, DenseBackward
+from zoo.kernels.dense import HUGE, Dense, DenseBackward
 from zoo.kernels.operators import empty_results
 from zoo.kernels.pieces import MOST_SEGMENTS, Piece, earlier_pieces, own_pieces
-
-_HUGE = 1e30  # a log-sum-exp that leaves padding no weight, without the NaNs of infinity
 
 
 @dataclass(frozen=True)
@@ -39,7 +37,7 @@ class Composed:
         for piece in earlier_pieces(x):
             part, part_lse = self.dense(*piece.inputs(x), False, x.scale)
             rows = piece.queries.flatten()
-            part_lse = part_lse.where(piece.real[..., None], -_HUGE).flatten(0, 1)
+            part_lse = part_lse.where(piece.real[..., None], -HUGE).flatten(0, 1)
             old = piece.rows(running_max)[rows]
             piece.rows(running_max).scatter_reduce_(
                 0, rows[:, None].expand_as(old), part_lse, "amax"
@@ -108,7 +106,7 @@ def summed_gradients(
     totals = totals or [torch.zeros_like(t, dtype=upstream.lse.dtype) for t in (x.q, x.k, x.v)]
     for piece in pieces:
         given = upstream.map(piece.of_queries)
-        given = given._replace(lse=given.lse.where(piece.real[..., None], _HUGE))
+        given = given._replace(lse=given.lse.where(piece.real[..., None], HUGE))
         places = piece.queries, piece.keys, piece.keys
         for total, rows, part in zip(totals, places, backward(piece, given), strict=True):
             piece.rows(total).index_add_(0, rows.flatten(), part.flatten(0, 1).to(total.dtype))

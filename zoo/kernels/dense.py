@@ -8,6 +8,8 @@ from torch import Tensor
 
 from zoo.kernels.call import Upstream, widen
 
+HUGE = 1e30  # a log-sum-exp that leaves padding no weight, without the NaNs of infinity
+
 Mask = bool | Tensor
 """Whether a call with as many queries as keys is causal, or else `[B or 1, T, S]` to add to its
 scores. That hides keys with minus infinity, but never a query's own: queries are the last tokens.

@@ -103,6 +103,7 @@ class Named(PanelMask):
     def __init__(self, q: Tensor, k: Tensor, index: Tensor) -> None:
         super().__init__(q, k)
         self.height = self._causal_height()
+        index = index.to(torch.promote_types(index.dtype, torch.int32))
         self.index = (
             index.masked_fill(index >= self.keys, -1) if index.max() >= self.keys else index
         )

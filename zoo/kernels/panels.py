@@ -18,13 +18,13 @@ from torch import Tensor
 
 from zoo.kernels import aten
 from zoo.kernels.call import Upstream
-from zoo.kernels.dense import Mask
+from zoo.kernels.dense import HUGE, Mask
 from zoo.kernels.panel_masks import PanelMask, panel_mask
 
 _SCORES_AT_ONCE = 2**21
 WORTH_A_CALL = 2**17  # scores of one key head, from which oneDNN takes a float32 panel alone
 _RANGE = 60  # of a row's log-sum-exp in base 2, either side of 0: half of what the dtypes hold
-_LN_2 = math.log(2)
+LN_2 = math.log(2)
 
 
 class _Panel(NamedTuple):
@@ -64,20 +64,22 @@ def dense_backward(
     d_lse_ = None if d_lse is None else folded(d_lse[..., None], kv_heads)
     dq = torch.empty_like(q_)
     dk, dv = (_zero_gradient(x, q.size(1)) for x in (k_, v_))
-    delta = None
+    is_padding, delta = lse_ == HUGE, None
     for panel in _panels(q_, k_, mask, scale):
         groups, rows, keys, weights = panel.groups, panel.rows, panel.keys, panel.weights
-        d_part, v_part = _packed(d_out_[groups, rows]), _packed(v_[groups, keys])
-        if torch.equal(panel.lse, lse_[groups, rows]):
+        d_part, v_part = packed(d_out_[groups, rows]), packed(v_[groups, keys])
+        given, padding = lse_[groups, rows], is_padding[groups, rows]
+        if torch.equal(panel.lse.masked_fill(padding, HUGE), given):
+            weights.div_(panel.sums.masked_fill(padding, torch.inf))
             d_scores = product(d_part, v_part.mT, panel.spare)
-            aten.softmax_backward_(d_scores, weights.div_(panel.sums))
+            aten.softmax_backward_(d_scores, weights)
             if d_lse_ is not None:
                 d_scores.addcmul_(weights, d_lse_[groups, rows].to(q.dtype))
         else:  # these keys are only some of those under the queries' softmax
             if delta is None:
                 delta = folded((out * d_out).sum(dim=-1, keepdim=True), kv_heads)
                 delta = delta if d_lse_ is None else (delta - d_lse_).to(q.dtype)
-            share = (panel.lse - lse_[groups, rows]).exp_().nan_to_num_(0)  # NaN without a key
+            share = (panel.lse - given).exp_().nan_to_num_(0)  # NaN without a key
             share = share.div_(panel.sums).to(q.dtype)
             d_part = d_part * share
             d_scores = product(d_part, v_part.mT, panel.spare)
@@ -105,29 +107,33 @@ def _panels(q: Tensor, k: Tensor, mask: PanelMask, scale: float) -> Iterator[_Pa
             count = min(at_once, groups - group)
             some = slice(group, group + count)
             scores, weights = room[:, : count * math.prod(size)].unflatten(1, (count, *size))
-            q_part, k_part = _packed(q[some, rows]), _packed(k[some, keys])
-            scores = product(q_part, k_part.mT, scores, scale / _LN_2)
+            q_part, k_part = packed(q[some, rows]), packed(k[some, keys])
+            scores = product(q_part, k_part.mT, scores, scale / LN_2)
             mask.hide_(scores.unflatten(1, (-1, heads)), some, tokens)
-            sums, lse = _exponentiate(scores, weights)
+            sums, lse = exponentiate(scores, weights)
             yield _Panel(some, rows, keys, q_part, k_part, weights, sums, lse, scores)
 
 
-def _packed(x: Tensor) -> Tensor:
+def packed(x: Tensor) -> Tensor:
     """In bf16 each product would copy a slice, and slowly if it is transposed."""
     return x.contiguous() if x.dtype == torch.bfloat16 else x
 
 
-def _exponentiate(scores: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
-    """Fill in the `weights`. Gives their sums, and the scores' natural log-sum-exp."""
+def exponentiate(scores: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+    """Fill in the `weights` of scores in base 2. Gives their sums, and the natural log-sum-exp.
+
+    A row of minus infinity gets weights of 0 and a sum of 1.
+    """
+    wide = torch.promote_types(scores.dtype, torch.float32)
     sums = torch.exp2(scores, out=weights).sum(dim=-1, keepdim=True)
-    in_range, lse = sums.clamp(2.0**-_RANGE, 2.0**_RANGE), sums.float().log()
+    in_range, lse = sums.clamp(2.0**-_RANGE, 2.0**_RANGE), sums.to(wide).log()
     if not torch.equal(sums, in_range):
         far = (sums != in_range)[..., 0].nonzero(as_tuple=True)
         theirs = scores[far]
         largest = theirs.amax(dim=-1, keepdim=True)
         weights[far] = theirs.sub_(largest.nan_to_num()).exp2_()
-        sums[far] = theirs.sum(dim=-1, keepdim=True).clamp(min=1)  # a query may have no key
-        lse[far] = sums[far].float().log() + largest.float() * _LN_2
+        sums[far] = theirs.sum(dim=-1, keepdim=True).clamp(min=1)
+        lse[far] = sums[far].to(wide).log() + largest.to(wide) * LN_2
     return sums, lse
 
 

@@ -13,12 +13,21 @@ from torch import Tensor
 
 from zoo.kernels import aten
 from zoo.kernels.call import Operands
-from zoo.kernels.panels import WORTH_A_CALL, folded, product, takes_onednn, unfolded
+from zoo.kernels.panels import (
+    LN_2,
+    WORTH_A_CALL,
+    exponentiate,
+    folded,
+    packed,
+    product,
+    takes_onednn,
+    unfolded,
+)
 from zoo.kernels.score_mods.diagonals import along_diagonals
 from zoo.kernels.score_mods.recording import Recording
 from zoo.kernels.score_mods.visibility import key_ranges, mask_mod_of
 
-_SCORES_AT_ONCE = 2**22
+_SCORES_AT_ONCE = 2**21
 _TALLEST = 256  # rows of a tile
 
 
@@ -76,9 +85,9 @@ def forward(x: Operands, recording: Recording, used: Sequence[Tensor]) -> tuple[
     lse = q.new_empty(*q.shape[:2], 1, dtype=room.scores.dtype)
     for tile in _tiles(x):
         groups, rows, keys = tile.groups, tile.rows, tile.keys
-        scores = room.product(q[groups, rows], k[groups, keys].mT, room.scores).view(tile.shape)
-        weights, largest = _softmax(tile, recording.replay(scores, *tile.indices, *used), room)
-        lse[groups, rows] = largest - weights.amax(-1, keepdim=True).clamp_(min=1e-30).log_()
+        scores = room.product(q[groups, rows], packed(k[groups, keys]).mT, room.scores)
+        modified = recording.replay(scores.view(tile.shape), *tile.indices, *used)
+        weights, lse[groups, rows] = _softmax(tile, modified, room)
         out[groups, rows] = _product(room.narrowed(weights), v[groups, keys])
     return unfolded(out, x.q), unfolded(lse, x.q)[..., 0]
 
@@ -99,12 +108,12 @@ def backward(
     def through_softmax(tile: _Tile, score_mod: Recording) -> tuple[Tensor, Tensor, list[Tensor]]:
         """The weights, and the gradients of the unmodified scores and of the tensors that learn."""
         groups, rows, keys = tile.groups, tile.rows, tile.keys
-        scores = room.product(q[groups, rows], k[groups, keys].mT, room.scores).view(tile.shape)
-        scores = scores.detach().requires_grad_()
+        scores = room.product(q[groups, rows], packed(k[groups, keys]).mT, room.scores)
+        scores = scores.view(tile.shape).detach().requires_grad_()
         with torch.enable_grad():
             modified = score_mod.replay(scores, *tile.indices, *used).to(wide).expand(tile.shape)
         weights, _ = _softmax(tile, modified, room)
-        d_modified = room.product(d_out[groups, rows], v[groups, keys].mT, room.d_weights)
+        d_modified = room.product(d_out[groups, rows], packed(v[groups, keys]).mT, room.d_weights)
         aten.softmax_backward_(d_modified, weights)
         if d_lse is not None:
             d_modified.addcmul_(weights, d_lse[groups, rows])
@@ -132,14 +141,13 @@ def gradients(result: Tensor, inputs: list[Tensor], d_result: Tensor) -> Sequenc
 
 
 def _softmax(tile: _Tile, scores: Tensor, room: _Room) -> tuple[Tensor, Tensor]:
-    """`[groups, rows, keys]` weights, and the largest score of each row."""
-    weights = _shaped(room.weights, tile.shape).copy_(scores)
-    weights = tile.hide_(weights, -torch.inf).flatten(1, 2)
-    largest = weights.amax(dim=-1, keepdim=True)
-    torch.softmax(weights, dim=-1, out=weights)
-    if largest.min() == -torch.inf:  # the `score_mod` left some query no key
-        weights.masked_fill_(largest == -torch.inf, 0)
-    return weights, largest
+    """`[groups, rows, keys]` weights, and the log-sum-exp of each row."""
+    exponents = _shaped(room.d_weights, tile.shape)  # which is not in use yet
+    torch.mul(scores.detach().to(exponents.dtype).expand(tile.shape), 1 / LN_2, out=exponents)
+    exponents = tile.hide_(exponents, -torch.inf).flatten(1, 2)
+    weights = _shaped(room.weights, exponents.shape)
+    sums, lse = exponentiate(exponents, weights)
+    return weights.div_(sums), lse
 
 
 def _tiles(x: Operands) -> Iterator[_Tile]:
