@@ -5,7 +5,7 @@ from itertools import groupby
 
 import torch
 
-_TOKENS_WORTH_A_PASS = {"cpu": 128, "cuda": 4096}
+_TOKENS_WORTH_A_PASS = {"cpu": 256, "cuda": 4096}
 
 
 def by_length(
