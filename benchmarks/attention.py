@@ -1,12 +1,14 @@
 """Forward and backward passes of `zoo.kernels.attention` against PyTorch's fused attention.
 
 python -m benchmarks.attention moba widths documents window score_mod
+python -m benchmarks.attention fine    # against our own dense attention
 python -m benchmarks.attention crossover    # draws docs/figures/moba.png
 """
 
 from argparse import Namespace
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import product
 from typing import Any
 
 import matplotlib
@@ -74,6 +76,25 @@ def moba(given: Namespace) -> None:
         for length in (8192, 32_768):
             routed(given, length, Routing(512, 3), dtype)
     routed(given, 11_111, Routing(96, 6), "bf16", k_dim=48, v_dim=48)  # nothing was tuned on this
+
+
+def fine(given: Namespace) -> None:
+    """Routing that reads a quarter of its blocks. Nothing was tuned on the last shape."""
+    shapes: list[tuple[int, Routing, dict[str, Any]]] = [
+        (2048, Routing(32, 16), {}),
+        (2048, Routing(16, 32), {"kv_heads": 1}),
+        (4096, Routing(32, 32), {}),
+        (4096, Routing(64, 16), {"kv_heads": 2, "documents": True}),
+        (2700, Routing(27, 25), {"heads": 6, "kv_heads": 3, "k_dim": 80, "v_dim": 80}),
+    ]
+    for (length, routing, shape), dtype, backward in product(shapes, DTYPES, (True, False)):
+        x = sample(CALL._replace(dtype=DTYPES[dtype], **shape), 1, 200 if given.tiny else length)
+        contenders = {
+            "zoo dense": passes(zoo, x, backward),
+            "zoo MoBA": passes(partial(zoo, routing=routing), x, backward),
+        }
+        work = "both passes" if backward else "forward"
+        race(f"{length:,} tokens, {routing}, {shape}, {dtype}, {work}", contenders, given)
 
 
 def crossover(given: Namespace) -> None:
@@ -153,7 +174,5 @@ def score_mod(given: Namespace) -> None:
 
 
 if __name__ == "__main__":
-    parts = {
-        part.__name__: part for part in (moba, crossover, widths, documents, window, score_mod)
-    }
-    main(__doc__, parts)
+    parts = moba, fine, crossover, widths, documents, window, score_mod
+    main(__doc__, {part.__name__: part for part in parts})

@@ -3,11 +3,13 @@
 python -m benchmarks.decoding llama deepseek untuned    # against transformers
 python -m benchmarks.decoding shortcuts                 # against our own plain paths
 python -m benchmarks.decoding designs                   # plugins and sparse designs, against GQA
+python -m benchmarks.decoding ragged                    # unequal prompts, against the longest alone
 """
 
 from argparse import Namespace
 from dataclasses import replace
 from functools import partial
+from itertools import product
 from pathlib import Path
 
 import torch
@@ -153,6 +155,24 @@ def designs(given: Namespace) -> None:
         race(f"{context:,} tokens, {dtype}", contenders, given)
 
 
+def ragged(given: Namespace) -> None:
+    """Whole calls of `generate`: for one token, which is the prefill, and for 32."""
+    long = torch.randint(256, (200 if given.tiny else 6000,)).tolist()
+    small = Architecture("gqa", d_model=128, n_layers=2, n_heads=4)
+    changes = {
+        **{name: {"attention": name} for name in ("gqa", "moba", "hca", "gdn")},
+        "mla in a window": {"attention": "mla", "window": 256},
+    }
+    batches = {"alone": [long], "with 31 of one token": [long] + [[n] for n in range(31)]}
+    for (name, change), new in product(changes.items(), (1, 32)):
+        model = Transformer(small.overridden(change).resolved(4096)).to(DEVICE).eval()
+        contenders = {
+            batch: partial(model.generate, prompts, new, temperature=0)
+            for batch, prompts in batches.items()
+        }
+        race(f"{name}, {new} after a prompt of {len(long):,} tokens", contenders, given)
+
+
 if __name__ == "__main__":
     other = {"d_model": 768, "n_heads": 12, "head_dim": 64, "n_layers": 3, "ffn_dim": 2048}
     narrow = {"attention_args": {"kv_rank": 256, "q_rank": 384, "rope_dim": 32}}
@@ -165,5 +185,6 @@ if __name__ == "__main__":
         ),
         "shortcuts": shortcuts,
         "designs": designs,
+        "ragged": ragged,
     }
     main(__doc__, parts)

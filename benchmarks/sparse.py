@@ -1,6 +1,7 @@
 """Prefill with DeepSeek Sparse Attention, against transformers' DeepSeek-V3.2.
 
 python -m benchmarks.sparse prefill untuned
+python -m benchmarks.sparse routers    # each router against our own dense layer
 """
 
 from argparse import Namespace
@@ -44,6 +45,27 @@ def prefill(heads: int, length: int, top_k: int, given: Namespace) -> None:
         race(f"{heads} heads, top-{top_k} of {length:,}, {dtype}", contenders, given)
 
 
+def routers(given: Namespace) -> None:
+    """One GQA layer that reads a quarter of the keys, with its indexer and that one's loss."""
+    length = 256 if given.tiny else 2048
+    blocks = {"block_size": 32, "top_k": length // 128}
+    policies = {
+        "dense": None,
+        "moba": blocks,
+        "msa": blocks | {"router": "msa"},
+        "dsa": {"router": "dsa", "top_k": length // 4},
+    }
+    sizes = {"d_model": 256, "n_heads": 4, "n_layers": 1, "ffn_dim": 8}
+    designs = {name: Architecture("gqa", routing=each, **sizes) for name, each in policies.items()}
+    for dtype in (torch.bfloat16, torch.float32):
+        steps, prefills = {}, {}
+        for name, design in designs.items():
+            steps[name] = timing.training_step(Transformer(design).to(DEVICE), 1, length, dtype)
+            prefills[name] = timing.prefill(Transformer(design).to(DEVICE, dtype).eval(), 1, length)
+        race(f"A training step of {length:,} tokens, {dtype}", steps, given)
+        race(f"A prefill of {length:,} tokens, {dtype}", prefills, given)
+
+
 if __name__ == "__main__":
     parts = {"prefill": partial(prefill, 4, 16_384, 256), "untuned": partial(prefill, 6, 5000, 100)}
-    main(__doc__, parts)
+    main(__doc__, parts | {"routers": routers})

@@ -2,6 +2,7 @@
 
 pip install --no-deps litgpt
 python -m benchmarks.training mha mla vocabulary untuned
+python -m benchmarks.training study branches    # these need no litgpt, and are not compiled
 python -m benchmarks.training gpt2 layers    # for a GPU
 """
 
@@ -15,7 +16,9 @@ import torch
 from benchmarks.race import DEVICE, main, race
 from zoo import kernels
 from zoo.model import Architecture, Transformer
-from zoo.model.timing import Work, training_step
+from zoo.model.cost import measure
+from zoo.model.optimizers import Optimization
+from zoo.model.timing import Work, peak_flops, training_step
 
 SMALL = Architecture(d_model=256, n_layers=4, n_heads=4, ffn_dim=688, zero_init=False)
 RANKS = {"kv_rank": 128, "q_rank": 128, "rope_dim": 32}
@@ -105,6 +108,36 @@ def steps(part: str, given: Namespace) -> None:
         race(title, contenders, given, rates={"tokens/s": batch * length})
 
 
+def study(given: Namespace) -> None:
+    """A study's step, as a share of the matrix peak. Give it one thread, as a study does."""
+    shape, batch, length = Architecture(d_model=96, n_layers=2, n_heads=8), 16, 128
+    model = Transformer(shape).to(DEVICE)
+    optimizer = Optimization(name="muon").build(model, torch.bfloat16)
+    tokens, targets = torch.randint(model.vocab_size, (2, batch, length), device=DEVICE)
+
+    def step() -> None:
+        with torch.autocast(DEVICE.type, torch.bfloat16):
+            total = model(tokens, None, targets).total
+        (total / targets.numel()).backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0, foreach=True)
+        optimizer.step()
+        optimizer.zero_grad()
+
+    flops = measure(shape, length).flops_per_token * batch * length
+    share = 100 * flops / peak_flops(DEVICE, torch.bfloat16)
+    race("2 × 96, 8 heads, 16 × 128 tokens", {"zoo": step}, given, rates={"% of peak": share})
+
+
+def branches(given: Namespace) -> None:
+    batch, length = (1, 16) if given.tiny else (8, 512)
+    shape = Architecture(d_model=256, n_layers=4, n_heads=8)
+    contenders = {
+        name: zoo_step(replace(shape, attention=name), batch, length, compiled=False)
+        for name in ("mha", "mlra4")
+    }
+    race(f"4 × 256, {batch} × {length} tokens", contenders, given)
+
+
 def by_branch(
     heads: int, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, **options: object
 ) -> torch.Tensor:
@@ -142,5 +175,6 @@ def layers(given: Namespace) -> None:
 
 
 if __name__ == "__main__":
-    parts = {part: partial(steps, part) for part in STEPS} | {"layers": layers}
+    parts = {part: partial(steps, part) for part in STEPS}
+    parts |= {"study": study, "branches": branches, "layers": layers}
     main(__doc__, parts)
