@@ -1,3 +1,3 @@
 # Convert model.init_from to the recipe's design before training, as zoo convert would.
 convert:
-  tokens: 163840
+  tokens: 204800

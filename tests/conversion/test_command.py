@@ -15,6 +15,8 @@ from zoo.interop import exported
 from zoo.storage.saved import Saved
 from zoo.studies import plan, study
 from zoo.studies.sweep import claimed
+from zoo.training.experiment import Experiment
+from zoo.training.resolving import resolve
 
 DATA = {"path": "text.txt", "val": "held", "seq_len": 32, "batch_size": 4, "eval_tokens": 1024}
 BASE = {"data": DATA, "trainer": {"precision": "32-true", "accelerator": "cpu"}}
@@ -86,6 +88,7 @@ def test_the_same_seed_converts_alike_and_held_out_text_plays_no_part(lab):
         ("old new -c mla --model.n_layers=3", "changes only the attention"),
         ("old new -c mla --convert.keep_layers=2", "changes 2 layers"),
         ("old new -c mla --convert.tokens=-1", "at least 0"),
+        ("old new -c moba --model.routing.full_after=0.5", "nothing here trains"),
         ("old new -c dsa --convert.tokens=0", "nothing here would train"),
         ("old new -c mla --data.tokenizer=bpe:300", "tokenizer"),
         ("old new -c mla --data.val=null --data.val_share=0", "no text to validate on"),
@@ -142,8 +145,57 @@ def test_a_run_that_converts_resumes_without_its_source(lab):
     torch.testing.assert_close(resumed.state_dict(), whole.state_dict(), atol=0, rtol=0)
 
 
+def test_a_conversion_cannot_change_on_resuming_nor_a_run_of_no_steps_go_on(lab):
+    design = "-c", "mla", *QUICK, "--convert.keep_layers=1", "--checkpoint.every_steps=1"
+    lab.zoo("fit", *START, *design, "--trainer.max_steps=2", "--name=a")
+    for flag in "--model.attention_args.kv_rank=8", "--convert.tokens=9":
+        resumed = "--ckpt_path", lab.checkpoint("a", stem="step-1")
+        assert "cannot become" in lab.error("fit", *resumed, flag)
+    lab.zoo("fit", *START, "--trainer.max_steps=0", "--name=b")
+    more = "--ckpt_path", lab.checkpoint("b"), "--trainer.max_steps=4"
+    assert "as model.init_from" in lab.error("fit", *more)
+
+
+def test_settings_reach_the_layers_of_a_stored_pattern(lab):
+    def layers(source, *given):
+        recipe = resolve("fit", [BASE, {"model.init_from": source}, *given]).recipe
+        return Experiment(recipe).sized(256).all_layers()
+
+    start = {"convert.tokens": 0}
+    zoo.convert("old", "mixed", BASE, "mla", start, {"convert.keep_layers": 1})
+    assert all(layer.routing for layer in layers("mixed", {"model.routing.top_k": 1}))
+    narrower = layers("mixed", start, {"model.attention_args.kv_rank": 8, "model.sink": True})
+    assert {(x.attention, x.attention_args.get("kv_rank"), x.site.sink) for x in narrower} == {
+        ("mla", 8, True),
+        ("gqa", None, True),
+    }
+    zoo.convert("old", "local", BASE, start, {"model.layers": [{"rope": False}, {"window": 8}]})
+    for window in 16, None:
+        windows = [layer.site.window for layer in layers("local", {"model.window": window})]
+        assert windows == [None, window]
+    zoo.convert("old", "pinned", BASE, start, {"model.layers": [{"rope": False}] * 2})
+    with pytest.raises(zoo.ZooError, match="reaches no layer"):
+        layers("pinned", {"model.rope": True})
+
+    base = [BASE, {"model.init_from": "local", "trainer.max_steps": 0}]
+    Path("idea.yaml").write_text(yaml.safe_dump({"base": base, "arms": {"a": {}}, "control": 4}))
+    control = Experiment(plan.trials(study.load("idea.yaml"), dry=True)[1].recipe).sized(256)
+    found = [(x.site.rope, x.site.window, x.routing.top_k) for x in control.all_layers()]
+    assert found == [(False, None, 1), (True, None, 1)]
+
+
+def test_copies_of_a_document_count_once(lab):
+    texts = [Path("held", f"{n % 2}.txt").read_text() for n in range(6)]
+    Path("copies.jsonl").write_text("\n".join(json.dumps({"text": text}) for text in texts))
+    given = {"model.init_from": "old", "trainer.max_steps": 0, "data.val": "copies.jsonl"}
+    assert len(zoo.fit(BASE, given).results["loss_by_document"]) == 2
+
+
 def test_no_random_router_is_scored(lab):
     assert "nothing here would train" in lab.error("fit", *START, "-c=dsa", "--trainer.max_steps=0")
+    zoo.convert("old", "sparse", BASE, "dsa", {"convert.tokens": 64})
+    other = "--model.routing.router_args.heads=2", "--convert.tokens=0"
+    assert "nothing here" in lab.error("convert", "sparse", "new", "-c", "base.yaml", *other)
     assert "above 0" in lab.error("fit", "-c", "small.yaml", "--trainer.max_steps=0")
 
 

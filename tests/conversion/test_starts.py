@@ -196,6 +196,16 @@ def test_layers_that_share_a_state_convert_but_not_one_by_one(data):
         converted(old, data, shared, keep_layers=1)
 
 
+@pytest.mark.parametrize("together", [0, 1])
+def test_each_stage_of_the_fit_helps_and_is_undone_if_it_harms(data, together):
+    old, changes = original(**TWO), {"attention": "mqa"}
+    started = converted(old, data, changes).model
+    fitted = converted(old, data, changes, 30, together=together).model
+    assert divergence(old, fitted, data) < 0.95 * divergence(old, started, data)
+    wild = converted(old, data, changes, 3, together=together, rate=300).model
+    torch.testing.assert_close(wild.state_dict(), started.state_dict(), atol=0, rtol=0)
+
+
 def test_a_fit_that_diverges_gives_no_model(data):
     with pytest.raises(ZooError, match="diverged"):
         converted(original(**TWO), data, {"attention": "mqa"}, 3, rate=1e30)

@@ -145,3 +145,14 @@ def test_an_answer_that_merges_with_its_context_is_scored_by_the_merged_token(ll
     for nothing in ("", "Ω"):  # this tokenizer drops letters that it lacks
         with pytest.raises(zoo.ZooError, match=f"'{nothing}' has no tokens"):
             scores(("ca", nothing))
+
+
+def test_short_texts_are_not_padded_to_a_long_one(llama):
+    from zoo.interop.harness import HarnessModel
+
+    back_end, counted = HarnessModel(zoo.load(llama), seq_len=200), []
+    requests = [(None, [n] * length, [3]) for n, length in enumerate([1, 200, 2, 1], 4)]
+    alone = [back_end._loglikelihood_tokens([each])[0][0] for each in requests]
+    back_end.model.embedding.register_forward_hook(lambda _, x, __: counted.append(x[0].numel()))
+    assert [log_p for log_p, _ in back_end._loglikelihood_tokens(requests)] == pytest.approx(alone)
+    assert sum(counted) < 2 * 200 + 10

@@ -15,6 +15,7 @@ Give a trained model another attention design, and report its loss and cache bef
   --convert.keep_layers N  this many layers keep their attention, chosen by measuring each
   --convert.step_tokens N  the tokens in each step of the fit
   --convert.rate RATE      its peak rate, as a share of the weights' size
+  --convert.together SHARE of its steps that fit all new layers at once, to the logits
   --trainer.accelerator    cpu or cuda (default: a GPU if there is one)
   --plugin FILE            a Python file of variants and routers
   --print_config           show every setting, and stop"""

@@ -11,7 +11,7 @@ import torch
 from zoo.conversion import designs, fitting, starting
 from zoo.conversion.choosing import harm_by_layer
 from zoo.conversion.passes import Text, exercises
-from zoo.conversion.settings import RATE, STEP_TOKENS, Conversion
+from zoo.conversion.settings import RATE, STEP_TOKENS, TOGETHER, Conversion
 from zoo.data.datamodule import TextData
 from zoo.errors import ZooError
 from zoo.model import Architecture, Transformer
@@ -20,7 +20,7 @@ from zoo.progress import progress_bar
 
 _SAMPLE_TOKENS, _SAMPLE_TOKENS_PER_WIDTH = 8192, 8  # for the closed forms: the larger of the two
 _MEASURED_TOKENS = 2048  # for each layer's harm
-_ROUTERS_SHARE = 0.5  # of the steps, in which routers learn alone
+_ROUTERS_SHARE = 0.4  # of the steps, in which routers learn alone
 
 
 class Converted(NamedTuple):
@@ -39,35 +39,58 @@ def convert(
     new = _beside(old, design, data.seed)
     changed = designs.changed_layers(old.design, design)
     starting.share_unchanged(old, new, changed)
-    new.requires_grad_(False).require_scoring(data.seq_len, data.mask_documents)
+    new.require_scoring(data.seq_len, data.mask_documents)
     if how.keep_layers and any(block.passes_state for block in (*old.blocks, *new.blocks)):
         raise ZooError("convert.keep_layers cannot swap single layers that share their states.")
     if not changed:
         return Converted(new, {})
+    rows = math.ceil((how.step_tokens or STEP_TOKENS) / data.seq_len)
+    steps = math.ceil((how.tokens or 0) / rows / data.seq_len)
+    together = round(steps * (TOGETHER if how.together is None else how.together))
+    # Without the cache, which would keep a layer's weights as they were before its step.
+    narrow = partial(
+        torch.autocast, old.device.type, dtype, dtype == torch.bfloat16, cache_enabled=False
+    )
+    fit, harm = fitting.Fit(old, _text(data, rows, old.device), narrow), dict[int, float]()
     with seeded(data.seed, "conversion", old.device):
         rates = _start(old, new, changed, data, how.rate or RATE)
-        _fit(old, new, rates, data, how, dtype)
-    if not how.keep_layers:
-        return Converted(new, {})
-    sample = islice(_text(data, 1, old.device), math.ceil(_MEASURED_TOKENS / data.seq_len))
-    harm = harm_by_layer(old, new, changed, list(sample))
-    kept = sorted(harm, key=harm.__getitem__)[-how.keep_layers :]
-    hybrid = _beside(old, designs.keeping(old.design.warmed_up(), design, kept), data.seed)
-    starting.share_unchanged(old, hybrid, changed)
-    for number in changed:
+        learning = any(name.startswith("router.") for own in rates.values() for name in own)
+        routers = math.ceil(steps * _ROUTERS_SHARE) if learning else 0
+        if steps:
+            fit.routers(new, rates, routers)
+            rates = fit.layers(new, rates, max(0, steps - together - routers))
+        if how.keep_layers:
+            count = math.ceil(_MEASURED_TOKENS / data.seq_len)
+            harm = harm_by_layer(old, new, changed, list(islice(_text(data, 1, old.device), count)))
+            kept = sorted(harm, key=harm.__getitem__)[-how.keep_layers :]
+            new = _hybrid(old, new, kept, data.seed)
+            rates = {number: own for number, own in rates.items() if number not in kept}
+        if together := min(together, steps - routers):
+            fit.together(new, rates, together)
+    return Converted(new, harm)
+
+
+def _hybrid(old: Transformer, new: Transformer, kept: list[int], seed: int) -> Transformer:
+    hybrid = _beside(old, designs.keeping(old.design.warmed_up(), new.architecture, kept), seed)
+    hybrid.load_state_dict(
+        {name: weight for name, weight in old.state_dict().items() if "blocks." not in name},
+        strict=False,
+        assign=True,
+    )
+    for number, block in enumerate(hybrid.blocks):
         weights = (old if number in kept else new).blocks[number].state_dict()
-        hybrid.blocks[number].load_state_dict(weights, strict=False, assign=True)
-    return Converted(hybrid, harm)
+        block.load_state_dict(weights, strict=False, assign=True)
+    return hybrid
 
 
 def _beside(old: Transformer, design: Architecture, seed: int) -> Transformer:
     model = Transformer(design.warmed_up(), seed, old.kernel).to(old.device).eval()
-    model.tokenizer = old.tokenizer
-    return model
+    model.tokenizer, model.recompute = old.tokenizer, old.recompute
+    return model.requires_grad_(False)
 
 
 def _start(
-    old: Transformer, new: Transformer, changed: list[int], data: TextData, lr: float
+    old: Transformer, new: Transformer, changed: list[int], data: TextData, rate: float
 ) -> fitting.Rates:
     """Start each new layer, and give the rates at which its weights are to be fitted."""
     tokens = max(_SAMPLE_TOKENS, _SAMPLE_TOKENS_PER_WIDTH * old.architecture.d_model)
@@ -79,28 +102,8 @@ def _start(
                 block = new.blocks[exercise.number]
                 drawn = {name: weight.clone() for name, weight in block.named_parameters()}
                 starting.start(old, new, exercise)
-                rates[exercise.number] = fitting.rates_for(block, drawn, lr)
+                rates[exercise.number] = fitting.rates_for(block, drawn, rate)
     return rates
-
-
-def _fit(
-    old: Transformer,
-    new: Transformer,
-    rates: fitting.Rates,
-    data: TextData,
-    how: Conversion,
-    dtype: torch.dtype,
-) -> None:
-    rows = math.ceil((how.step_tokens or STEP_TOKENS) / data.seq_len)
-    steps, text = math.ceil((how.tokens or 0) / rows / data.seq_len), _text(data, rows, old.device)
-    # Without the cache, which would keep a layer's weights as they were before its step.
-    narrow = partial(
-        torch.autocast, old.device.type, dtype, dtype == torch.bfloat16, cache_enabled=False
-    )
-    fit, routers = fitting.Fit(old, new, rates, text, narrow), (new.blocks[n].router for n in rates)
-    learning = any(list(router.parameters()) for router in routers if router is not None)
-    fit.routers(alone := math.ceil(steps * _ROUTERS_SHARE) if learning else 0)
-    fit.layers(steps - alone)
 
 
 def _text(data: TextData, rows: int, device: torch.device) -> Iterator[Text]:

@@ -9,7 +9,7 @@ import torch
 from zoo.attention import registry
 from zoo.errors import ZooError
 from zoo.model import Architecture, pattern
-from zoo.model.layer import Layer
+from zoo.model.layer import Layer, default_routing
 from zoo.registered import DESIGN
 from zoo.storage.saved import require_same_shape
 
@@ -26,18 +26,24 @@ def require_convertible(old: Architecture, new: Architecture, keep_layers: int) 
         )
 
 
-def require_trained_routers(old: Architecture, new: Architecture) -> None:
-    """For a model that will be neither fitted nor trained: a random router would be scored."""
+def require_ready_as_it_is(old: Architecture, new: Architecture, fitted: bool) -> None:
+    """For a model that will be scored without training."""
+    if new.routing and new.routing.full_after and new.routing != old.routing:
+        raise ZooError("model.routing.full_after is a share of training, and nothing here trains.")
     for before, after in zip(old.all_layers(), new.all_layers(), strict=False):
-        if not after.routing or (before.routing and before.routing.router == after.routing.router):
-            continue
-        with torch.device("meta"):
-            router = after.build_router(after.build_attention())
-        if router is not None and list(router.parameters()):
+        weights = _router_weights(after)
+        if not fitted and after.routing and weights and weights != _router_weights(before):
             raise ZooError(
-                f"The router {after.routing.router} has weights, and nothing here would train "
+                f"The router {after.routing.router} has new weights, and nothing here would train "
                 "them. Set convert.tokens above 0."
             )
+
+
+def _router_weights(layer: Layer) -> list[tuple[type, str, torch.Size]]:
+    with torch.device("meta"):
+        router = layer.build_router(layer.build_attention())
+    weights = router.named_parameters() if router is not None else ()
+    return [(type(router), name, weight.shape) for name, weight in weights]
 
 
 def changed_layers(old: Architecture, new: Architecture) -> list[int]:
@@ -68,22 +74,28 @@ def with_suited_options(old: Architecture, new: Architecture) -> Architecture:
 
 def keeping(old: Architecture, new: Architecture, kept: Collection[int]) -> Architecture:
     """The new design, but for the old one in those layers."""
-    layers = ((old if n in kept else new).layer(n) for n in range(new.n_layers))
-    return replace(new, attention_args={}, layers=[_entry(layer, new) for layer in layers])
+    layers = [(old if n in kept else new).layer(n) for n in range(new.n_layers)]
+    # An entry pins only what sets it apart, so that the model's settings still reach it.
+    ours = [layer.attention_args for layer in layers if layer.attention == new.attention]
+    common = {k: v for k, v in new.attention_args.items() if all(a.get(k) == v for a in ours)}
+    model = new.to_dict() | {"attention_args": common if ours else {}}
+    return Architecture.from_dict(model | {"layers": [_entry(layer, model) for layer in layers]})
 
 
-def _entry(layer: Layer, model: Architecture) -> dict[str, Any]:
-    site, routing = layer.site, layer.routing and asdict(layer.routing)
+def _entry(layer: Layer, model: dict[str, Any]) -> dict[str, Any]:
+    site, entry = layer.site, {"attention": layer.attention}
     own = {
         **{key: getattr(site, key) for key in ("output_gate", "window", "sink", "rope")},
         **{"n_heads": site.n_heads, "head_dim": site.head_dim, "conv": layer.conv},
         "rope_base": layer.rotary.base,
         "rope_scaling": layer.rotary.scaling and asdict(layer.rotary.scaling),
-    }
-    shared = model.to_dict()
-    return {
-        "attention": layer.attention,
         "attention_args": layer.attention_args,
-        "routing": routing and {k: v for k, v in routing.items() if k not in pattern.OF_ALL_LAYERS},
-        **{key: value for key, value in own.items() if value != shared[key]},
+        "routing": layer.routing and asdict(layer.routing),
     }
+    inherited = pattern.with_entry(model, entry)
+    if inherited["routing"] == "auto" and not default_routing(layer.attention):
+        inherited["routing"] = None
+    apart = {key: value for key, value in own.items() if value != inherited[key]}
+    for key in pattern.OF_ALL_LAYERS if apart.get("routing") else ():
+        del apart["routing"][key]
+    return entry | apart

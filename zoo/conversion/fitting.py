@@ -1,114 +1,148 @@
-"""Fit each new layer to what the old one gives. No gradient passes between layers."""
+"""Fit the new layers to the original: each to its own old layer, and then all to its logits."""
 
 import math
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from zoo.conversion.passes import Exercise, Text, exercises
+from zoo.conversion.passes import Text, divergence, exercises
 from zoo.errors import ZooError
 from zoo.model import Transformer
 from zoo.model.network import Block
 from zoo.progress import tracked
 
-Rates = Mapping[int, Mapping[nn.Parameter, float]]
+Rates = Mapping[int, Mapping[str, float]]
+"""By layer, the peak rate of each weight that is fitted."""
 
-_BETAS = 0.6, 0.95  # short memories, for a fit of a hundred steps
-_WARMUP = 3
+_WARMUP = 4  # steps
 _UNTRAINED = 8  # how much faster a weight moves that has no trained start
+_ALONE_BETAS, _TOGETHER_BETAS = (0.6, 0.95), (0.9, 0.99)
+_TOGETHER = 0.06  # of the rates: the logits give a far noisier gradient than a layer's output
 
 
-class Fit:
-    """Some weights of the new model, on their way to the original's outputs.
-
-    Args:
-        rates: By layer, each weight with its peak rate.
-        text: Batches, without end.
-        autocast: Gives the context of the passes.
-    """
-
-    def __init__(
-        self,
-        old: Transformer,
-        new: Transformer,
-        rates: Rates,
-        text: Iterator[Text],
-        autocast: Callable[[], AbstractContextManager[object]],
-    ) -> None:
-        self.old, self.new, self.rates, self.text, self.autocast = old, new, rates, text, autocast
-
-    def routers(self, steps: int) -> None:
-        """They learn alone, from full attention."""
-        rates = {}
-        for number, own in self.rates.items():
-            router = self.new.blocks[number].router
-            if weights := [] if router is None else list(router.parameters()):
-                rates[number] = {weight: own[weight] for weight in weights}
-        self._train(rates, steps, "Fitting the routers", warming_up=True)
-
-    def layers(self, steps: int) -> None:
-        """A layer that ends up worse on new text goes back to its start, which may be exact."""
-        if not steps:
-            return
-        trial = next(self.text)
-        before = self._errors(trial)
-        starts = {weight: weight.clone() for own in self.rates.values() for weight in own}
-        # The further a layer has to go, the longer its steps.
-        rates = {
-            number: {weight: rate * min(1, before[number]) ** 0.5 for weight, rate in own.items()}
-            for number, own in self.rates.items()
-        }
-        self._train(rates, steps, "Fitting the layers", warming_up=False)
-        for number, error in self._errors(trial).items():
-            if not math.isfinite(error):
-                raise ZooError(f"The fit of layer {number} diverged. Try a lower convert.rate.")
-            for weight in self.rates[number] if error >= before[number] else ():
-                weight.copy_(starts[weight])
-
-    def _errors(self, text: Text) -> dict[int, float]:
-        found = exercises(self.old, self.new, text)
-        return {each.number: each.error().item() for each in found if each.number in self.rates}
-
-    def _train(self, rates: Rates, steps: int, description: str, warming_up: bool) -> None:
-        optimizers = {number: _adam(own) for number, own in rates.items()}
-        self.new.train()
-        for weight in (weight for own in rates.values() for weight in own):
-            weight.requires_grad_()
-        for step in tracked(range(steps), description):
-            share = min((step + 1) / _WARMUP, 1 - step / steps)
-            with self.autocast(), torch.enable_grad():
-                for exercise in exercises(self.old, self.new, next(self.text)):
-                    if optimizer := optimizers.get(exercise.number):
-                        _step(exercise, optimizer, share, warming_up)
-        self.new.requires_grad_(False).eval()
-
-
-def _adam(rates: Mapping[nn.Parameter, float]) -> torch.optim.Optimizer:
-    groups = [{"params": [weight], "peak": rate} for weight, rate in rates.items()]
-    return torch.optim.Adam(groups, betas=_BETAS, eps=1e-15, fused=True)  # a mean's are small
-
-
-def _step(exercise: Exercise, optimizer: torch.optim.Optimizer, share: float, dense: bool) -> None:
-    auxiliary: dict[str, Tensor] = {}
-    loss = exercise.error(losses=auxiliary, warming_up=dense) + sum(auxiliary.values())
-    with torch.autocast(loss.device.type, enabled=False):
-        if loss.requires_grad:
-            loss.backward()
-        for group in optimizer.param_groups:
-            group["lr"] = group["peak"] * share
-        optimizer.step()
-    optimizer.zero_grad()
-
-
-def rates_for(block: Block, drawn: Mapping[str, Tensor], lr: float) -> dict[nn.Parameter, float]:
-    """A rate for each weight of its attention and router. `drawn` has their random starts."""
+def rates_for(block: Block, drawn: Mapping[str, Tensor], rate: float) -> dict[str, float]:
+    """For each weight of its attention and router. `drawn` has their random starts."""
     rates = {}
     for name, weight in block.named_parameters():
         if name.startswith(("attention.", "attention_conv.", "router.")):
             usual = weight.size(-1) ** -0.5 if weight.dim() > 1 else 1.0
-            untrained = name in drawn and torch.equal(weight, drawn[name])
+            untrained = torch.equal(weight, drawn[name])
             size = _UNTRAINED * usual if untrained else float(weight.square().mean().sqrt())
-            rates[weight] = lr * (size or usual)
+            rates[name] = rate * (size or usual)
     return rates
+
+
+@dataclass(frozen=True)
+class Fit:
+    """The stages of a fit. One that leaves things worse on new text is undone.
+
+    Attributes:
+        text: Batches, without end.
+        autocast: Gives the context of the steps' passes.
+    """
+
+    old: Transformer
+    text: Iterator[Text]
+    autocast: Callable[[], AbstractContextManager[object]]
+
+    def routers(self, new: Transformer, rates: Rates, steps: int) -> None:
+        """They learn alone, from full attention."""
+        theirs = {
+            number: {name: rate for name, rate in own.items() if name.startswith("router.")}
+            for number, own in rates.items()
+        }
+        self._each_alone(new, theirs, steps, "Fitting the routers", warming_up=True)
+
+    def layers(self, new: Transformer, rates: Rates, steps: int) -> Rates:
+        """The further a layer has to go, the longer its steps. It gives the rates so scaled."""
+        trial = next(self.text)
+        before, starts = self._errors(new, rates, trial), _copies(new, rates)
+        rates = {n: _scaled(own, min(1, before[n]) ** 0.5) for n, own in rates.items()}
+        self._each_alone(new, rates, steps, "Fitting each layer", warming_up=False)
+        for number, error in self._errors(new, rates, trial).items():
+            if _finite(error) >= before[number]:
+                new.blocks[number].load_state_dict(starts[number], strict=False)
+        return rates
+
+    def together(self, new: Transformer, rates: Rates, steps: int) -> None:
+        """Now a layer can make up for the errors of others, and ignore what harms no logit."""
+        trial = next(self.text)
+        before, starts = float(divergence(self.old, new, trial)), _copies(new, rates)
+        slower = {number: _scaled(own, _TOGETHER) for number, own in rates.items()}
+        with _training(new, slower, _TOGETHER_BETAS) as optimizers:
+            for share in _schedule(steps, "Fitting the whole"):
+                with self.autocast():
+                    loss = divergence(self.old, new, next(self.text))
+                _step(loss, share, *optimizers.values())
+        if _finite(float(divergence(self.old, new, trial))) >= before:
+            for number, weights in starts.items():
+                new.blocks[number].load_state_dict(weights, strict=False)
+
+    def _each_alone(
+        self, new: Transformer, rates: Rates, steps: int, description: str, warming_up: bool
+    ) -> None:
+        with _training(new, rates, _ALONE_BETAS) as optimizers:
+            for share in _schedule(steps, description):
+                with self.autocast():
+                    for each in exercises(self.old, new, next(self.text)):
+                        if each.number in optimizers:
+                            losses: dict[str, Tensor] = {}
+                            error = each.error(losses=losses, warming_up=warming_up)
+                            _step(error + sum(losses.values()), share, optimizers[each.number])
+
+    def _errors(self, new: Transformer, rates: Rates, text: Text) -> dict[int, float]:
+        found = exercises(self.old, new, text)
+        return {each.number: each.error().item() for each in found if each.number in rates}
+
+
+@contextmanager
+def _training(
+    model: Transformer, rates: Rates, betas: tuple[float, float]
+) -> Iterator[dict[int, torch.optim.Optimizer]]:
+    """An optimiser for each layer."""
+    optimizers: dict[int, torch.optim.Optimizer] = {}
+    for number, own in rates.items():
+        weights = dict(model.blocks[number].named_parameters())
+        if groups := [{"params": weights[n].requires_grad_(), "peak": r} for n, r in own.items()]:
+            # A mean over so many numbers has gradients below Adam's usual epsilon.
+            optimizers[number] = torch.optim.Adam(groups, betas=betas, eps=1e-15, fused=True)
+    model.train()
+    with torch.enable_grad():
+        yield optimizers
+    model.requires_grad_(False).eval()
+
+
+def _schedule(steps: int, description: str) -> Iterator[float]:
+    """Each step's share of the peak rate."""
+    return (min((n + 1) / _WARMUP, 1 - n / steps) for n in tracked(range(steps), description))
+
+
+def _step(loss: Tensor, share: float, *optimizers: torch.optim.Optimizer) -> None:
+    with torch.autocast(loss.device.type, enabled=False):
+        if loss.requires_grad:
+            loss.backward()
+    for optimizer in optimizers:
+        for group in optimizer.param_groups:
+            group["lr"] = group["peak"] * share
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+def _scaled(rates: Mapping[str, float], factor: float) -> dict[str, float]:
+    return {name: rate * factor for name, rate in rates.items()}
+
+
+def _copies(model: Transformer, rates: Rates) -> dict[int, dict[str, Tensor]]:
+    return {
+        number: {name: model.blocks[number].get_parameter(name).clone() for name in own}
+        for number, own in rates.items()
+    }
+
+
+def _finite(error: float) -> float:
+    if not math.isfinite(error):
+        raise ZooError("The fit diverged. Try a lower convert.rate.")
+    return error

@@ -4,7 +4,7 @@ from dataclasses import dataclass, fields
 
 from zoo.errors import ZooError, require_positive
 
-STEP_TOKENS, RATE = 1024, 0.03
+STEP_TOKENS, RATE, TOGETHER = 1024, 0.03, 0.4
 
 
 @dataclass(frozen=True)
@@ -18,6 +18,8 @@ class Conversion:
             Default: 1,024.
         rate: Its peak rate, as a share of the size of the weights times that of the layer's error.
             Default: 0.03.
+        together: The share of the steps that fit all new layers at once, to the logits.
+            Default: 0.4.
         keep_layers: This many layers keep the original's attention: those where the new design
             does most harm, measured one at a time.
     """
@@ -25,10 +27,13 @@ class Conversion:
     tokens: int | None = None
     step_tokens: int | None = None
     rate: float | None = None
+    together: float | None = None
     keep_layers: int = 0
 
     def __post_init__(self) -> None:
         require_positive(**{"convert.step_tokens": self.step_tokens, "convert.rate": self.rate})
+        if not 0 <= (self.together or 0) <= 1:
+            raise ZooError(f"convert.together is a share from 0 to 1, not {self.together}.")
         for name in "tokens", "keep_layers":
             if (value := getattr(self, name) or 0) < 0:
                 raise ZooError(f"convert.{name} must be at least 0, not {value}.")

@@ -16,6 +16,6 @@ class Batch(TypedDict):
     target_bytes: NotRequired[Tensor]
     """Validation and test only: the UTF-8 bytes of each target, 0 for IGNORE and end tokens."""
     documents: NotRequired[Tensor]
-    """Validation and test only: the number of each target's document in its set."""
+    """Validation and test only: a checksum of each target's document."""
     positions: NotRequired[Tensor]
     """With `mask_documents` only: 0 at each row's start and after each end token."""

@@ -1,5 +1,6 @@
 """Cut a split into windows of tokens, and choose which ones each batch holds."""
 
+import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -58,6 +59,7 @@ class HeldOutWindows(Windows):
     ) -> None:
         super().__init__(split, tokenizer, seq_len, mask_documents)
         self.token_bytes, self.prefix_bytes = tokenizer.token_bytes, tokenizer.prefix_bytes
+        self._keys: dict[int, int] = {}
         self.start_id = tokenizer.eos_id if tokenizer.bos_id is None else tokenizer.bos_id
 
     def __getitem__(self, windows: np.ndarray) -> Batch:
@@ -66,8 +68,18 @@ class HeldOutWindows(Windows):
         sizes = self.token_bytes[targets.clip(0)] - self.prefix_bytes * (tokens == self.start_id)
         batch["target_bytes"] = torch.from_numpy(sizes.clip(0) * (targets != IGNORE))
         at = windows[:, None] * self.seq_len + np.arange(self.seq_len)
-        batch["documents"] = torch.from_numpy(self._ends.searchsorted(at, side="right"))
+        numbers, places = np.unique(self._ends.searchsorted(at, side="right"), return_inverse=True)
+        keys = np.array([self._key(number) for number in numbers.tolist()])
+        batch["documents"] = torch.from_numpy(keys[places].reshape(at.shape))
         return batch
+
+    def _key(self, number: int) -> int:
+        """By content, so that copies of a document are one document."""
+        if number not in self._keys:
+            first = self._ends[number - 1] + 1 if number else 0
+            end = self._ends[number] if number < len(self._ends) else None
+            self._keys[number] = zlib.crc32(self._ids[first:end])
+        return self._keys[number]
 
     @cached_property
     def _ends(self) -> np.ndarray:

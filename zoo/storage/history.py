@@ -17,6 +17,7 @@ BEFORE_IT_EXISTED: dict[str, Any] = {
     "convert.keep_layers": 0,
     "convert.rate": None,
     "convert.step_tokens": None,
+    "convert.together": None,
     "convert.tokens": None,
     "data.split_rules": 1,
     "model.conv": None,

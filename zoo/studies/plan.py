@@ -164,6 +164,8 @@ class _Planner:
             experiment.architecture = experiment.sized(vocabulary)
         if self.study.match and (experiment.converts or not experiment.steps):
             raise ZooError("match is for arms that train, and that convert nothing.")
+        if searched and not experiment.steps:
+            raise ZooError("learning_rates is for arms that train, and trainer.max_steps is 0.")
         if experiment.conversion.keep_layers:
             experiment.architecture = converted.likely_design(experiment)
         if not self.dry:

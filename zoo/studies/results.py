@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from zoo.errors import ZooError
-from zoo.registered import used_by
+from zoo.registered import entries_of, used_by
 from zoo.storage.records import RECORD, read_metrics, read_record
 from zoo.training import recipes
 
@@ -124,7 +124,8 @@ class Result:
             return self.arm == CONTROL
         design = self.record["architecture"]
         policy = design["routing"] or {}
-        exceptions = design["layers"] or policy.get("full_layers") or policy.get("full_after")
+        own = any("routing" in entry for entry in entries_of(design))
+        exceptions = own or policy.get("full_layers") or policy.get("full_after")
         return policy.get("top_k") == 1 and not exceptions
 
     @property

@@ -176,6 +176,8 @@ def _group(name: str, spec: Recipe, folder: Path) -> Group:
 
 def _one_plain_design(model: Recipe) -> Recipe:
     """Of a pattern, the last entry's, which by custom is the full attention."""
+    if model.get("init_from") and not model.get("layers"):  # stored weights need their own layers
+        return {"model": dict.fromkeys(("routing", "window"))}
     last = (entries_of(model) or [{}])[-1]
     design = {key: value for key, value in last.items() if key != "routing"}
     return {"model": design | dict.fromkeys(("routing", "window", "layers"))}

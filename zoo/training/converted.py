@@ -40,23 +40,19 @@ def settled(command: str, recipe: Recipe) -> Recipe:
         return recipe
     old, seq_len = interop.read(source).as_it_ended, recipe["data"]["seq_len"]
     wanted = ModelSettings(**recipe["model"]).architecture()
-    changes = designs.changed_layers(old, wanted.resolved(seq_len))
     if how.tokens is not None:
         designs.require_convertible(old, wanted.resolved(seq_len), how.keep_layers)
-    if how.tokens is None or not changes:
-        require_same_weights(source, old, wanted.resolved(seq_len))
+        wanted = designs.with_suited_options(old, wanted)
+    new = wanted.resolved(seq_len)
+    if command not in ("fit", "prepare") or recipe["trainer"]["max_steps"] == 0:
+        designs.require_ready_as_it_is(old, new, fitted=bool(how.tokens))
+    if how.tokens is None or not designs.changed_layers(old, new):
+        require_same_weights(source, old, new)
         recipe = recipe | {"convert": asdict(Conversion())}
     elif command in ("validate", "test"):
         raise ZooError(f"zoo {command} converts nothing. Give it what zoo convert has written.")
-    else:
-        wanted = designs.with_suited_options(old, wanted)
-        options = {"attention_args": wanted.attention_args, "layers": wanted.layers}
-        recipe = recipe | {"model": recipe["model"] | options}
-    if not how.tokens and (
-        command not in ("fit", "prepare") or recipe["trainer"]["max_steps"] == 0
-    ):
-        designs.require_trained_routers(old, wanted.resolved(seq_len))
-    return recipe
+    options = {"attention_args": wanted.attention_args, "layers": wanted.layers}
+    return recipe if how.tokens is None else recipe | {"model": recipe["model"] | options}
 
 
 def carry_out(experiment: Experiment) -> tuple[Transformer, Converted]:
@@ -70,6 +66,7 @@ def carry_out(experiment: Experiment) -> tuple[Transformer, Converted]:
     stored = interop.read(str(settings.init_from))
     require_same_tokenizer("the original", stored.tokenizer(), experiment.data.tokenizer)
     old = interop.load(str(settings.init_from), kernel=settings.kernel, device=device)
+    old.recompute = settings.recompute
     dtype = torch.bfloat16 if narrow else torch.float32
     return old, convert(old, design, experiment.data, experiment.conversion, dtype)
 

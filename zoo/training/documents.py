@@ -14,10 +14,10 @@ class DocumentLosses(Callback):
         self.latest: list[list[float]] = []
 
     def on_validation_epoch_start(self, trainer: Trainer, module: Any, /) -> None:
-        self._parts: list[tuple[int, int, float, int]] = []
+        self._parts: list[tuple[int, float, int]] = []
 
     def on_validation_batch_end(
-        self, trainer: Trainer, module: Any, losses: Any, batch: Any, _: int, index: int = 0, /
+        self, trainer: Trainer, module: Any, losses: Any, batch: Any, /, *_: Any
     ) -> None:
         if "documents" not in batch:  # a probe has none
             return
@@ -25,16 +25,15 @@ class DocumentLosses(Callback):
         documents, places, tokens = batch["documents"][counted].unique(True, True, True)
         nats = torch.zeros_like(tokens, dtype=torch.float64)
         nats.index_add_(0, places, losses[counted].double())
-        rows = zip(documents.tolist(), nats.tolist(), tokens.tolist(), strict=True)
-        self._parts += [(index, *row) for row in rows]
+        self._parts += zip(documents.tolist(), nats.tolist(), tokens.tolist(), strict=True)
 
     def on_validation_epoch_end(self, trainer: Trainer, module: Any, /) -> None:
         of_ranks: list[Any] = [self._parts] * trainer.world_size
         if trainer.world_size > 1:
             torch.distributed.all_gather_object(of_ranks, self._parts)
-        totals: dict[tuple[int, int], list[float]] = defaultdict(lambda: [0.0, 0])
-        for index, document, nats, tokens in (part for parts in of_ranks for part in parts):
-            totals[index, document][0] += nats
-            totals[index, document][1] += tokens
+        totals: dict[int, list[float]] = defaultdict(lambda: [0.0, 0])
+        for document, nats, tokens in (part for parts in of_ranks for part in parts):
+            totals[document][0] += nats
+            totals[document][1] += tokens
         if not trainer.sanity_checking:
             self.latest = [totals[key] for key in sorted(totals)]

@@ -90,7 +90,8 @@ def _train(experiment: Experiment, checkpoint: Checkpoint | None, run: Run | Non
             if run and record and not finished and trainer.is_global_zero:
                 run.write_record(record | {"status": "finished"})
             where = run.logs if run else checkpoint.path
-            say(trainer, f"{where} has already finished. Raise trainer.max_steps to go on.")
+            how = "Raise trainer.max_steps" if experiment.steps else "Use it as model.init_from"
+            say(trainer, f"{where} has already finished. {how} to go on.")
             return run
         if (present := cluster.devices(experiment.recipe["trainer"])) > trainer.num_devices:
             used = f"Using {trainer.num_devices} of {present} GPUs"

@@ -11,6 +11,7 @@ from zoo.data.tokenizer import STATE_SUFFIX, restore_tokenizer
 from zoo.errors import ZooError
 from zoo.lightning import schedule
 from zoo.lightning.resuming import require_unchanged
+from zoo.registered import DESIGN
 from zoo.storage.checkpoints import Checkpoint
 from zoo.storage.history import UNKNOWN
 from zoo.storage.records import Run
@@ -111,6 +112,9 @@ def starting_point(
         raise ZooError(
             f"trainer.max_steps must be above {checkpoint.step}, the step of {checkpoint.path}."
         )
+    if steps and not stored["trainer"]["max_steps"]:
+        raise ZooError(f"{checkpoint.path} has not trained. Give it as model.init_from.")
+    _require_same_conversion(stored, experiment.recipe)
     if (source := experiment.settings.init_from) != stored["model"]["init_from"]:
         same = source and experiment.initial_weights == initial_weights(checkpoint)
         require_unchanged(
@@ -131,6 +135,14 @@ def starting_point(
     experiment.initial_weights = initial_weights(checkpoint)
     retried = status == "failed" and changes(checkpoint.header, checkpoint.step, experiment)
     return checkpoint, run if _is_newest(checkpoint, run) and not (extends or retried) else None
+
+
+def _require_same_conversion(stored: Recipe, recipe: Recipe) -> None:
+    """It is over, and only the checkpoint says which layers it kept."""
+    for key, value in stored["convert"].items():
+        require_unchanged(f"convert.{key}", value, recipe["convert"][key])
+    for key in (*DESIGN, "layers") if stored["convert"]["keep_layers"] else ():
+        require_unchanged(f"model.{key}", stored["model"][key], recipe["model"][key])
 
 
 def _before_decay(experiment: Experiment, checkpoint: Checkpoint, run: Run | None) -> Checkpoint:
