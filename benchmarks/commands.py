@@ -27,10 +27,13 @@ SHAPES = {
     10: "{d_model: 408, n_layers: 5, n_heads: 6}",
 }
 FIT = "fit --config gqa --data.path text-1.txt --data.seq_len 200 --data.batch_size 3"
+CONVERT = "--data.path text-1.txt --convert.tokens 20000 --data.eval_tokens 4000"
 SMALL = "checkpoints/1/version_0"
+MISTYPED = "--model.atention=mla"
 
 COMMANDS: dict[str, Callable[[int], list[str]]] = {
     "--help": lambda n: ["--help"],
+    "fit with a mistyped flag": lambda n: ["fit", MISTYPED],
     "list": lambda n: ["list"],
     "new": lambda n: ["new", f"idea_{n}"],
     "check, 2 or 20 layers": lambda n: f"check mlra4 --model.n_layers {2 * n}".split(),
@@ -51,6 +54,20 @@ COMMANDS: dict[str, Callable[[int], list[str]]] = {
         f"eval {SMALL} --data.path text-1.txt --data.eval_tokens {100_000 * n}".split()
     ),
     "export, 1M or 10M parameters": lambda n: f"export checkpoints/{n}/version_0 out-{n}".split(),
+    "export --format transformers, the same": lambda n: (
+        f"export checkpoints/{n}/version_0 theirs-{n} --format transformers".split()
+    ),
+    "convert to mla on 20K tokens, 1M or 10M parameters": lambda n: (
+        f"convert checkpoints/{n}/version_0 mla-{n} --config mla {CONVERT}".split()
+    ),
+    "convert to gdn, keeping a layer, the same": lambda n: [
+        *f"convert checkpoints/{n}/version_0 gdn-{n} --config gdn {CONVERT}".split(),
+        "--convert.keep_layers=1",
+    ],
+    "fit with a teacher, 20 steps of 1M or 10M parameters": lambda n: [
+        *f"{FIT} --name taught --trainer.max_steps 20 --data.eval_tokens 600 --model".split(),
+        *(SHAPES[n], f"--model.teacher=checkpoints/{n}/version_0"),
+    ],
     "bench, one variant at 300 or 3,000 tokens": lambda n: (
         f"bench --config gqa --lengths {300 * n}".split()
     ),
@@ -121,7 +138,7 @@ def write_inputs() -> None:
 def command_seconds(args: list[str]) -> float:
     began = time.perf_counter()
     done = subprocess.run([sys.executable, "-m", "zoo", *args], capture_output=True, text=True)
-    if done.returncode:
+    if done.returncode != (2 if MISTYPED in args else 0):
         raise SystemExit(f"zoo {' '.join(args)}\n{done.stdout}{done.stderr}")
     return time.perf_counter() - began
 
@@ -129,7 +146,7 @@ def command_seconds(args: list[str]) -> float:
 def main(wanted: tuple[str, ...]) -> None:
     write_inputs()
     for name, args in COMMANDS.items():
-        if name.startswith((*wanted, "fit")):  # the others use its checkpoints
+        if name.startswith((*wanted, "fit,")):  # the others use its checkpoints
             times = (f"{command_seconds(args(n)):.2f}" for n in (1, 10))
             print(f"| zoo {name} | {' | '.join(times)} |", flush=True)
     for name, work in FUNCTIONS.items():

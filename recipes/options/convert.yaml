@@ -1,3 +1,3 @@
 # Convert model.init_from to the recipe's design before training, as zoo convert would.
 convert:
-  tokens: 204800
+  tokens: 229376

@@ -19,6 +19,9 @@ def test_help_imports_no_heavy_library(tmp_path):
     imported = python("-X", "importtime", "-m", "zoo", "--help")
     assert all(f"  {name} " in imported.stdout for name in COMMANDS)
     assert "torch" not in imported.stderr
+    mistyped = python("-X", "importtime", "-m", "zoo", "fit", "--model.atention=mla", check=False)
+    assert "Did you mean 'model.attention'?" in mistyped.stderr
+    assert "torch" not in mistyped.stderr
 
 
 @pytest.mark.parametrize("command", COMMANDS)

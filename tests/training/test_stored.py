@@ -15,7 +15,7 @@ from tests.helpers import ROOT
 from tests.lightning.stock import assert_same_weights, fitted
 from zoo.storage import history
 from zoo.studies import plan, study
-from zoo.training import code, recipes
+from zoo.training import code, keys, recipes
 from zoo.training.settings import recipe_parser
 
 STORED = ROOT / "tests/training"
@@ -47,6 +47,8 @@ def test_every_setting_says_what_runs_did_before_it_existed():
 def test_the_released_code_is_the_code_that_is_here():
     """If this fails, and every test of a stored run passes, run `python -m zoo.training.code`."""
     assert json.loads(code.RELEASED.read_text()) == code.built_in()
+    listed, known = keys.LISTED.read_text().split(), recipe_parser().known
+    assert {key for key in known.symmetric_difference(listed) if "trainer." not in key} == set()
 
 
 def test_every_variant_trains_as_it_did_in_the_first_release(stored):

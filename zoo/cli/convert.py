@@ -2,6 +2,7 @@
 
 from zoo.cli.tables import say, show
 from zoo.errors import ZooError
+from zoo.training.keys import require_known_flags
 
 _USAGE = """usage: zoo convert SOURCE OUT --config DESIGN --data.path TEXT [options]
 
@@ -27,7 +28,8 @@ def main(command: str, args: list[str]) -> None:
         raise SystemExit(0)
     if len(args) < 2 or any(word.startswith("-") for word in args[:2]):
         raise ZooError("zoo convert takes SOURCE and OUT first. See `zoo convert --help`.")
-    from zoo.training.convert import convert_with  # help and that error need not wait for it
+    require_known_flags(args)
+    from zoo.training.convert import convert_with  # no error above need wait for PyTorch
     from zoo.training.settings import recipe_parser
 
     source, out, *rest = args

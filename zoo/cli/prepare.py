@@ -1,10 +1,13 @@
 """zoo prepare: takes the same recipes and flags as zoo fit, and reads their `data` section."""
 
-from zoo.data.datamodule import TextData
-from zoo.training import resolving
+from zoo.training.keys import require_known_flags
 
 
 def main(command: str, args: list[str]) -> None:
+    require_known_flags(args)
+    from zoo.data.datamodule import TextData
+    from zoo.training import resolving
+
     recipe = resolving.parse(command, args).recipe
     summary = TextData(**recipe["data"]).summary()
     for name, split in summary["splits"].items():

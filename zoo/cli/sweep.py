@@ -11,6 +11,7 @@ from zoo.cli.tables import say, show
 from zoo.studies import study as studies
 from zoo.studies.names import short
 from zoo.training import recipes
+from zoo.training.keys import require_known_flags
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 
 def main(command: str, args: list[str]) -> None:
     given, flags = _parse(args)
+    require_known_flags(flags)
     study = studies.load(given.study, given.scale, given.seeds)
     from zoo.studies import plan, running  # a wrong file need not wait for PyTorch
     from zoo.training.settings import recipe_parser

@@ -1,9 +1,12 @@
 """zoo fit, zoo validate and zoo test."""
 
-from zoo.training import launch, resolving
+from zoo.training.keys import require_known_flags
 
 
 def main(command: str, args: list[str]) -> None:
+    require_known_flags(args)
+    from zoo.training import launch, resolving
+
     request = resolving.parse(command, args)
     if command == "fit":
         launch.fit_request(request)

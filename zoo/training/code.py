@@ -3,7 +3,7 @@
 The zoo's own files count only where they differ from `released.json`. Every release trains a
 stored recipe as the earlier ones did, which the tests check, so no upgrade makes a run stale.
 
-    python -m zoo.training.code    # takes the present files as the released ones
+    python -m zoo.training.code    # takes the present files as the released ones, and lists the keys
 """
 
 import hashlib
@@ -19,9 +19,10 @@ from zoo.attention import importing, registry
 from zoo.errors import ZooError
 from zoo.registered import ADDED, Key, used_by
 from zoo.storage.history import AS_RELEASED
-from zoo.training import identity, machine, parcels
+from zoo.training import identity, keys, machine, parcels
 from zoo.training.in_memory import importable
 from zoo.training.modules import Module, closure
+from zoo.training.settings import recipe_parser
 
 RELEASED = Path(__file__).with_name("released.json")
 _CONVERSION = "zoo.conversion.converting"  # no release promises to convert as the earlier ones did
@@ -166,3 +167,4 @@ def _edits(digests: Mapping[str, str]) -> str:
 
 if __name__ == "__main__":
     RELEASED.write_text(json.dumps(built_in(), indent=2) + "\n")
+    keys.LISTED.write_text("".join(f"{key}\n" for key in sorted(recipe_parser().known)))

@@ -8,7 +8,6 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from copy import deepcopy
 from dataclasses import dataclass, fields
-from difflib import get_close_matches
 from functools import cache
 from pathlib import Path
 from typing import Any, NoReturn
@@ -29,18 +28,12 @@ from zoo.model.optimizers import Optimization
 from zoo.registered import PLUGIN_HELP
 from zoo.storage.checkpoints import LAST
 from zoo.training import recipes
+from zoo.training.keys import NOT_OFFERED, require_setting
 from zoo.training.recipes import Recipe
 
 OBJECT_SETTINGS = "trainer.callbacks", "trainer.logger", "trainer.plugins", "trainer.profiler"
 """Settings that name classes. The parser's own syntax applies to their flags."""
 
-_NOT_OFFERED = {
-    *("barebones", "enable_autolog_hparams", "limit_predict_batches", "model_registry"),
-    *("reload_dataloaders_every_n_epochs", "sync_batchnorm", "use_distributed_sampler"),
-}
-_INSTEAD = {f"trainer.{key}": "It would have no effect here." for key in _NOT_OFFERED} | {
-    "data.seed": "Set seed_everything, which seeds the weights and the order of the data."
-}
 _TRAINER_DEFAULTS = {
     "max_steps": 1000,
     "gradient_clip_val": 1.0,
@@ -116,7 +109,7 @@ class RecipeParser:
         parser.add_class_arguments(Conversion, "convert")
         parser.add_class_arguments(Saving, "checkpoint")
         parser.add_class_arguments(
-            Trainer, "trainer", skip=set(_NOT_OFFERED), fail_untyped=False, instantiate=False
+            Trainer, "trainer", skip=set(NOT_OFFERED), fail_untyped=False, instantiate=False
         )
         parser.set_defaults({f"trainer.{k}": v for k, v in _TRAINER_DEFAULTS.items()})
 
@@ -141,7 +134,7 @@ class RecipeParser:
                 rest += [word] if equals or not words else [word, words.pop(0)]
             else:
                 if key != "config" and key not in recipes.MERGED_BY_KEY:
-                    self._check_key(key, "")
+                    require_setting(key, self.known)
                 if not equals and (not words or words[0].startswith("--")):
                     raise ZooError(f"{flag} needs a value.")
                 value = value if equals else words.pop(0)
@@ -173,7 +166,7 @@ class RecipeParser:
             whole = value is None or (key, value) == ("model.routing", "auto")
             if key in recipes.MERGED_BY_KEY and not (whole or isinstance(value, dict)):
                 raise ZooError(f"{source}: {key} takes settings as `key: value`, not {value!r}.")
-            self._check_key(key, f"{source}: ")
+            require_setting(key, self.known, f"{source}: ")
         return layer
 
     def resolve(self, layers: Sequence[Mapping[str, Any]], flags: Sequence[str] = ()) -> Recipe:
@@ -220,27 +213,6 @@ class RecipeParser:
                     {key: _whole_if_it_is(float(text))}, defaults=False
                 )[key]
         return self.parser.parse_object({key: text}, defaults=False)[key]
-
-    def _check_key(self, key: str, place: str) -> None:
-        if key in self.known or key.startswith(
-            ("model.attention_args.", "model.routing.router_args.", "data.val.", "data.test.")
-        ):
-            return
-        raise ZooError(f"{place}{key} is not a setting. {_INSTEAD.get(key) or self._nearest(key)}")
-
-    def _nearest(self, key: str) -> str:
-        """Prefer a setting of the same last word: it is usually in the wrong section."""
-        known = sorted({*self.known, "model.attention_args", "config", "print_config", "plugin"})
-        word = key.rpartition(".")[2]
-        same = [name for name in known if name.rpartition(".")[2] == word]
-        near = same or get_close_matches(key.lower(), known, n=1, cutoff=0.75)
-        if key.startswith("model.routing.") and not (near and "routing." in near[0]):
-            return "A router's own options go under model.routing.router_args."
-        if near:
-            return f"Did you mean '{near[0]}'?"
-        if key.startswith("model."):
-            return "A variant's own options go under model.attention_args."
-        return "`zoo fit --help` lists them."
 
 
 def _whole_if_it_is(value: Any) -> Any:

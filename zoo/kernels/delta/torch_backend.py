@@ -84,7 +84,7 @@ def _differentiate(ctx: Any, grads: list[Tensor | None]) -> tuple[list[Tensor], 
     x, (d_out, d_last, *_) = Chunks(*tensors[:count]), grads
     d_out = torch.zeros_like(x.values) if d_out is None else d_out
     d_last = torch.zeros_like(x.state) if d_last is None else d_last
-    with torch.autocast(x.values.device.type, enabled=False):
+    with torch.autocast("cuda" if x.values.is_cuda else "cpu", enabled=False):
         return _backward(list(x), tensors[count:], d_out, d_last), None
 
 
