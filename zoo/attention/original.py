@@ -163,7 +163,11 @@ class Original:
             k[:, sources] -= parts[..., None] * key
         k *= unturned[..., None]
         rest = heads._replace(k=torch.cat([k.real, k.imag, heads.k[:, r:]], dim=1), rope_dim=0)
-        gain = self._new_rotary.gain if self._new_rotary else 1
+        if self._new_rotary is None:  # then any columns will do
+            k = self.principal(self.weighted(rest)[0], width)
+            parts = self.through(rest.k, k)
+            return SharedKey(parts.mT @ rest.q, k, rest._replace(k=rest.k - parts @ k))
+        gain = self._new_rotary.gain
         q, k = (torch.cat([x.real, x.imag], dim=-2) / gain for x in (shared_q, shared_k))
         return SharedKey(q, k, rest)
 

@@ -102,11 +102,11 @@ def _cases(
     )
     for kernel in given.kernels or ():
         candidates(kernel)
-    asked = resolving.resolve("fit", layers).recipe["model"]
+    asked = resolving.resolve("bench", layers).recipe["model"]
     named = asked["init_from"] or asked["layers"] or recipes.layer(layers)["model"].get("attention")
     names = given.variants or ([] if named else filter(_usable, attention.names()))
     for variant in [{"model.attention": name} for name in names] or [{}]:
-        recipe = resolving.resolve("fit", [*layers, variant]).recipe
+        recipe = resolving.resolve("bench", [*layers, variant]).recipe
         settings, data = ModelSettings(**recipe["model"]), recipe["data"]
         vocabulary = known_vocabulary(recipe) or load_tokenizer(data["tokenizer"]).vocab_size
         sizes = given.lengths or [data["seq_len"]], given.batches, given.shards

@@ -11,7 +11,7 @@ import torch
 from zoo.conversion import designs, fitting, starting
 from zoo.conversion.choosing import harm_by_layer
 from zoo.conversion.passes import Text, exercises
-from zoo.conversion.settings import RATE, STEP_TOKENS, TOGETHER, Conversion
+from zoo.conversion.settings import Conversion
 from zoo.data.datamodule import TextData
 from zoo.errors import ZooError
 from zoo.model import Architecture, Transformer
@@ -20,7 +20,6 @@ from zoo.progress import progress_bar
 
 _SAMPLE_TOKENS, _SAMPLE_TOKENS_PER_WIDTH = 8192, 8  # for the closed forms: the larger of the two
 _MEASURED_TOKENS = 2048  # for each layer's harm
-_ROUTERS_SHARE = 0.4  # of the steps, in which routers learn alone
 
 
 class Converted(NamedTuple):
@@ -44,42 +43,35 @@ def convert(
         raise ZooError("convert.keep_layers cannot swap single layers that share their states.")
     if not changed:
         return Converted(new, {})
-    rows = math.ceil((how.step_tokens or STEP_TOKENS) / data.seq_len)
-    steps = math.ceil((how.tokens or 0) / rows / data.seq_len)
-    together = round(steps * (TOGETHER if how.together is None else how.together))
     # Without the cache, which would keep a layer's weights as they were before its step.
     narrow = partial(
         torch.autocast, old.device.type, dtype, dtype == torch.bfloat16, cache_enabled=False
     )
-    fit, harm = fitting.Fit(old, _text(data, rows, old.device), narrow), dict[int, float]()
+    fit = fitting.Fit(old, _text(data, how.rows(data.seq_len), old.device), narrow)
+    harm: dict[int, float] = {}
     with seeded(data.seed, "conversion", old.device):
-        rates = _start(old, new, changed, data, how.rate or RATE)
-        learning = any(name.startswith("router.") for own in rates.values() for name in own)
-        routers = math.ceil(steps * _ROUTERS_SHARE) if learning else 0
-        if steps:
-            fit.routers(new, rates, routers)
-            rates = fit.layers(new, rates, max(0, steps - together - routers))
+        rates = _start(old, new, changed, data, how.peak_rate)
+        steps = how.steps(data.seq_len, routers_learn=bool(fitting.of_routers(rates)))
+        if how.tokens:
+            fit.routers(new, rates, steps.routers)
+            rates = fit.layers(new, rates, steps.layers)
         if how.keep_layers:
-            count = math.ceil(_MEASURED_TOKENS / data.seq_len)
-            harm = harm_by_layer(old, new, changed, list(islice(_text(data, 1, old.device), count)))
+            sample = islice(_text(data, 1, old.device), math.ceil(_MEASURED_TOKENS / data.seq_len))
+            harm = harm_by_layer(old, new, changed, list(sample))
             kept = sorted(harm, key=harm.__getitem__)[-how.keep_layers :]
             new = _hybrid(old, new, kept, data.seed)
             rates = {number: own for number, own in rates.items() if number not in kept}
-        if together := min(together, steps - routers):
-            fit.together(new, rates, together)
+        if steps.together:
+            fit.together(new, rates, steps.together)
     return Converted(new, harm)
 
 
 def _hybrid(old: Transformer, new: Transformer, kept: list[int], seed: int) -> Transformer:
     hybrid = _beside(old, designs.keeping(old.design.warmed_up(), new.architecture, kept), seed)
-    hybrid.load_state_dict(
-        {name: weight for name, weight in old.state_dict().items() if "blocks." not in name},
-        strict=False,
-        assign=True,
-    )
-    for number, block in enumerate(hybrid.blocks):
-        weights = (old if number in kept else new).blocks[number].state_dict()
-        block.load_state_dict(weights, strict=False, assign=True)
+    replaced = [number for number in range(len(new.blocks)) if number not in kept]
+    starting.share_unchanged(old, hybrid, replaced)
+    for number in replaced:
+        hybrid.blocks[number].load_state_dict(new.blocks[number].state_dict(), assign=True)
     return hybrid
 
 

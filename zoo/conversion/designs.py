@@ -26,16 +26,14 @@ def require_convertible(old: Architecture, new: Architecture, keep_layers: int) 
         )
 
 
-def require_ready_as_it_is(old: Architecture, new: Architecture, fitted: bool) -> None:
-    """For a model that will be scored without training."""
-    if new.routing and new.routing.full_after and new.routing != old.routing:
-        raise ZooError("model.routing.full_after is a share of training, and nothing here trains.")
+def require_trained_routers(old: Architecture, new: Architecture) -> None:
+    """For a model that will be neither fitted nor trained: a random router would be scored."""
     for before, after in zip(old.all_layers(), new.all_layers(), strict=False):
         weights = _router_weights(after)
-        if not fitted and after.routing and weights and weights != _router_weights(before):
+        if after.routing and weights and weights != _router_weights(before):
             raise ZooError(
                 f"The router {after.routing.router} has new weights, and nothing here would train "
-                "them. Set convert.tokens above 0."
+                "them. Use zoo convert, with convert.tokens above 0."
             )
 
 

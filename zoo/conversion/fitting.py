@@ -35,6 +35,14 @@ def rates_for(block: Block, drawn: Mapping[str, Tensor], rate: float) -> dict[st
     return rates
 
 
+def of_routers(rates: Rates) -> Rates:
+    return {
+        number: theirs
+        for number, own in rates.items()
+        if (theirs := {name: rate for name, rate in own.items() if name.startswith("router.")})
+    }
+
+
 @dataclass(frozen=True)
 class Fit:
     """The stages of a fit. One that leaves things worse on new text is undone.
@@ -50,11 +58,7 @@ class Fit:
 
     def routers(self, new: Transformer, rates: Rates, steps: int) -> None:
         """They learn alone, from full attention."""
-        theirs = {
-            number: {name: rate for name, rate in own.items() if name.startswith("router.")}
-            for number, own in rates.items()
-        }
-        self._each_alone(new, theirs, steps, "Fitting the routers", warming_up=True)
+        self._each_alone(new, of_routers(rates), steps, "Fitting the routers", warming_up=True)
 
     def layers(self, new: Transformer, rates: Rates, steps: int) -> Rates:
         """The further a layer has to go, the longer its steps. It gives the rates so scaled."""
@@ -106,9 +110,9 @@ def _training(
     optimizers: dict[int, torch.optim.Optimizer] = {}
     for number, own in rates.items():
         weights = dict(model.blocks[number].named_parameters())
-        if groups := [{"params": weights[n].requires_grad_(), "peak": r} for n, r in own.items()]:
-            # A mean over so many numbers has gradients below Adam's usual epsilon.
-            optimizers[number] = torch.optim.Adam(groups, betas=betas, eps=1e-15, fused=True)
+        groups = [{"params": weights[n].requires_grad_(), "peak": r} for n, r in own.items()]
+        # A mean over so many numbers has gradients below Adam's usual epsilon.
+        optimizers[number] = torch.optim.Adam(groups, betas=betas, eps=1e-15, fused=True)
     model.train()
     with torch.enable_grad():
         yield optimizers

@@ -1,10 +1,21 @@
 """A recipe's `convert` section."""
 
+import math
 from dataclasses import dataclass, fields
+from typing import NamedTuple
 
 from zoo.errors import ZooError, require_positive
 
-STEP_TOKENS, RATE, TOGETHER = 1024, 0.03, 0.4
+_STEP_TOKENS, _RATE, _TOGETHER = 1024, 0.03, 0.4
+_ROUTERS = 0.4  # the share of the steps in which routers learn alone
+
+
+class Steps(NamedTuple):
+    """Of each stage of the fit."""
+
+    routers: int
+    layers: int
+    together: int
 
 
 @dataclass(frozen=True)
@@ -18,8 +29,8 @@ class Conversion:
             Default: 1,024.
         rate: Its peak rate, as a share of the size of the weights times that of the layer's error.
             Default: 0.03.
-        together: The share of the steps that fit all new layers at once, to the logits.
-            Default: 0.4.
+        together: The share of the steps, after any routers' own, that fit all new layers at once
+            to the logits. Default: 0.4.
         keep_layers: This many layers keep the original's attention: those where the new design
             does most harm, measured one at a time.
     """
@@ -40,3 +51,18 @@ class Conversion:
         for each in fields(self) if self.tokens is None else ():
             if getattr(self, each.name) != each.default:
                 raise ZooError(f"convert.{each.name} has no effect without convert.tokens.")
+
+    @property
+    def peak_rate(self) -> float:
+        return self.rate or _RATE
+
+    def rows(self, seq_len: int) -> int:
+        """In a step."""
+        return math.ceil((self.step_tokens or _STEP_TOKENS) / seq_len)
+
+    def steps(self, seq_len: int, routers_learn: bool) -> Steps:
+        total = math.ceil((self.tokens or 0) / self.rows(seq_len) / seq_len)
+        routers = math.ceil(total * _ROUTERS) if routers_learn else 0
+        share = _TOGETHER if self.together is None else self.together
+        together = round((total - routers) * share)
+        return Steps(routers, total - routers - together, together)

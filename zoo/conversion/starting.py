@@ -10,16 +10,14 @@ from zoo.model.layer import Layer
 from zoo.model.network import Block
 
 _IDLE_SINK = -20.0
+_OF_THE_DESIGN = "attention", "router", "attention_conv", "ffn_conv"  # parts of a block
 
 
 def share_unchanged(old: Transformer, new: Transformer, changed: list[int]) -> None:
     """No weight that stays is held twice."""
-    own = tuple(f"blocks.{n}.{part}." for n in changed for part in _ATTENDING)
+    own = tuple(f"blocks.{n}.{part}." for n in changed for part in _OF_THE_DESIGN)
     kept = {name: weight for name, weight in old.state_dict().items() if not name.startswith(own)}
     new.load_state_dict(kept, strict=False, assign=True)
-
-
-_ATTENDING = "attention", "router", "attention_conv", "ffn_conv"
 
 
 @torch.no_grad()

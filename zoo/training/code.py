@@ -3,7 +3,7 @@
 The zoo's own files count only where they differ from `released.json`. Every release trains a
 stored recipe as the earlier ones did, which the tests check, so no upgrade makes a run stale.
 
-    python -m zoo.training.code    # takes the present files as the released ones, and lists the keys
+    python -m zoo.training.code    # takes the present files as released, and lists the keys
 """
 
 import hashlib

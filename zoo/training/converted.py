@@ -44,8 +44,11 @@ def settled(command: str, recipe: Recipe) -> Recipe:
         designs.require_convertible(old, wanted.resolved(seq_len), how.keep_layers)
         wanted = designs.with_suited_options(old, wanted)
     new = wanted.resolved(seq_len)
-    if command not in ("fit", "prepare") or recipe["trainer"]["max_steps"] == 0:
-        designs.require_ready_as_it_is(old, new, fitted=bool(how.tokens))
+    untrained = command == "convert" or recipe["trainer"]["max_steps"] == 0
+    if untrained and new.routing and new.routing.full_after and new.routing != old.routing:
+        raise ZooError("model.routing.full_after is a share of training, and nothing here trains.")
+    if (untrained or command != "fit") and not how.tokens:
+        designs.require_trained_routers(old, new)
     if how.tokens is None or not designs.changed_layers(old, new):
         require_same_weights(source, old, new)
         recipe = recipe | {"convert": asdict(Conversion())}

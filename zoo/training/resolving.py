@@ -42,7 +42,7 @@ def resolve(command: str, layers: Sequence[Recipe], flags: Sequence[str] = ()) -
     if given.get("ckpt_path") == "last":
         layers = [resuming.rules_layer(Experiment(parser.resolve(layers, flags))), *layers]
     recipe = parser.resolve(layers, flags)
-    if checkpoint is None:
+    if checkpoint is None and command not in ("prepare", "bench"):  # which read no weights
         recipe = converted.settled(command, recipe)
     resolved, defaults = dict(recipes.leaves(recipe)), dict(recipes.leaves(parser.defaults))
     for key in left_out:
