@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 _RIDGE = 1e-4  # of the inputs' mean square, so that a direction which no sample has still counts
 _BY_ATTENTION = 0.3  # how far a token counts by the attention that it receives
 _STEADY = 0.97  # the constant column's share of a normed latent's squared length
+_WORTH_SHARING = 0.01  # of a key that hardly turns, against 1 for one that needs its rotation
 _QUERIES = 128  # of each row, from which the attention's habits are measured
 
 
@@ -151,13 +152,13 @@ class Original:
         shared_q, shared_k = (q.new_zeros(*n, width // 2, q.size(2)) for n in ([len(q)], []))
         for pair, sources in _sources(old, new):
             turn = mean_turn(old[sources] - new[pair])
-            gained = (turn.abs() ** 2 - unturned[:, sources].abs() ** 2).clamp(min=0) + 0.01
-            keys, weights = k[:, sources], size[:, sources] * gained.sqrt()
+            gained = turn.abs() ** 2 - unturned[:, sources].abs() ** 2 + _WORTH_SHARING
+            keys, weights = k[:, sources], size[:, sources] * gained.clamp(min=0).sqrt()
             white = (keys @ root * weights[..., None]).flatten(0, 1)
             mixture = torch.linalg.eigh(white @ white.mH).eigenvectors[:, -1].conj()
             key = (mixture * weights.flatten()) @ keys.flatten(0, 1)
             key = key / (key @ root).norm().clamp(min=1e-30)
-            parts = keys @ root @ (key @ root).conj()
+            parts = keys @ root @ (key @ root).conj() * (gained > 0)
             shared_k[pair] = key
             shared_q[:, pair] = (q[:, sources] * (parts * turn).conj()[..., None]).sum(1)
             k[:, sources] -= parts[..., None] * key

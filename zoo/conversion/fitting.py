@@ -61,15 +61,16 @@ class Fit:
         self._each_alone(new, of_routers(rates), steps, "Fitting the routers", warming_up=True)
 
     def layers(self, new: Transformer, rates: Rates, steps: int) -> Rates:
-        """The further a layer has to go, the longer its steps. It gives the rates so scaled."""
+        """The further a layer has to go, the longer its steps. It gives the rates for the rest."""
         trial = next(self.text)
         before, starts = self._errors(new, rates, trial), _copies(new, rates)
-        rates = {n: _scaled(own, min(1, before[n]) ** 0.5) for n, own in rates.items()}
-        self._each_alone(new, rates, steps, "Fitting each layer", warming_up=False)
-        for number, error in self._errors(new, rates, trial).items():
+        scaled = {n: _scaled(own, min(1, before[n]) ** 0.5) for n, own in rates.items()}
+        self._each_alone(new, scaled, steps, "Fitting each layer", warming_up=False)
+        after = self._errors(new, rates, trial)
+        for number, error in after.items():
             if _finite(error) >= before[number]:
                 new.blocks[number].load_state_dict(starts[number], strict=False)
-        return rates
+        return {n: _scaled(own, min(1, before[n], after[n]) ** 0.5) for n, own in rates.items()}
 
     def together(self, new: Transformer, rates: Rates, steps: int) -> None:
         """Now a layer can make up for the errors of others, and ignore what harms no logit."""
