@@ -39,7 +39,7 @@ check        240 -m pytest -m gpu -v -n $WORKERS $FIRST tests/kernels/test_delta
 fit          180 -m zoo fit $FIT --config gqa --trainer.default_root_dir @
 moba         180 $KERNELS moba
 fit-hybrid   540 -m zoo fit $FIT --config kda-mla --model.compile true --trainer.default_root_dir @
-fit-sparse   540 -m zoo fit $FIT --config mla-dsa --trainer.default_root_dir @
+fit-sparse   540 -m zoo fit $FIT --config mla-dsa --model.compile true --trainer.default_root_dir @
 tests        540 -m pytest -m gpu -n $WORKERS --ignore $FIRST --ignore $LARGE --junitxml @.xml
 large-tests  540 -m pytest -m gpu -v $LARGE --junitxml @.xml
 dense        540 $KERNELS dense

@@ -122,7 +122,8 @@ def test_the_best_places_are_those_of_a_stable_sort(length):
     wide = scores.double().nan_to_num().where(allowed, -torch.inf)
     best, places = F.pad(wide, (0, 40), value=-torch.inf).sort(descending=True, stable=True)
     wanted = places.where(best > -torch.inf, -1)[..., :40].int()
-    assert torch.equal(best_places(scores, allowed, 40), wanted)
+    for count in 0, 1, 40:
+        assert torch.equal(best_places(scores, allowed, count), wanted[..., :count])
 
 
 def test_routing_in_several_slices_of_queries(monkeypatch):

@@ -70,6 +70,15 @@ def test_the_estimate_is_near_what_a_pass_allocates(name, recompute):
     assert 0.85 < estimate / real < 1.4
 
 
+@pytest.mark.parametrize("router", ["dsa", "msa"])
+def test_the_estimate_has_room_for_an_indexers_loss(router):
+    shape = Architecture("gqa", routing={"router": router}, d_model=32, n_layers=1).resolved(256)
+    estimate = Footprint(shape, 256, 2, CPU, torch.float32, torch.float32).passes(2)
+    model, tokens = Transformer(shape), torch.zeros(2, 256, dtype=torch.long)
+    real = allocated_at_most(lambda: model(tokens, targets=tokens).total.backward())
+    assert 1 < estimate / real < 4
+
+
 @pytest.mark.parametrize("name", ["mlra4", "tpa"])
 def test_the_meta_device_keeps_what_autocast_does(name):
     """Not against a real pass, where at this size a CPU's bf16 products take more for scratch."""
@@ -91,6 +100,23 @@ def room_for(monkeypatch, rows):
         self.capacity = 2 * self.planned
 
     monkeypatch.setattr(Budget, "__init__", sized)
+
+
+@pytest.mark.parametrize("over_rows", [False, True])
+def test_memory_never_chooses_a_micro_batch_that_changes_the_loss(lab, monkeypatch, over_rows):
+    class Balanced(zoo.attention.MQA):
+        def project(self, x, ctx):
+            ctx.add_loss("balance", x.mean(dim=(0, 1) if over_rows else 1).square())
+            return super().project(x, ctx)
+
+    zoo.register("balanced", Balanced)
+    room_for(monkeypatch, 4)
+    flags = ["--model.attention=balanced", "--trainer.max_steps=1"]
+    if over_rows:
+        assert "Set data.micro_batch_size" in lab.error("fit", "-c", "small.yaml", *flags)
+        flags.append("--data.micro_batch_size=3")
+    lab.fit("run", *flags)
+    assert lab.record("run")["plan"]["rows"] == 3
 
 
 def test_the_micro_batch_is_chosen_recorded_and_kept(lab, monkeypatch):

@@ -15,8 +15,9 @@ from zoo.errors import ZooError
 from zoo.kernels import Blocks, grouped
 from zoo.kernels.best import best_places
 
-_SCORES_AT_ONCE = {"cpu": 2**22, "cuda": 2**28}
+_SCORES_AT_ONCE = {"cpu": 2**22, "cuda": 2**26}
 _WORTH_GATHERING = 16  # keys for each chosen one, below which scoring them all is faster
+_COPIES = 11  # of a tile's scores, at the peak of the loss's backward pass
 _LOWEST = -1e30  # for masked logits: a row of nothing else makes no NaN
 
 
@@ -142,6 +143,11 @@ def loss(index: Index, read: Read, places: Places) -> Tensor:
         return of_tile(*tiles[0]) / (batch * queries)
     parts = [checkpoint(of_tile, *tile, use_reentrant=False) for tile in tiles]
     return torch.stack(parts).sum() / (batch * queries)
+
+
+def loss_bytes(scores: int, device: torch.device) -> int:
+    """The room that `loss` takes for one tile, in both passes, if it has so many scores in all."""
+    return _COPIES * 4 * min(scores, _SCORES_AT_ONCE[device.type])
 
 
 def kept(

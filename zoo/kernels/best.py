@@ -18,10 +18,13 @@ def best_places(scores: Tensor, allowed: Tensor, count: int) -> Tensor:
     this ranks whole numbers, whose upper half orders the scores and whose lower half the places.
     """
     length = scores.size(-1)
+    if not count:
+        return scores.new_empty(*scores.shape[:-1], 0, dtype=torch.int32)
     bits = (scores.float() + 0.0).view(torch.int32)  # adding zero drops the sign of -0
     order = bits ^ ((bits >> 31) & _HIGHEST)  # a negative float falls as its other bits rise
     order = order.minimum(-allowed.int() ^ _LOWEST)  # the highest where allowed, or else the lowest
-    ranks = torch.add(2**32 - 1 - torch.arange(length, device=scores.device), order, alpha=2**32)
+    # In this order, or Inductor folds 2³² - 1 into a 32-bit index, which Triton refuses.
+    ranks = order.long().mul_(2**32).add_(2**32 - 1).sub_(torch.arange(length, device=order.device))
     if ranks.is_cpu and ranks.numel() >= _WORTH_NUMPY:
         best = _largest_on_a_cpu(ranks, min(count, length))
     else:

@@ -128,6 +128,8 @@ class LanguageModel(StoredModel):
         if not fitting:
             return
         where = self.trainer.strategy.root_device, self.data.seq_len
+        if self.plan.rows and not self.data.micro_batch_size:
+            soundness.require_for_any_micro_batch(architecture, where[0], self.compute_dtype)
         notes = soundness.slow_paths(architecture, where[0], self.compute_dtype)
         fault = soundness.decoding_fault(architecture, *where, self.compute_dtype)
         self.decodes = fault is None

@@ -93,6 +93,20 @@ def batch_rows(subject: Subject) -> str:
 
 
 @_despite_ties
+def losses_by_row(subject: Subject) -> str:
+    model, tokens = subject.model(subject.shrunk), subject.tokens(3, 21)
+
+    def losses(rows: Tensor) -> dict[str, Tensor]:
+        return model.hidden(rows, model.contexts(rows, losses={}))[1]
+
+    alone = [losses(row[None]) for row in tokens]
+    for name, together in losses(tokens).items():
+        mean = torch.stack([each[name] for each in alone]).mean()
+        subject.same(mean, together, f"'{name}' of a batch and the mean of its rows'")
+    return "auxiliary losses are means over the rows"
+
+
+@_despite_ties
 def documents(subject: Subject) -> str:
     for model, length in subject.cases():
         if not honours_masks(model):

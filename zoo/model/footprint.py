@@ -7,6 +7,7 @@ from functools import cached_property
 import torch
 from torch import nn
 
+from zoo.attention.indexing import loss_bytes
 from zoo.model.architecture import Architecture
 from zoo.model.loss import head_bytes
 from zoo.model.network import Network
@@ -89,7 +90,8 @@ class Footprint:
         peak = one.peak_bytes + (many.peak_bytes - one.peak_bytes) * along
         kept = one.kept_bytes + (many.kept_bytes - one.kept_bytes) * along
         head = head_bytes(weight, rows * self.seq_len, self.device, self.dtype, self.taught)
-        return round(max(peak, kept + head))
+        indexer = loss_bytes(rows * one.index_scores, self.device) if self._learns else 0
+        return round(max(peak + indexer, kept + head))
 
     @property
     def _learns(self) -> bool:

@@ -38,12 +38,14 @@ class Rehearsal:
         kept_bytes: What is still there when the last block has run.
         frozen_flops: For each token, of the kernels' backward passes that nothing needed.
         learns: Whether the last block's output needs a gradient.
+        index_scores: The most that an indexer's loss scores, which it does a tile at a time.
     """
 
     peak_bytes: int = 0
     kept_bytes: int = 0
     frozen_flops: float = 0
     learns: bool = False
+    index_scores: int = 0
 
 
 def rehearse(
@@ -124,6 +126,9 @@ class _StandIn(Observer):
         return out, lse
 
     def index_loss(self, index: Index, read: Read, ctx: Context) -> Tensor:
+        heads = max(read.q.size(2), index.queries[0].size(2))
+        scores = read.q.shape[:2].numel() * heads * index.keys.size(1)
+        self.found.index_scores = max(self.found.index_scores, scores)
         return _Keeps.apply(read.q.new_zeros((), dtype=torch.float32), index.keys, *index.queries)
 
     def loop(

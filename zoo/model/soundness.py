@@ -42,6 +42,16 @@ def require_for_scores(
         copy_of.require_precision(cast)
 
 
+def require_for_any_micro_batch(
+    architecture: Architecture, device: torch.device, dtype: torch.dtype
+) -> None:
+    """Before the device's memory may choose one."""
+    if (copy_of := _Copy(architecture, device, SHORT, dtype)).is_plugin:
+        fault = "has a loss that depends on the micro-batch"
+        advice = "Set data.micro_batch_size, to the same in all runs that you compare."
+        copy_of.require(checks.losses_by_row, fault, advice=advice)
+
+
 def require_for_decoding(
     architecture: Architecture, device: torch.device, length: int, dtype: torch.dtype
 ) -> None:
@@ -109,7 +119,13 @@ class _Copy:
         if self.dtype.itemsize < 4:
             self.require(checks.half_precision, "needs float32", self.dtype, cast)
 
-    def require(self, check: Callable[..., object], fault: str, *options: object) -> None:
+    def require(
+        self,
+        check: Callable[..., object],
+        fault: str,
+        *options: object,
+        advice: str = "`zoo check` tells more.",
+    ) -> None:
         if _passed.get(key := (self.identity, self.device, check, options), 0) >= self.length:
             return
         try:
@@ -118,9 +134,7 @@ class _Copy:
         except Declined:  # what it declines is refused where it is asked for
             pass
         except Failed as reason:
-            raise ZooError(
-                f"{self.names} {fault}: {str(reason).rstrip('.')}. `zoo check` tells more."
-            ) from None
+            raise ZooError(f"{self.names} {fault}: {str(reason).rstrip('.')}. {advice}") from None
         _passed[key] = self.length
 
     @cached_property
