@@ -35,7 +35,7 @@ figures:
 scales:
   cpu:
     base:
-      convert: {tokens: 40960}
+      convert: {tokens: 57344}
       data: {seq_len: 1024, batch_size: 1, eval_tokens: 24576}
       trainer: {accelerator: cpu}
     seeds: 2

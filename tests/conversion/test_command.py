@@ -65,6 +65,12 @@ def test_a_converted_model_scores_trains_generates_and_exports(lab):
     torch.testing.assert_close(logits, model(tokens[None]), atol=1e-4, rtol=0)
 
 
+def test_a_latent_without_its_norm_has_no_family_in_transformers(lab):
+    args = {"model.attention_args.norm_latents": False, "convert.tokens": 0}
+    zoo.convert("old", "new", BASE, "mla", args)
+    assert "norm_latents" in lab.error("export", "new", "theirs", "--format", "transformers")
+
+
 def test_the_same_seed_converts_alike_and_held_out_text_plays_no_part(lab):
     def weights(folder, **more):
         zoo.convert("old", folder, BASE, "mqa", {"convert.tokens": 64}, more)
