@@ -302,6 +302,7 @@ def test_a_subclass_has_the_options_that_it_passes_on(lab):
         "rope_dim",
         "scale_latents",
         "value_dim",
+        "norm_latents",
     ]
     listed = lab.zoo("list", "gained")
     assert "Said again, and better" in listed

@@ -78,7 +78,7 @@ class HeldOutWindows(Windows):
         if number not in self._keys:
             first = self._ends[number - 1] + 1 if number else 0
             end = self._ends[number] if number < len(self._ends) else None
-            self._keys[number] = zlib.crc32(self._ids[first:end])
+            self._keys[number] = zlib.crc32(self._ids[first:end].data)
         return self._keys[number]
 
     @cached_property
