@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
-from zoo.conversion.passes import Text, exercises, lesson
+from zoo.conversion.passes import Text, exercises
 from zoo.model import Transformer
 from zoo.model.loss import head_loss
 from zoo.progress import progress_bar
@@ -19,7 +19,7 @@ def harm_by_layer(
     with progress_bar() as bar:
         task = bar.add_task("Measuring each layer", total=len(sample) * len(changed))
         for text in sample:
-            contexts, teacher = old.contexts(*text), lesson(old, text)
+            contexts, teacher = old.contexts(*text), old.lesson(*text)
             for exercise in exercises(old, new, text):
                 if (number := exercise.number) not in harm:
                     continue

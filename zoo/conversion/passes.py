@@ -10,7 +10,6 @@ from torch import Tensor
 
 from zoo.attention import Context, State
 from zoo.model import Transformer
-from zoo.model.loss import Lesson
 from zoo.model.network import Block, read_by
 
 
@@ -57,14 +56,9 @@ def exercises(old: Transformer, new: Transformer, text: Text) -> Iterator[Exerci
             x = was.feed_forward(x + wanted, old_ctx)
 
 
-def lesson(old: Transformer, text: Text) -> Lesson:
-    with torch.no_grad():
-        return Lesson(old.hidden(text.tokens, old.contexts(*text))[0], old.head_weight, share=1.0)
-
-
 def divergence(old: Transformer, new: Transformer, text: Text) -> Tensor:
     """KL(old ‖ new) for each token, and in training the routers' losses. No target matters."""
-    return new(*text, targets=text.tokens, lesson=lesson(old, text)).total / text.tokens.numel()
+    return new(*text, targets=text.tokens, lesson=old.lesson(*text)).total / text.tokens.numel()
 
 
 def _reading(block: Block, number: int, ctx: Context, states: dict[int, State]) -> Context:

@@ -49,7 +49,7 @@ def _copy_what_fits(was: Block, block: Block, before: Layer, after: Layer) -> No
     for conv in filter(None, (block.attention_conv, block.ffn_conv)):
         for tap in conv.taps:
             tap.zero_()
-    same_router = before.routing and after.routing and before.routing.router == after.routing.router
+    same_router = after.has_router_of(before)
     theirs = was.state_dict()
     for name, weight in block.state_dict().items():
         fits = name in theirs and theirs[name].shape == weight.shape

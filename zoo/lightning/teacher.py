@@ -23,10 +23,8 @@ class Teacher:
         self.model.requires_grad_(False)
         self.share = share
 
-    @torch.no_grad()
     def lesson(self, tokens: Tensor, positions: Tensor | None) -> Lesson:
-        hidden, _ = self.model.hidden(tokens, self.model.contexts(tokens, positions))
-        return Lesson(hidden, self.model.head_weight, self.share)
+        return self.model.lesson(tokens, positions, self.share)
 
 
 def read_teacher(source: str) -> Saved:

@@ -107,6 +107,10 @@ class Layer:
         parts += [name for name, on in options.items() if on]
         return ", ".join([*parts, self.routing.label] if self.routing else parts)
 
+    def has_router_of(self, other: "Layer") -> bool:
+        """Whether both are routed, by routers of one kind."""
+        return bool(self.routing and other.routing and self.routing.router == other.routing.router)
+
     def build_attention(self) -> Attention:
         attention = registry.build(self.attention, self.site, self.attention_args)
         if self.rotary.scaling is not None and attention.site.rope:

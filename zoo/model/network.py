@@ -188,6 +188,12 @@ class Network(nn.Module):
             auxiliary["teacher_kl"] = divergence / (targets >= 0).sum()
         return Loss(total, each, {name: loss.detach() for name, loss in auxiliary.items()})
 
+    @torch.no_grad()
+    def lesson(self, tokens: Tensor, positions: Tensor | None, share: float = 1.0) -> Lesson:
+        """What another model can learn from this one."""
+        hidden, _ = self.hidden(tokens, self.contexts(tokens, positions))
+        return Lesson(hidden, self.head_weight, share)
+
     def logits(self, hidden: Tensor) -> Tensor:
         return linears.linear(hidden, self.head_weight)
 

@@ -43,7 +43,7 @@ class Saved:
         replaced = tuple(
             f"blocks.{old.site.layer}.router."
             for old, new in pairs
-            if old.routing and new.routing and old.routing.router != new.routing.router
+            if old.routing and new.routing and not new.has_router_of(old)
         )
         return (each for each in self.weights() if not each[0].startswith(replaced))
 
@@ -92,7 +92,7 @@ def require_same_weights(source: str, stored: Architecture, shape: Architecture)
 
 def _weight_shapes(layer: Layer, other: Layer) -> list[dict[str, torch.Size]]:
     """A router counts only if both layers have it. Any other starts afresh."""
-    same = layer.routing and other.routing and layer.routing.router == other.routing.router
+    same = layer.has_router_of(other)
     with torch.device("meta"):
         attention = layer.build_attention()
         parts = attention, layer.build_conv(""), layer.build_router(attention) if same else None

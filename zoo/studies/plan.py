@@ -116,7 +116,9 @@ class _Planner:
         self, study: Study, overrides: Sequence[Recipe], flags: Sequence[str], dry: bool
     ) -> None:
         self.study, self.overrides, self.flags, self.dry = study, overrides, flags, dry
-        self.digests: dict[tuple[str, str | None], str | None] = {}  # of stored models, once each
+        # The digests of stored models, taken once each.
+        self.starts: dict[str | None, str | None] = {}
+        self.teachers: dict[str | None, str | None] = {}
         first = study.groups[0]
         folder = folder_of(
             study,
@@ -185,10 +187,12 @@ class _Planner:
         settings = experiment.settings
         try:
             if self.has_runs or not self.dry:
-                for key in ("initial_weights", settings.init_from), ("teacher", settings.teacher):
-                    if key not in self.digests:
-                        self.digests[key] = getattr(experiment, key[0])
-                    setattr(experiment, key[0], self.digests[key])
+                if settings.init_from not in self.starts:
+                    self.starts[settings.init_from] = experiment.initial_weights
+                if settings.teacher not in self.teachers:
+                    self.teachers[settings.teacher] = experiment.teacher
+                experiment.initial_weights = self.starts[settings.init_from]
+                experiment.teacher = self.teachers[settings.teacher]
                 return experiment.facts
         except ZooError:
             if not self.dry:
