@@ -320,6 +320,15 @@ def test_twenty_kills_end_in_the_weights_of_an_unbroken_run(lab):
     assert board(lab.logs("killed"), "val/loss") == board(lab.logs("unbroken"), "val/loss")
 
 
+def test_curves_stay_in_order_when_a_run_resumes_on_a_slower_clock(lab, stop_after):
+    lab.fit("unbroken")
+    stop_after(4, "moved")
+    for number, file in enumerate(sorted(lab.logs("moved").glob("events.out.*"))):
+        file.rename(file.with_name(f"events.out.tfevents.9999999999.{number}{file.suffix}"))
+    lab.zoo("fit", "--ckpt_path", lab.checkpoint("moved"))
+    assert board(lab.logs("moved"), "train/loss") == board(lab.logs("unbroken"), "train/loss")
+
+
 def test_compiled_and_eager_runs_resume_each_other(lab, stop_after):
     small = "--config=mlra2", "--model.routing={}", "--model.n_layers=1"
     lab.fit("eager", *small)

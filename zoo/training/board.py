@@ -72,7 +72,9 @@ class Board(TensorBoardLogger):
     def _rewind(self, step: int) -> None:
         for path in self.folder.glob(f"events.out.tfevents.*{_BY_POSITION}"):
             path.unlink()
-        for path in self.folder.glob("events.out.tfevents.*"):
+        for number, path in enumerate(sorted(self.folder.glob("events.out.tfevents.*"))):
+            # TensorBoard reads in order of name, and a new file's clock or process id may be lower.
+            path = path.rename(path.with_name(f"events.out.tfevents.0.{number:06}"))
             records = list(RawEventFileLoader(str(path)).Load())
             kept = [record for record in records if Event.FromString(record).step <= step]
             if sum(len(record) + 16 for record in kept) < path.stat().st_size:  # 16 frame each
