@@ -80,6 +80,22 @@ def test_the_sliced_loss_is_cross_entropy(monkeypatch, dtype, tolerance):
     torch.testing.assert_close(*grads, atol=tolerance, rtol=0)
 
 
+def test_the_loss_in_bf16_holds_for_logits_of_any_size():
+    torch.manual_seed(0)
+    shifts = torch.tensor([-200.0, -90, -44, -36, 0, 30, 38, 90, 200]).repeat(4)[:, None]
+    # Whole numbers, which bf16 holds exactly.
+    hidden = torch.cat([torch.randint(-1, 2, (36, 6)), shifts], dim=1).requires_grad_()
+    weight = F.pad(torch.randint(-1, 2, (50, 6)).float(), (0, 1), value=1).requires_grad_()
+    targets = torch.randint(50, (36,)).index_fill(0, torch.arange(9), -100)
+    want = F.cross_entropy(hidden @ weight.T, targets, reduction="none")
+    with torch.autocast("cpu", torch.bfloat16):
+        total, each, _ = loss.head_loss(hidden, weight, targets)
+    torch.testing.assert_close(each, want, atol=0.01, rtol=0)
+    grads = (torch.autograd.grad(value, [hidden, weight]) for value in (total, want.sum()))
+    for ours, theirs in zip(*grads, strict=True):
+        assert (ours - theirs).norm() < 0.01 * theirs.norm()
+
+
 @pytest.mark.parametrize(
     ("dtype", "tolerance"), [(None, 1e-5), (torch.bfloat16, 0.05), (torch.float16, 0.01)]
 )

@@ -12,13 +12,11 @@ from zoo.kernels.dense import Mask, with_lse_gradient
 
 aten = torch.ops.aten
 
-# In practice, AMD's Zen 4 and later. There oneDNN's float32 products are twice as fast as MKL's,
-# and its bf16 ones beat the fused kernel, which has a path of its own only for AMX.
-ONEDNN_LEADS = (
-    torch.backends.mkldnn.is_available()
-    and torch.cpu._is_avx512_bf16_supported()
-    and not torch.cpu._is_amx_tile_supported()
-)
+FAST_BF16 = torch.backends.mkldnn.is_available() and torch.cpu._is_avx512_bf16_supported()
+# Intel's matrix units. The fused kernel has a path for them, but only in its forward pass.
+HAS_AMX = FAST_BF16 and torch.cpu._is_amx_tile_supported()
+# In practice, AMD's Zen 4 and later. There oneDNN's float32 products are twice as fast as MKL's.
+ONEDNN_LEADS = FAST_BF16 and not HAS_AMX
 
 
 def dense(q: Tensor, k: Tensor, v: Tensor, mask: Mask, scale: float) -> tuple[Tensor, Tensor]:

@@ -11,14 +11,14 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.grad import conv2d_input, conv2d_weight
 
-from zoo.kernels.aten import ONEDNN_LEADS
+from zoo.kernels.aten import FAST_BF16
 
 _FEW_TOKENS = 64  # below which setting it up takes longer than the sums
 
 
 def serves(x: Tensor) -> bool:
     """Whether to `convolve` this `[batch, time, width]`."""
-    fast = ONEDNN_LEADS and x.is_cpu and x.dtype in (torch.float32, torch.bfloat16)
+    fast = FAST_BF16 and x.is_cpu and x.dtype in (torch.float32, torch.bfloat16)
     return fast and x.dim() == 3 and x.size(1) >= _FEW_TOKENS
 
 

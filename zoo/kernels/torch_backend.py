@@ -86,7 +86,7 @@ def _in_float32(
 
 
 def _fast_bf16(x: Operands) -> bool:
-    return x.q.dtype == torch.bfloat16 and aten.ONEDNN_LEADS
+    return x.q.dtype == torch.bfloat16 and aten.FAST_BF16
 
 
 def _masking_is_faster(x: Operands) -> bool:
@@ -117,6 +117,9 @@ def _float32_is_faster(x: Operands) -> bool:
 
 
 def _panels_are_faster(x: Operands) -> bool:
+    if _fast_bf16(x) and aten.HAS_AMX:  # the fused backward pass is slow on short runs of keys
+        run = x.window or x.block_size * 4 or x.k.size(1)
+        return x.may_learn and (run <= 1024 or x.q.size(3) != x.v.size(3))
     if x.q.dtype != torch.float32:
         return _fast_bf16(x)
     if x.window:

@@ -16,6 +16,7 @@ from torch import Tensor
 from zoo.model.linears import linear
 
 _LOGITS_AT_ONCE = {"cpu": 2**24, "cuda": 2**29}
+_RANGE = 40  # of a row's log-sum-exp, either side of 0: about half of what bf16 can exponentiate
 
 Score = Callable[[Tensor, Tensor], Tensor]
 """From logits and targets, a number for each row."""
@@ -46,11 +47,8 @@ def head_loss(
     device = hidden.device.type
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else hidden.dtype
     learning = torch.is_grad_enabled() and (hidden.requires_grad or weight.requires_grad)
-    if not learning:
-        score: Score = _losses
-    elif (device, dtype) == ("cpu", torch.bfloat16):
-        score = _in_one_pass_
-    else:
+    score: Score = _losses
+    if learning:
         score = partial(_losses_and_gradient_, _compiled() if compiled else _gradient_)
     with torch.autocast(device, enabled=False):
         total, each, divergence = _HeadLoss.apply(
@@ -96,13 +94,19 @@ class _HeadLoss(torch.autograd.Function):
         d_weight = torch.zeros_like(weight, dtype=total) if head_learns else None
         if lesson is not None:
             score = taught = _Taught(lesson, slices, len(weight), dtype)
+        shortcut = learning and lesson is None and hidden.is_cpu and dtype == torch.bfloat16
         room = narrow.new_empty(-(-len(hidden) // slices), len(weight)) if learning else None
         for x, y in zip(hidden.to(dtype).chunk(slices), targets.chunk(slices), strict=True):
             out = None if room is None else room[: len(x)]
             logits = linear(x, narrow) if out is None else torch.mm(x, narrow.T, out=out)
-            losses.append(score(logits, y))
-            if learning:
-                d_hidden.append(logits @ narrow)
+            if shortcut:
+                loss, scale = _unnormalised_(logits, y, x, narrow)
+                d_hidden.append((logits @ narrow).mul_(scale))
+                x = (x * scale).to(dtype)
+            else:
+                loss = score(logits, y)
+                d_hidden += [logits @ narrow] if learning else []
+            losses.append(loss)
             if d_weight is not None:
                 _add_product(d_weight, logits.T, x)
         if learning:
@@ -177,17 +181,25 @@ def _gradient_(logits: Tensor, targets: Tensor) -> Tensor:
     return lse
 
 
-def _in_one_pass_(logits: Tensor, targets: Tensor) -> Tensor:
-    """The same for bf16 on a CPU, which can take the softmax in place and faster than compiled."""
+def _unnormalised_(
+    logits: Tensor, targets: Tensor, x: Tensor, weight: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Each row's loss, and what to scale it by once the logits have become their gradient.
+
+    A CPU pays for each pass over the logits, and bf16 has the range to do without their maximum.
+    """
     counted, target = targets >= 0, (torch.arange(len(targets)), targets.clamp(min=0))
-    # The loss is from the likeliest token's logit and probability, as the target's may underflow.
-    behind = logits.amax(dim=1).float() - logits[target]
-    torch.softmax(logits, dim=1, out=logits)
-    loss = behind - logits.amax(dim=1).float().log()
-    logits[target] = 0
-    logits[target] = -logits.sum(dim=1)  # not p - 1, since bf16 rounds a p near 1 to 1
-    logits.index_fill_(0, counted.logical_not().nonzero()[:, 0], 0)
-    return loss.where(counted, 0)
+    wanted = logits[target].float()
+    logits.exp_()[target] = 0
+    others = logits.sum(dim=1)
+    logits[target] = -others  # not p - 1, since bf16 rounds a p near 1 to 1
+    lse = torch.logaddexp(others.float().log(), wanted)
+    loss, scale = lse - wanted, lse.neg().exp()
+    if (far := lse.abs() > _RANGE).any():
+        again = x[far] @ weight.T
+        loss[far] = _losses_and_gradient_(_gradient_, again, targets[far])
+        logits[far], scale[far] = again, 1
+    return loss.where(counted, 0), scale.where(counted, 0)[:, None]
 
 
 @cache
