@@ -50,14 +50,20 @@ def test_recomputation_keeps_the_gradients_of_shared_state():
 @pytest.mark.parametrize("onednn", {False, torch.backends.mkldnn.is_available()})
 @pytest.mark.parametrize("rows", [(1, 1), (3, 2), (2, 70), (0, 1)])
 @pytest.mark.parametrize("outputs", [256, 301])
-def test_inference_takes_other_products_to_the_same_result(monkeypatch, onednn, rows, outputs):
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_inference_takes_other_products_to_the_same_result(
+    monkeypatch, onednn, rows, outputs, dtype
+):
     monkeypatch.setattr(aten, "ONEDNN_LEADS", onednn)
-    layer, x = torch.nn.Linear(260, outputs), torch.randn(*rows, 520)[..., ::2]
+    monkeypatch.setattr(aten, "MKL_AT_HOME", False)
+    monkeypatch.setattr(aten, "HAS_AMX", True)
+    layer = torch.nn.Linear(260, outputs, dtype=dtype)
+    x = torch.randn(*rows, 520, dtype=dtype)[..., ::2]
     want = layer(x)
     linears.adopt(layer)
     assert type(layer) is linears.Linear
     with torch.no_grad():
-        torch.testing.assert_close(layer(x), want)
+        torch.testing.assert_close(layer(x), want, rtol=0, atol=1e-5 + 2 * torch.finfo(dtype).eps)
 
 
 @pytest.mark.parametrize(

@@ -17,6 +17,8 @@ FAST_BF16 = torch.backends.mkldnn.is_available() and torch.cpu._is_avx512_bf16_s
 HAS_AMX = FAST_BF16 and torch.cpu._is_amx_tile_supported()
 # In practice, AMD's Zen 4 and later. There oneDNN's float32 products are twice as fast as MKL's.
 ONEDNN_LEADS = FAST_BF16 and not HAS_AMX
+# MKL keeps its fast products with a few rows for Intel's processors.
+MKL_AT_HOME = "Intel" in torch.cpu.get_capabilities().get("cpu_name", "")
 
 
 def dense(q: Tensor, k: Tensor, v: Tensor, mask: Mask, scale: float) -> tuple[Tensor, Tensor]:

@@ -1,4 +1,4 @@
-"""Float32 linear layers for inference on a CPU, where PyTorch's default product is slow."""
+"""Linear layers for inference on a CPU, where PyTorch's default product is slow."""
 
 import math
 
@@ -18,21 +18,26 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         return F.linear(x, weight, bias)
     outputs, inputs = weight.shape
     thin, work = x.numel() <= _FEW_ROWS * inputs, x.numel() * outputs
-    if not thin and work >= _LEAST_WORK and aten.ONEDNN_LEADS:
+    wide = x.dtype == torch.float32
+    if wide and not thin and work >= _LEAST_WORK and aten.ONEDNN_LEADS:
         return aten.onednn_linear(x, weight, bias)
-    if not thin or work < _LEAST_THIN_WORK:
+    if not thin or work < _LEAST_THIN_WORK or (wide and aten.MKL_AT_HOME):
         return F.linear(x, weight, bias)
-    # The default would read the weights on one thread, and copy them as it goes.
-    slices = math.gcd(outputs, 2 * torch.get_num_threads())
-    rows = x.reshape(-1, inputs).T.expand(slices, -1, -1)
-    out = torch.bmm(weight.view(slices, -1, inputs), rows).view(outputs, -1).T
-    out = out.contiguous().view(*x.shape[:-1], outputs)
+    # The default would copy the weights as it goes, and in float32 read them on one thread.
+    rows = x.reshape(-1, inputs).T
+    if wide:
+        slices = math.gcd(outputs, 2 * torch.get_num_threads())
+        out = torch.bmm(weight.view(slices, -1, inputs), rows.expand(slices, -1, -1))
+    else:
+        out = weight @ rows.squeeze(1)
+    out = out.view(outputs, -1).T.contiguous().view(*x.shape[:-1], outputs)
     return out if bias is None else out.add_(bias)
 
 
 def _served(x: Tensor, weight: Tensor) -> bool:
     return (
-        x.dtype == weight.dtype == torch.float32
+        x.dtype == weight.dtype
+        and (x.dtype == torch.float32 or (x.dtype == torch.bfloat16 and aten.HAS_AMX))
         and x.is_cpu
         and weight.is_contiguous()
         and not torch.is_autocast_enabled("cpu")
