@@ -98,6 +98,15 @@ def test_a_teacher_counts_by_its_weights_and_its_design(lab):
         assert set(identity.between(before, after)) == {"model.teacher"}
 
 
+def test_a_teacher_counts_by_its_variants_code(lab, install):
+    source = "from zoo.attention.grouped import MQA\nclass Wise(MQA):\n    width = {}\n"
+    install("wisdom", source.format(1), wise="Wise")
+    lab.fit("teacher", "--model.attention=wise", "--trainer.max_steps=1")
+    before = identity_of(taught := f"--model.teacher={lab.checkpoint('teacher')}")
+    (lab.folder / "site-packages/wisdom.py").write_text(source.format(20))
+    assert set(identity.between(before, identity_of(taught))) == {"model.teacher"}
+
+
 def test_what_cannot_teach_is_refused(lab):
     small = "fit", "--config=small.yaml"
     assert "without model.teacher" in lab.error(*small, "--model.teacher_weight=0.5")

@@ -45,17 +45,30 @@ _first_seen: dict[str, tuple[object, str]] = {}
 def facts(recipe: Mapping[str, Any]) -> dict[str, Any]:
     """For a run's record: the shared code, the trainer's own, and the variant's."""
     around, named, variant = _parts(recipe)
-    own = _against_release(variant)
-    for name, module in variant.items():
+    return {
+        "code": _edits(_against_release(around)),
+        "trainer_code": _edits(_against_release(named)),
+        **_design_facts(recipe["model"], variant),
+    }
+
+
+def of_design(architecture: Mapping[str, Any]) -> str:
+    """The edits and plugins behind a stored model's variants and routers."""
+    modules, shared = _designs(used_by(architecture)), _shared()
+    own = {name: module for name, module in modules.items() if name not in shared}
+    return _design_facts(architecture, own)["source"]
+
+
+def _design_facts(model: Mapping[str, Any], modules: Mapping[str, Module]) -> dict[str, Any]:
+    own = _against_release(modules)
+    for name, module in modules.items():
         for file in module.data_files:
             own[f"{name}:{file.name}"] = hashlib.sha256(file.read_bytes()).hexdigest()[:12]
-    added = {key: ADDED[key] for key in used_by(recipe["model"]) if key in ADDED}
+    added = {key: ADDED[key] for key in used_by(model) if key in ADDED}
     # The files alone do not say which of their classes was registered, nor what a script's is.
     own |= {str(key): parcels.value(cls).digest for key, (cls, file) in added.items() if not file}
     files = {str(key): file for key, (_, file) in added.items() if file}
     return {
-        "code": _edits(_against_release(around)),
-        "trainer_code": _edits(_against_release(named)),
         "source": _edits(_unnamed(own, {file.stem for file in files.values()})),
         "modules": own,
         "plugin_files": {key: str(file) for key, file in files.items()},

@@ -93,7 +93,8 @@ class Experiment:
         if not self.settings.teacher:
             return None
         stored = read_teacher(self.settings.teacher)
-        return identity.of_teacher(stored.digest(), stored.as_it_ended.to_dict())
+        design = stored.as_it_ended.to_dict()
+        return identity.of_teacher(stored.digest(), design, code.of_design(design))
 
     @cached_property
     def facts(self) -> dict[str, Any]:

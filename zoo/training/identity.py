@@ -64,14 +64,14 @@ def of(record: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def of_teacher(weights: str, architecture: Mapping[str, Any]) -> str:
-    """Its weights and its design, but no setting that a release adds with its old value."""
+def of_teacher(weights: str, architecture: Mapping[str, Any], source: str) -> str:
+    """Its weights, design and code, but no setting that a release adds with its old value."""
     design = {
         key: value
         for key, value in recipes.leaves({"model": dict(architecture)})
         if value != BEFORE_IT_EXISTED.get(key, ...)
     }
-    content = json.dumps([weights, design], sort_keys=True)
+    content = json.dumps([weights, design, source], sort_keys=True)
     return hashlib.sha256(content.encode()).hexdigest()[:16]
 
 
