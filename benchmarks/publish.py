@@ -15,7 +15,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from zoo.storage.records import METRICS, RECORD
-from zoo.studies import figures, results, scaling
+from zoo.studies import figures, intervals, results, scaling
 from zoo.studies.comparison import Comparison, compare
 from zoo.studies.layout import Panel
 from zoo.studies.names import short
@@ -45,7 +45,11 @@ def keep(logs: Path) -> None:
             run.record["results"] = _rounded(run.record["results"])
             (folder / RECORD).write_text(json.dumps(run.record))
             lines = (
-                {k: v for k, v in line.items() if re.match("step|train/loss|val", k)}
+                {
+                    k: v
+                    for k, v in line.items()
+                    if re.match("step|train/loss|val|perf/tokens_per_s", k)
+                }
                 for line in _rounded(run.metrics)
             )
             (folder / METRICS).write_text("".join(json.dumps(line) + "\n" for line in lines))
@@ -93,10 +97,10 @@ def _arms(comparison: Comparison) -> list[dict[str, str]]:
                     "Group": ranking.group,
                     "Arm": f"`{arm.name}`",
                     ranking.metric.replace("val/", "Validation "): f"{score:.3f}",
-                    "Difference": f"{gap.mean:+.3f} ± {gap.margin:.3f}" if gap else "",
+                    "Difference": intervals.text(gap, 3) if gap else "",
                     "Verdict": ranking.verdict(arm),
                     "Parameters": short(arm.mean("total_parameters")),
-                    "Cache": f"{arm.mean('cache_per_token'):,.0f}",
+                    "Cache": f"{arm.mean('cache_bytes'):,.0f}",
                     "Reads": f"{arm.mean('attended_share'):.0%}",
                     "Published": _published(comparison, ranking, arm),
                 }
@@ -145,5 +149,7 @@ if __name__ == "__main__":
         with opened(archive) as comparison:
             PAGE.write_text(with_tables(PAGE.read_text("utf-8"), comparison), "utf-8")
             study = comparison.design.name.rpartition("-")[0]
-            for picture in figures.draw(comparison):
-                (DOCS / "figures" / f"{study}-{picture.name}.png").write_bytes(picture.png)
+            for picture in figures.draw(comparison, ["png"]):
+                file = DOCS / "figures" / f"{study}-{picture.name}.png"
+                if not picture.opens or file.name in PAGE.read_text("utf-8"):
+                    file.write_bytes(picture.files["png"])

@@ -19,7 +19,8 @@ def test_a_released_study_gives_the_same_sheets(tmp_path):
     page = zoo.compare(RELEASED).write(tmp_path)
     assert page == tmp_path / "report.html"
     for sheet in ("arms.csv", "runs.csv"):
-        assert (tmp_path / sheet).read_text() == (RELEASED / "report" / sheet).read_text()
+        old, new = (pd.read_csv(at / sheet, dtype=str) for at in (RELEASED / "report", tmp_path))
+        pd.testing.assert_frame_equal(new.iloc[:, : old.shape[1]], old)
     baseline = json.loads((tmp_path / "report.json").read_text())["arms"][0]
     assert (baseline["seeds"], baseline["difference"], baseline["on_front"]) == (2, None, True)
 
@@ -46,6 +47,7 @@ def test_frames_keep_their_columns_and_types_before_any_run_has_started(tmp_path
     done.write(tmp_path / "report")
     waiting.write()
     assert not (tmp_path / "report/arms.csv").exists()
+    assert not [*tmp_path.glob("report/*.tex"), *tmp_path.glob("report/differences.*")]
 
 
 def test_it_shows_what_the_command_prints_and_every_note(lab):

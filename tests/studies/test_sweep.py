@@ -62,6 +62,7 @@ def test_a_sweep_killed_halfway_finishes_with_the_same_table(lab):
     assert table(".") == table("whole")
     assert [arm["seeds"] for arm in table(".")] == [2, 2]
     assert {arm["arm"]: arm["cache_per_device"] for arm in table(".")} == {"mha": 32, "mqa": 32}
+    assert [arm["cache_bytes_per_device"] for arm in table(".")] == [64, 64]
 
 
 def test_a_result_is_reused_only_with_its_settings_data_and_source(lab, install, tmp_path):

@@ -30,7 +30,8 @@ def panel(keys):
             "{data: {val: {code: a, b: b}, test: {x: x, y: y}}}",
             "'test/code/loss' is not",
         ),
-        (panel("curves, x: flops"), "{}", "'x' is not a key of a curves panel"),
+        (panel("curves, x: parameters"), "{}", "one of tokens, flops, seconds"),
+        (panel("curves, join: true"), "{}", "'join' is not a key of a curves panel"),
         (panel("curves, y: flops"), CALLBACK, "'flops' is not a scalar"),
         (panel("curves, y: test/loss") + "\nlearning_rates: [1e-3]", "{}", "only at the end"),
         (panel("curves, log: z"), "{}", "x, y or xy"),
@@ -59,6 +60,7 @@ def test_a_name_that_would_have_no_effect_is_refused(lab, text, base, message):
         ("metric: val/code/loss", TWO_SETS),
         ("metric: val/accuracy", "{data.path: 'probe:recall'}"),
         ("metric: lr-AdamW", CALLBACK),
+        (panel("curves, x: seconds"), "{}"),
         (panel("points, x: model.routing.block_size, y: model.ffn_dim"), "{}"),
         (panel("points, y: test/perplexity") + "\nlearning_rates: [1e-3]", "{}"),
         (GROUPS + panel("scaling, arms: [gqa]"), "{}"),
@@ -94,5 +96,6 @@ def test_the_names_on_offer_are_those_of_a_real_run(lab, path):
     assert {tag for tag in tags if not tag.startswith(unscored)} <= logged
     assert {*values.COSTS, *settings} - run.facts.keys() == {
         "cache_per_device",
+        "cache_bytes_per_device",
         "decode_tokens_per_s",
     }

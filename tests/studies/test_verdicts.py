@@ -181,8 +181,8 @@ def test_figures_leave_out_a_failed_arm_and_say_so(tmp_path):
     points = drawn(tmp_path, kind="points", front=True)
     assert list(points) == ["mha", "front"]
     assert points["front"].get_ydata() == pytest.approx([2.15])
-    (picture,) = figures.draw(compare(results.find([tmp_path])))
-    assert b"a seed failed: flaky" in picture.svg
+    (picture,) = figures.draw(compare(results.find([tmp_path])), ["svg"])
+    assert b"a seed failed: flaky" in picture.files["svg"]
 
 
 def test_no_difference_is_drawn_from_a_failed_baseline(tmp_path):

@@ -190,7 +190,7 @@ def test_own_scoring_is_refused_masks_and_routing_but_generates(lab, install):
     assert [line.split()[1] for line in printed.splitlines() if line.startswith("declined")] == [
         "documents", "routing", "window", "kernels", "shards"
     ]  # fmt: skip
-    assert "256 cached numbers per token" in printed
+    assert "512 bytes of cache per token" in printed
     assert "slow      own does its own scoring" in printed
     for flag in ("model.routing={}", "data.mask_documents=true"):
         message = lab.error("fit", "--config=small.yaml", "--model.attention=own", f"--{flag}")

@@ -6,7 +6,6 @@ from pathlib import Path
 import matplotlib
 from matplotlib.figure import Figure
 
-from zoo import attention
 from zoo.bench.cases import Row
 from zoo.studies.style import RC, log_ticks, look
 
@@ -24,6 +23,7 @@ def plot(rows: list[Row], title: str, path: Path) -> None:
     lines: dict[tuple[str, str], list[Row]] = defaultdict(list)
     for row in sorted(rows, key=lambda row: row["length"]):
         lines[row["variant"], "".join(f", {key} {row[key]}" for key in varied)].append(row)
+    variants = list(dict.fromkeys(variant for variant, _ in lines))
     settings = list(dict.fromkeys(setting for _, setting in lines))
 
     with matplotlib.rc_context(RC):
@@ -34,7 +34,7 @@ def plot(rows: list[Row], title: str, path: Path) -> None:
             for axes, (key, (label, unit)) in zip(panels, _PANELS.items(), strict=True):
                 for (variant, setting), points in lines.items():
                     x, y = ([p[k] for p in points if p["work"] == work] for k in ("length", key))
-                    style = look(attention.names().index(variant))
+                    style = look(variants.index(variant))
                     style["linestyle"] = _DASHES[settings.index(setting) % len(_DASHES)]
                     axes.loglog(x, [value / unit for value in y], label=variant + setting, **style)
                 axes.set(title=work, xlabel="Length (tokens)", ylabel=label)

@@ -59,8 +59,8 @@ def main(command: str, args: list[str]) -> None:
         f"  {cost.attention_parameters:,} attention parameters, "
         f"and {cost.table_parameters:,} in tables\n"
         f"  {cost.flops_per_token:,.0f} training FLOPs per token\n"
-        f"  {cost.cache_per_token:,} cached numbers per token, and "
-        f"{cost.sequence_cache_bytes:,} bytes in all in bf16"
+        f"  {cost.sequence_cache_bytes / length:,.0f} bytes of cache per token, and "
+        f"{cost.sequence_cache_bytes:,} in all, in bf16"
     )
 
 

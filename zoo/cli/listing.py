@@ -16,7 +16,11 @@ from zoo.model.cost import measure
 from zoo.registered import Key, how_to_get
 from zoo.training import recipes
 
-_SIZE = "Sizes are at d_model 768, with 12 heads of 64. Parameters and cache are per layer."
+_LENGTH = 2048
+_SIZE = (
+    "Sizes are of one layer at d_model 768, with 12 heads of 64. "
+    f"The cache is in bf16, at {_LENGTH:,} tokens."
+)
 
 
 def main(command: str, args: list[str]) -> None:
@@ -27,7 +31,7 @@ def main(command: str, args: list[str]) -> None:
         _describe_all_called(name)
         return
     show(
-        ["variant", "full name", "paper", ">parameters", ">cache/token", "options"],
+        ["variant", "full name", "paper", ">parameters", ">cache B/token", "options"],
         (_row(Key("attention", name)) for name in registry.names()),
     )
     print(f"{_SIZE}\n")
@@ -67,8 +71,8 @@ def _shown(option: inspect.Parameter) -> str:
 def _sizes(name: str) -> tuple[str, str]:
     if required(registry.options(registry.variant(name))):
         return "-", "-"
-    cost = measure(Architecture(name, d_model=768, n_layers=1, n_heads=12, ffn_dim=8))
-    return f"{cost.attention_parameters:,}", f"{cost.cache_per_token:,}"
+    cost = measure(Architecture(name, d_model=768, n_layers=1, n_heads=12, ffn_dim=8), _LENGTH)
+    return f"{cost.attention_parameters:,}", f"{cost.sequence_cache_bytes / _LENGTH:,.0f}"
 
 
 def _describe_all_called(name: str) -> None:
@@ -79,7 +83,7 @@ def _describe_all_called(name: str) -> None:
     if name in variants:
         _describe(Key("attention", name), about_module=True)
         parameters, cache = _sizes(name)
-        print(f"\n{parameters} parameters, {cache} cached numbers per token. {_SIZE}")
+        print(f"\n{parameters} parameters, {cache} bytes of cache per token.\n{_SIZE}")
     if name in routers:
         print("\nThe router " if name in variants else "The router ", end="")
         _describe(Key("router", name), about_module=name not in variants)

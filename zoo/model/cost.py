@@ -71,16 +71,26 @@ def measure(
 
 def cache_per_device(architecture: Architecture, ranks: int, seq_len: int = 2048) -> int | None:
     """`cache_per_token` on one tensor-parallel rank, or None if it cannot be split this way."""
+    layers = _first_ranks(architecture, ranks)
+    return None if layers is None else _numbers_per_token(layers, seq_len)
 
-    def first_ranks(model: Network) -> int | None:
+
+def cache_bytes_per_device(architecture: Architecture, ranks: int, seq_len: int) -> float | None:
+    """The same in bytes, of the whole cache in bf16."""
+    layers = _first_ranks(architecture, ranks)
+    return None if layers is None else row_bytes(layers, seq_len) / seq_len
+
+
+def _first_ranks(architecture: Architecture, ranks: int) -> list[LayerFacts] | None:
+    def examine(model: Network) -> list[LayerFacts] | None:
         try:
             if ranks > 1:
                 parallel.shard(model, 0, ranks)
         except ZooError:
             return None
-        return _numbers_per_token(survey(model), seq_len)
+        return survey(model)
 
-    return _without_weights(architecture, first_ranks)
+    return _without_weights(architecture, examine)
 
 
 def _without_weights(architecture: Architecture, examine: Callable[[Network], T]) -> T:

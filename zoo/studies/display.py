@@ -1,20 +1,16 @@
-"""A comparison's tables and notes, rounded for reading: as text, HTML and Markdown."""
+"""A comparison's tables and notes, rounded for reading, and as text and Markdown."""
 
 from collections.abc import Iterator
-from pathlib import Path
 from typing import NamedTuple
 
-import jinja2
 import pandas as pd
 
 from zoo import terminal
-from zoo.studies import names, tables
+from zoo.studies import finding, intervals, names, tables
 from zoo.studies.comparison import Comparison
 from zoo.studies.ranking import Ranking
 
-TEMPLATES = jinja2.Environment(
-    loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True, trim_blocks=True
-)
+_STRIP = 41  # characters for an interval in the terminal
 Columns = dict[str, pd.Series]
 
 
@@ -27,8 +23,8 @@ class Table(NamedTuple):
 
 
 def as_text(comparison: Comparison) -> str:
-    lines = []
-    for title, cells, notes in _tables(comparison, wide=False):
+    lines = [terminal.wrapped(finding.of_report(comparison)), "", *_differences(comparison)]
+    for title, cells, notes in rounded(comparison, wide=False):
         if title:
             lines.append(terminal.wrapped(title))
         lines += [terminal.table(cells.columns, cells.values), "", *map(terminal.wrapped, notes)]
@@ -37,14 +33,25 @@ def as_text(comparison: Comparison) -> str:
     return "\n".join([*lines, *map(terminal.wrapped, comparison.notes)])
 
 
-def as_html(comparison: Comparison) -> str:
-    template = TEMPLATES.get_template("rankings.html.jinja")
-    return template.render(tables=_tables(comparison, wide=True), notes=comparison.notes)
+def _differences(comparison: Comparison) -> Iterator[str]:
+    """The differences panel of each main ranking that has an interval."""
+    for ranking in comparison.rankings:
+        arms = ranking.sound_arms
+        if not ranking.apart and _has_interval(ranking):
+            strips = intervals.strips([arm.difference for arm in arms], _STRIP)
+            axis = f"difference from {ranking.baseline.name}"
+            rows = ((a.name, s, ranking.verdict(a)) for a, s in zip(arms, strips, strict=True))
+            yield from (
+                terminal.table(
+                    [f"arm{ranking.group and ' in '}{ranking.group}", axis, "verdict"], rows
+                ),
+                "",
+            )
 
 
 def as_markdown(comparison: Comparison) -> str:
-    parts = []
-    for title, cells, notes in _tables(comparison, wide=False):
+    parts = [names.as_markdown(finding.of_report(comparison))]
+    for title, cells, notes in rounded(comparison, wide=False):
         headers = [header.removeprefix(">") for header in cells.columns]
         lines = [" | ".join(map(names.as_markdown, row)) for row in [headers, *cells.values]]
         lines.insert(1, " | ".join("---" for _ in headers))
@@ -52,7 +59,30 @@ def as_markdown(comparison: Comparison) -> str:
     return "\n\n".join([*parts, *map(names.as_markdown, comparison.notes)])
 
 
-def _tables(comparison: Comparison, wide: bool) -> Iterator[Table]:
+def for_a_paper(ranking: Ranking) -> pd.DataFrame:
+    """Without what depends on the machine."""
+    arms = tables.arms([ranking])
+    main, more = _costs(arms)
+    of_the_machine = [">tokens/s", "kernel", ">decode/s", *(k for k in more if "÷" in k)]
+    cells = pd.DataFrame(_quality(ranking, arms) | main | more)
+    return cells.drop(columns=["on front", *of_the_machine], errors="ignore")
+
+
+def laws(comparison: Comparison) -> dict[str, pd.DataFrame]:
+    """For each kind of compute, a row for each range of positions, and columns for each arm."""
+    cells = {}
+    for kind, fits in tables.fits(comparison).groupby("compute", sort=False):
+        columns = {}
+        for arm, law in fits.set_index("positions").groupby("arm", sort=False):
+            for key in "ab":
+                low, high = law[f"{key}_low"], law[f"{key}_high"]
+                interval = _shown(low, " [{:.3f}, ", "") + _shown(high, "{:.3f}]", "")
+                columns[f">{arm}: {key}"] = _shown(law[key], "{:.3f}") + interval
+        cells[str(kind)] = pd.concat(columns, axis=1, sort=False).fillna("–").reset_index()
+    return cells
+
+
+def rounded(comparison: Comparison, wide: bool) -> Iterator[Table]:
     """Unless `wide`, they fit a terminal: costs get a table of their own, or are cut short."""
     for ranking in comparison.rankings:
         arms = tables.arms([ranking])
@@ -71,9 +101,10 @@ def _quality(ranking: Ranking, arms: pd.DataFrame) -> Columns:
     score = ranking.metric.replace("/", " ")
     columns = {"arm": arms["arm"], f">{score}": _shown(arms["score"], "{:.4f}")}
     if len(arms) > 1:
-        gaps = _shown(arms["difference"], "{:+.4f}") + _shown(arms["margin"], " ± {:.4f}", "")
+        known = (arm.difference for arm in ranking.arms)
+        gaps = pd.Series([intervals.text(gap) if gap else "–" for gap in known])
         columns[">difference"] = gaps.mask(arms["verdict"] == "baseline", "baseline")
-    if (arms["seeds"] > 1).any() or arms["margin"].notna().any() or ranking.failed:
+    if (arms["seeds"] > 1).any() or _has_interval(ranking) or ranking.failed:
         columns["verdict"] = arms["verdict"]
         columns[">seeds"] = _shown(arms["seeds"], "{}")
         columns["on front"] = arms["on_front"].map({True: "yes", False: ""})
@@ -82,21 +113,25 @@ def _quality(ranking: Ranking, arms: pd.DataFrame) -> Columns:
     return columns
 
 
+def _has_interval(ranking: Ranking) -> bool:
+    return any(arm.difference and arm.difference.has_interval for arm in ranking.arms)
+
+
 def _costs(arms: pd.DataFrame) -> tuple[Columns, Columns]:
     main = {">parameters": _shown(arms["parameters"])}
     if (arms["total_parameters"] != arms["parameters"]).any():
         main[">with tables"] = arms["total_parameters"].map(names.short)
-    main[">cache/token"] = _shown(arms["cache_per_token"])
+    main[">cache B/token"] = _shown(arms["cache_bytes"])
     main[">tokens/s"] = _shown(arms["perf/tokens_per_s"])
     main["kernel"] = arms["kernel"]
     more = {">FLOPs": _shown(arms["flops"], "{:.2e}")}
     if (arms["attended_share"] < 1).any():
         more[">attends"] = _shown(arms["attended_share"], "{:.0%}")
     if arms["cache_devices"].notna().any():
-        more[f">cache÷{arms['cache_devices'].max():.0f}"] = _shown(arms["cache_per_device"])
+        more[f">cache÷{arms['cache_devices'].max():.0f}"] = _shown(arms["cache_bytes_per_device"])
         more[">decode/s"] = _shown(arms["decode_tokens_per_s"])
     return main, more
 
 
 def _shown(numbers: pd.Series, form: str = "{:,.0f}", missing: str = "–") -> pd.Series:
-    return numbers.map(form.format).where(numbers.notna(), missing)
+    return numbers.map(form.format).astype(str).where(numbers.notna(), missing)

@@ -1,68 +1,169 @@
-"""Lay panels out as figures, and render each as PNG and SVG."""
+"""Choose a report's figures, lay out their panels, and render each as PNG, SVG and PDF."""
 
 import io
 import math
 import textwrap
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import matplotlib
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.layout_engine import ConstrainedLayoutEngine
+from matplotlib.lines import Line2D
+from matplotlib.transforms import offset_copy
 
-from zoo.studies import style
+from zoo.studies import spending, style
 from zoo.studies.comparison import Comparison
-from zoo.studies.layout import DEFAULT_FIGURES, Panel
-from zoo.studies.panels import Canvas
+from zoo.studies.layout import Panel
+from zoo.studies.panels import Canvas, say
 from zoo.studies.ranking import STANDING_IN, Ranking
 
 COLUMNS = 3
 MOST_SETS = 6  # of default figures
-_BLIND = "cannot rank designs: the block-local control is not shown to be worse."
+OPENING = "differences"
+_BLIND = "cannot rank designs: a control is not shown to be worse."
+_WIDTH, _HEIGHT, _ROW = 4.8, 3.6, 0.17  # inches of a panel, and of a line in a legend or caption
+FORMATS: dict[str, Any] = {  # without dates, so that the same runs give the same files
+    "png": {"dpi": 150},
+    "svg": {"metadata": {"Date": None}},
+    "pdf": {"metadata": {"CreationDate": None}},
+}
+Parts = list[tuple[Panel, Ranking | None]]
 
 
 class Picture(NamedTuple):
+    """`files` are by suffix. The picture that `opens` a report shows the differences."""
+
     name: str
-    png: bytes
-    svg: bytes
+    files: dict[str, bytes]
+    opens: bool
 
 
-def draw(comparison: Comparison) -> Iterator[Picture]:
+def draw(
+    comparison: Comparison, formats: Collection[str] = FORMATS, only_opening: bool = False
+) -> Iterator[Picture]:
     """Runs that are ranked apart never share a panel."""
-    if not (rankings := comparison.rankings):
-        return
-    looks = style.styles(arm for ranking in rankings for arm in ranking.arms)
-    main = {ranking.group: ranking for ranking in rankings if not ranking.apart}
+    rankings = comparison.rankings
+    baselines = {ranking.baseline.name for ranking in rankings}
+    looks = style.styles((arm for ranking in rankings for arm in ranking.arms), baselines)
+    figures, opening = _chosen(comparison), OPENING
+    while opening in figures:  # the study's own has that name
+        opening += "-all"
+    figures = {opening: _differences(rankings)} | ({} if only_opening else figures)
+    for name, parts in figures.items():
+        if parts and rankings:
+            with matplotlib.rc_context(style.RC):
+                figure = _figure(parts, comparison, looks)
+                files = {suffix: _rendered(figure, suffix) for suffix in formats}
+            yield Picture(name, files, name == opening)
+
+
+def _chosen(comparison: Comparison) -> dict[str, Parts]:
+    """The study's figures, or else an overview of each ranking."""
+    main = {ranking.group: ranking for ranking in comparison.rankings if not ranking.apart}
     first_group = next(iter(comparison.design.baselines), "")
-    figures: dict[str, list[tuple[Panel, Ranking | None]]] = {}
+    figures: dict[str, Parts] = {}
     for name, given in comparison.design.figures.items():
         panels = [Panel(**panel) for panel in given]
         figures[name] = [(p, main.get(p.group or first_group)) for p in panels]
-    for n, ranking in enumerate([] if figures else rankings[:MOST_SETS]):
-        for name, given in DEFAULT_FIGURES.items():
-            title = f"Ranked apart: {ranking.apart}" if ranking.apart else ranking.group
-            panels = [Panel(**panel, y=ranking.design.metric, title=title) for panel in given]
-            figures[f"{name}-{n + 1}" if n else name] = [(p, ranking) for p in panels]
-    with matplotlib.rc_context(style.RC):
-        for name, parts in figures.items():
-            columns = 2 if len(parts) == 4 else min(COLUMNS, len(parts))
-            rows = math.ceil(len(parts) / columns)
-            figure = Figure((4.8 * columns, 4.6 * rows), layout="constrained")
-            for n, (panel, shown) in enumerate(parts):
-                ax = figure.add_subplot(rows, columns, n + 1)
-                if shown is not None:
-                    _draw(Canvas(ax, panel, comparison, shown, looks))
-                if not ax.lines:
-                    ax.text(0.5, 0.5, "No results to draw", ha="center", transform=ax.transAxes)
-            spans_groups = any(panel.kind == "scaling" for panel, _ in parts)
-            drawn = main.values() if spans_groups else [shown for _, shown in parts if shown]
-            if caption := _caption(drawn):
-                figure.supxlabel(textwrap.fill(caption, 85 * columns), size="small", color="0.3")
-            png, svg = io.BytesIO(), io.BytesIO()
-            figure.savefig(png, format="png", dpi=150)
-            figure.set_layout_engine("none")  # it is laid out now, and that is half the time
-            figure.savefig(svg, format="svg", metadata={"Date": None})
-            yield Picture(name, png.getvalue(), svg.getvalue())
+    for n, ranking in enumerate([] if figures else comparison.rankings[:MOST_SETS]):
+        figures[f"overview-{n + 1}" if n else "overview"] = _overview(ranking)
+    return figures
+
+
+def _differences(rankings: Sequence[Ranking]) -> Parts:
+    judged = [r for r in rankings if not r.apart and any(arm.difference for arm in r.arms)]
+    return [(Panel("differences", title=ranking.group), ranking) for ranking in judged]
+
+
+def _overview(ranking: Ranking) -> Parts:
+    """FLOPs and seconds get panels where they can show something that tokens do not."""
+    arms, spent = ranking.sound_arms, ["tokens"]
+    prices = [arm.mean("flops_per_token") for arm in arms]
+    if prices and max(prices) > 1.02 * min(prices):
+        spent.append("flops")
+    if len(arms) > 1 and not spending.why_incomparable(run for arm in arms for run in arm.runs):
+        spent.append("seconds")
+    title = f"Ranked apart: {ranking.apart}" if ranking.apart else ranking.group
+    panels = [Panel("curves", title, x, ranking.design.metric, skip=0.1) for x in spent]
+    panels.append(Panel("points", title, y=ranking.design.metric, front=True, log="x"))
+    return [(panel, ranking) for panel in panels]
+
+
+def _figure(parts: Parts, comparison: Comparison, looks: style.Looks) -> Figure:
+    columns = 2 if len(parts) == 4 else min(COLUMNS, len(parts))
+    rows = math.ceil(len(parts) / columns)
+    figure = Figure()
+    grid = figure.add_gridspec(rows, columns)
+    for n, (panel, shown) in enumerate(parts):
+        ax = figure.add_subplot(grid[n])
+        if shown is None:
+            say(ax, "No results to draw")
+        else:
+            _draw(Canvas(ax, panel, comparison, shown, looks))
+    spans_groups = any(panel.kind == "scaling" for panel, _ in parts)
+    main = [ranking for ranking in comparison.rankings if not ranking.apart]
+    drawn = main if spans_groups else [shown for _, shown in parts if shown]
+    caption = textwrap.wrap(_caption(drawn), 80 * columns)
+    width, height = _panel_size(parts)
+    under_panels, under_figure = _add_legends(figure, columns, _ROW * len(caption))
+    height = rows * (height + under_panels) + under_figure
+    figure.set_size_inches(columns * width, height)
+    figure.text(0.5, 0.06 / height, "\n".join(caption), ha="center", size=8, color="0.3")
+    # Once for all formats: laying out takes as long as rendering.
+    bottom = under_figure / height
+    ConstrainedLayoutEngine(h_pad=0.08, w_pad=0.08, rect=(0, bottom, 1, 1 - bottom)).execute(figure)
+    return figure
+
+
+def _panel_size(parts: Parts) -> tuple[float, float]:
+    """Differences need a row for each arm, and room for names and verdicts at the sides."""
+    arms = [len(r.arms) for panel, r in parts if r and panel.kind == "differences"]
+    if len(arms) == len(parts):
+        return 6.4 if len(parts) == 1 else 5.4, 1.2 + 0.26 * max(arms)
+    return _WIDTH, max(_HEIGHT, 1.1 + 0.17 * max(arms, default=0))
+
+
+def _add_legends(figure: Figure, columns: int, caption: float) -> tuple[float, float]:
+    """One for all if a panel's legend covers the others'. Returns the inches that they need."""
+    keys = {ax: named for ax in figure.axes if (named := _named_lines(ax))}
+    merged: dict[str, Line2D] = {}
+    for label, line in (pair for named in keys.values() for pair in named.items()):
+        merged.setdefault(label, line)
+    if len(merged) in map(len, keys.values()):
+        place = offset_copy(figure.transFigure, figure, y=caption)
+        return 0, caption + _ROW * (_legend(figure, merged, columns, "lower center", place) + 1)
+    most = 0
+    for ax, named in keys.items():
+        place = offset_copy(ax.transAxes, figure, y=-0.45)  # below the axis's label
+        most = max(most, _legend(ax, named, 1, loc="upper center", place=place))
+    return _ROW * most, caption
+
+
+def _named_lines(ax: Axes) -> dict[str, Line2D]:
+    named = {str(line.get_label()): line for line in ax.lines}
+    return {label: line for label, line in named.items() if not label.startswith("_child")}
+
+
+def _legend(
+    owner: Figure | Axes, named: dict[str, Line2D], panels: int, loc: Any, place: Any
+) -> int:
+    """As wide as so many panels. Returns its number of lines."""
+    labels = [textwrap.fill(label, 50, max_lines=2) for label in named]
+    columns = max(1, min(len(labels), 62 * panels // (max(map(len, labels)) + 8)))
+    rows = math.ceil(len(labels) / columns)
+    options: Any = {"columnspacing": 1.2, "handlelength": 2.6, "bbox_transform": place}
+    options |= {"loc": loc, "bbox_to_anchor": (0.5, 0), "ncols": math.ceil(len(labels) / rows)}
+    owner.legend(list(named.values()), labels, **options)
+    return rows + sum("\n" in label for label in labels)
+
+
+def _rendered(figure: Figure, suffix: str) -> bytes:
+    file = io.BytesIO()
+    figure.savefig(file, format=suffix, **FORMATS[suffix])
+    return file.getvalue()
 
 
 def _caption(drawn: Collection[Ranking]) -> str:
@@ -85,6 +186,8 @@ def _draw(canvas: Canvas) -> None:
     title = "\n".join(textwrap.fill(t, 54, max_lines=2) for t in (origin, panel.title) if t)
     ax.set(title=title, xlabel=panel.xlabel or xlabel, ylabel=panel.ylabel or ylabel)
     if not ax.lines:
+        if not ax.texts:
+            say(ax, "No results to draw")
         return
     log = panel.log or ("xy" if panel.kind == "scaling" or panel.laws else "")
     if "x" in log:
@@ -92,6 +195,9 @@ def _draw(canvas: Canvas) -> None:
         style.log_ticks(ax.xaxis, *ax.get_xlim())
     elif ax.xaxis.units is None:
         ax.xaxis.set_major_formatter(style.SHORT)
+        ax.locator_params(axis="x", nbins=6)
+    if panel.x.endswith("flops"):
+        ax.xaxis.set_major_formatter(style.POWERS)
     if "y" in log:
         ax.set_yscale("log")
         style.log_ticks(ax.yaxis, *ax.get_ylim())
@@ -100,8 +206,3 @@ def _draw(canvas: Canvas) -> None:
     if panel.join or (panel.values and "x" in log):
         marked = (line for line in ax.lines if line.get_marker() != "none")
         ax.set_xticks(sorted({x for line in marked for x in np.ravel(line.get_xdata())}))
-    lines = [line for line in ax.lines if not str(line.get_label()).startswith("_child")]
-    if labels := [textwrap.fill(str(line.get_label()), 50, max_lines=2) for line in lines]:
-        columns = max(1, min(4, 62 // (max(map(len, labels)) + 8)))
-        below: Any = {"loc": "upper center", "bbox_to_anchor": (0.5, -0.16)}
-        ax.legend(lines, labels, ncols=columns, columnspacing=1.2, handlelength=2.6, **below)

@@ -6,10 +6,11 @@ from typing import Any
 
 from zoo.errors import ZooError, suggest
 from zoo.storage.records import POSITION_RANGES
+from zoo.studies.spending import SPENT
 
 _TEXT = "kind", "title", "xlabel", "ylabel"
 KEYS = {
-    "curves": (*_TEXT, "log", "group", "arms", "y", "skip"),
+    "curves": (*_TEXT, "log", "group", "arms", "x", "y", "skip"),
     "points": (*_TEXT, "log", "group", "arms", "x", "y", "join", "front", "levels"),
     "differences": (*_TEXT, "group", "arms"),  # a logarithm would hide all that are below zero
     "positions": (*_TEXT, "log", "group", "arms", "relative"),
@@ -25,7 +26,7 @@ class Panel:
 
     kind: str
     title: str = ""
-    x: str = "cache_bytes"
+    x: str = ""
     y: str = "val/loss"
     xlabel: str = ""
     ylabel: str = ""
@@ -43,10 +44,9 @@ class Panel:
     values: dict = field(default_factory=dict)
     laws: dict = field(default_factory=dict)
 
-
-DEFAULT_FIGURES: dict[str, Any] = {
-    "overview": [{"kind": "curves", "skip": 0.1}, {"kind": "points", "front": True, "log": "x"}]
-}
+    def __post_init__(self) -> None:
+        if not self.x:
+            object.__setattr__(self, "x", "tokens" if self.kind == "curves" else "cache_bytes")
 
 
 def checked_figures(figures: Mapping[str, Any], groups: Groups) -> dict[str, Any]:
@@ -100,6 +100,8 @@ def _wrong_value(panel: Panel, groups: Groups) -> str | None:
         if arm not in arms:
             where = f" of {' or '.join(drawn)}" if group else ""
             return f"'{arm}' is not an arm{where}. {suggest(arm, arms)}"
+    if panel.kind == "curves" and panel.x not in SPENT:
+        return f"x of a curves panel is one of {', '.join(SPENT)}, not '{panel.x}'."
     if panel.log not in ("", "x", "y", "xy"):
         return f"log must be x, y or xy, not '{panel.log}'."
     if panel.relative and "y" in panel.log:

@@ -1,5 +1,6 @@
 """The kinds of panel. Lines and marks are means over seeds; bands and bars, their range."""
 
+import textwrap
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -7,13 +8,15 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 
-from zoo.studies import scaling, statistics, style
+from zoo.studies import intervals, scaling, spending, statistics, style
 from zoo.studies.comparison import Comparison
 from zoo.studies.layout import Panel
 from zoo.studies.ranking import Arm, Ranking, better
 from zoo.studies.results import Result
 
 MOST_POINTS = 100
+_DECIDED = "better", "worse", "equivalent"
+_BOX = {"boxstyle": "round,pad=0.2", "color": "0.88"}
 _LINE: dict[str, Any] = {"marker": "none"}
 _MARK: dict[str, Any] = {"linestyle": "none"}
 
@@ -26,14 +29,25 @@ class Canvas:
     panel: Panel
     comparison: Comparison
     ranking: Ranking
-    looks: Mapping[str, dict[str, Any]]
+    looks: style.Looks
 
     def curves(self) -> tuple[str, str]:
-        for arm in self._arms():
-            tokens, values = shared_curve(arm.runs, self.panel.y)
-            shown = tokens >= self.panel.skip * tokens.max(initial=0)
-            self._band(arm.name, tokens[shown], values[:, shown], MOST_POINTS)
-        return "Tokens", _label(self.panel.y)
+        """Seeds are averaged at equal tokens, and so are the seconds that they took."""
+        panel, arms, xlabel = self.panel, self._arms(), _label(self.panel.x)
+        if panel.x == "seconds" and arms:
+            if why := spending.why_incomparable(run for arm in arms for run in arm.runs):
+                say(self.ax, f"Training times cannot be compared: {why}.")
+                return xlabel, _label(panel.y)
+            xlabel = f"Seconds of training on {spending.hardware(arms[0].runs[0])}"
+        for arm in arms:
+            tokens, values = shared_curve(arm.runs, panel.y)
+            shown = tokens >= panel.skip * tokens.max(initial=0)
+            spent = np.array([spending.SPENT[panel.x](run, tokens[shown]) for run in arm.runs])
+            self._band(arm.name, spent.mean(0), values[:, shown], MOST_POINTS)
+            if panel.x == "seconds" and shown.any():
+                took, colour = spent[:, -1], self.looks[arm.name]["color"]
+                self.ax.hlines(values[:, -1].mean(), took.min(), took.max(), color=colour, lw=1)
+        return xlabel, _label(panel.y)
 
     def positions(self) -> tuple[str, str]:
         reference = [] if self.ranking.baseline.failed else self.ranking.baseline.runs
@@ -46,7 +60,7 @@ class Canvas:
             if losses:
                 values = np.array(list(losses.values()))
                 self._band(arm.name, np.arange(values.shape[1]), values, 32)
-        less = f" less {self.ranking.baseline.name}'s" if self.panel.relative else ""
+        less = f" − {self.ranking.baseline.name}" if self.panel.relative else ""
         return "Position in the sequence", f"Validation loss{less}"
 
     def points(self) -> tuple[str, str]:
@@ -59,7 +73,7 @@ class Canvas:
         aside = places if panel.join else _spread(places, "x" in panel.log)
         # A joined series of one variant is told apart by `x`, and keeps that variant's look.
         variant, *others = {"-".join(arm.runs[0].variants) for arm in places} or {""}
-        series = variant if panel.join and not others and variant in self.looks else None
+        series = variant if panel.join and not others else None
         for arm in arms:
             values = np.array(list(arm.by_seed(tag).values()))
             x, y = arm.mean(panel.x), float(values.mean())
@@ -85,14 +99,24 @@ class Canvas:
         return _label(panel.x), _label(tag)
 
     def differences(self) -> tuple[str, str]:
-        ranking = self.ranking
-        for arm in [] if ranking.baseline.failed else reversed(self._arms()):
-            look, (mean, margin, *_) = self.looks[arm.name], arm.difference or (0.0, 0.0, 0)
-            self.ax.plot([mean - margin, mean + margin], [arm.name] * 2, color=look["color"])
-            self.ax.plot([mean], [arm.name], ms=7, **look | _MARK)
-        self.ax.axvline(0, color="0.6", lw=0.8, zorder=1)
-        intervals = f"{statistics.CONFIDENCE:.0%} intervals"
-        return f"{_label(ranking.metric)} less {ranking.baseline.name}'s, with {intervals}", ""
+        """A row for each arm, with its verdict. Runs that cannot rank designs stress none."""
+        ax, ranking = self.ax, self.ranking
+        arms = [] if ranking.baseline.failed else self._arms()
+        for row, arm in enumerate(arms):
+            look, gap, verdict = self.looks[arm.name], arm.difference, ranking.verdict(arm)
+            if gap:
+                ax.plot(intervals.ends(gap), [row, row], color=look["color"], lw=1.6)
+            ax.plot([gap.mean if gap else 0.0], [row], ms=7, **look | _MARK)
+            stressed = verdict in _DECIDED and not ranking.blind
+            font: Any = {"color": "black", "bbox": _BOX} if stressed else {"color": "0.4"}
+            ax.text(1.03, row, verdict, va="center", transform=ax.get_yaxis_transform(), **font)
+        ax.axvline(0, color="0.4", lw=0.8, zorder=1)
+        ax.set_yticks(range(len(arms)), [textwrap.fill(a.name, 26, max_lines=2) for a in arms])
+        ax.set_ylim(max(len(arms), 1) - 0.4, -0.6)
+        side = "lower" if better(ranking.metric) > 0 else "higher"
+        baseline = textwrap.shorten(ranking.baseline.name, 32, placeholder="…")
+        key = f"{statistics.CONFIDENCE:.0%} intervals; {side} is better"
+        return f"{_label(ranking.metric)} − {baseline}\n{key}", ""
 
     def scaling(self) -> tuple[str, str]:
         panel, span = self.panel, ""
@@ -126,8 +150,8 @@ class Canvas:
 
     def published(self) -> tuple[str, str]:
         panel, categories = self.panel, False
-        for n, (name, given) in enumerate([*panel.values.items(), *panel.laws.items()]):
-            look = self.looks.get(name) or style.look(-1 - n)
+        for name, given in [*panel.values.items(), *panel.laws.items()]:
+            look = self.looks[name]
             if isinstance(given, list):
                 ends, (a, b) = np.array([0.1, 10.0]), given
                 label = f"{name}: a = {a}, b = {b}"
@@ -139,7 +163,7 @@ class Canvas:
             else:
                 categories = True
                 for x, y in given.items():
-                    self.ax.plot([str(x)], [y], ms=7, **self.looks.get(x, look))
+                    self.ax.plot([str(x)], [y], ms=7, **self.looks[str(x)])
         if categories:
             self.ax.tick_params(axis="x", labelrotation=45)
         self.ax.set_facecolor("#fbf8f0")
@@ -159,6 +183,11 @@ class Canvas:
         first = list(self.looks).index(name) % every  # or the marks would hide one another
         self.ax.plot(x, values.mean(0), label=name, markevery=(first, every), ms=4, **look)
         self.ax.fill_between(x, values.min(0), values.max(0), color=look["color"], alpha=0.15, lw=0)
+
+
+def say(ax: Axes, why_empty: str) -> None:
+    ax.text(0.5, 0.5, textwrap.fill(why_empty, 44), ha="center", transform=ax.transAxes)
+    ax.set(xticks=[], yticks=[])
 
 
 def shared_curve(runs: Sequence[Result], tag: str) -> tuple[np.ndarray, np.ndarray]:

@@ -1,6 +1,5 @@
-"""Write a comparison as CSV, JSON, figures, one HTML page and TensorBoard's events."""
+"""Write a comparison as CSV, JSON, LaTeX, figures, one HTML page and TensorBoard's events."""
 
-import base64
 import json
 import time
 from collections.abc import Iterable
@@ -14,7 +13,7 @@ from tensorboard.plugins.text.summary_v2 import text_pb
 from tensorboard.summary.writer.record_writer import RecordWriter
 
 from zoo.errors import ZooError
-from zoo.studies import display, figures, scaling, tables
+from zoo.studies import display, figures, finding, latex, page, tables
 from zoo.studies.comparison import Comparison
 from zoo.studies.figures import Picture
 from zoo.studies.names import as_cell, as_folder
@@ -22,6 +21,8 @@ from zoo.studies.panels import shared_curve
 
 PAGE = "report.html"
 _EVENTS = "events.out.tfevents.{}.zoo-report"
+# TensorBoard opens on its first two groups, and sorts capitals first. The other is a run's `Loss`.
+_FIRST = {"train/loss": "Loss by tokens/train", "val/loss": "Loss by tokens/val"}
 
 
 def write(comparison: Comparison, folder: Path) -> Path:
@@ -33,38 +34,37 @@ def write(comparison: Comparison, folder: Path) -> Path:
         "fits": tables.fits(comparison),
     }
     whole: dict[str, Any] = {"name": comparison.design.name, "notes": comparison.all_notes}
+    whole["finding"] = finding.of_report(comparison)
     try:
         folder.mkdir(parents=True, exist_ok=True)
         for name, sheet in sheets.items():
-            _write_csv(folder / f"{name}.csv", sheet)
+            _write_text(folder / f"{name}.csv", _as_csv(sheet))
             whole[name] = sheet.astype(object).where(sheet.notna(), None).to_dict("records")
         (folder / "report.json").write_text(json.dumps(whole, indent=2))
+        _write_text(folder / "arms.tex", latex.arms(comparison))
+        _write_text(folder / "fits.tex", latex.fits(comparison))
+        for suffix in figures.FORMATS:  # these runs may have none to replace an earlier report's
+            (folder / f"{figures.OPENING}.{suffix}").unlink(missing_ok=True)
         for picture in pictures:
-            (folder / f"{as_folder(picture.name)}.png").write_bytes(picture.png)
-            (folder / f"{as_folder(picture.name)}.svg").write_bytes(picture.svg)
-        (folder / PAGE).write_text(_page(comparison, pictures, sheets), encoding="utf-8")
+            for suffix, content in picture.files.items():
+                (folder / f"{as_folder(picture.name)}.{suffix}").write_bytes(content)
+        _write_text(folder / PAGE, page.whole(comparison, pictures))
         _write_board(folder, comparison, pictures)
     except OSError as error:
         raise ZooError(f"Cannot write in {folder}: {error.strerror}. Give --output.") from error
     return folder / PAGE
 
 
-def _write_csv(path: Path, sheet: pd.DataFrame) -> None:
-    if sheet.empty:
-        path.unlink(missing_ok=True)  # or an earlier report's verdicts would pass for these
+def _write_text(path: Path, text: str) -> None:
+    if text:
+        path.write_bytes(text.encode())
     else:
-        quoted = sheet.astype(object).map(as_cell).rename(columns=as_cell)
-        quoted.to_csv(path, index=False, lineterminator="\r\n")
+        path.unlink(missing_ok=True)  # or an earlier report's verdicts would pass for these
 
 
-def _page(comparison: Comparison, pictures: list[Picture], sheets: dict[str, pd.DataFrame]) -> str:
-    return display.TEMPLATES.get_template("report.html.jinja").render(
-        design=comparison.design,
-        rankings=display.as_html(comparison),
-        pictures={picture.name: base64.b64encode(picture.svg).decode() for picture in pictures},
-        counting=scaling.COUNTING,
-        **sheets,
-    )
+def _as_csv(sheet: pd.DataFrame) -> str:
+    quoted = sheet.astype(object).map(as_cell).rename(columns=as_cell)
+    return "" if sheet.empty else quoted.to_csv(index=False, lineterminator="\r\n")
 
 
 def _write_board(folder: Path, comparison: Comparison, pictures: list[Picture]) -> None:
@@ -72,8 +72,8 @@ def _write_board(folder: Path, comparison: Comparison, pictures: list[Picture]) 
         old.unlink()
     text = display.as_markdown(comparison)
     images = [
-        Summary.Value(tag=f"figures/{p.name}", image=Summary.Image(encoded_image_string=p.png))
-        for p in pictures
+        Summary.Value(tag=f"figures/{name}", image=Summary.Image(encoded_image_string=files["png"]))
+        for name, files, _ in pictures
     ]
     _write_events(folder, [(0, text_pb("ranking", text)), (0, Summary(value=images))])
     for ranking in (ranking for ranking in comparison.rankings if not ranking.apart):
@@ -81,8 +81,9 @@ def _write_board(folder: Path, comparison: Comparison, pictures: list[Picture]) 
             points = []
             for tag in dict.fromkeys(["train/loss", "val/loss", ranking.design.metric]):
                 tokens, values = shared_curve(arm.runs, tag)
+                tags = [f"by_tokens/{tag}", *([_FIRST[tag]] if tag in _FIRST else [])]
                 points += [
-                    (at, Summary(value=[Summary.Value(tag=f"by_tokens/{tag}", simple_value=mean)]))
+                    (at, Summary(value=[Summary.Value(tag=t, simple_value=mean) for t in tags]))
                     for at, mean in zip(tokens.tolist(), values.mean(0), strict=True)
                 ]
             place = map(as_folder, filter(None, (ranking.group, arm.name)))

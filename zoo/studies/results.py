@@ -175,8 +175,12 @@ class Result:
             cache["cache_bytes"] = (
                 cost["sequence_cache_bytes"] / record["recipe"]["data"]["seq_len"]
             )
+        served = json.loads(serving.read_bytes()) if serving.exists() else {}
+        if numbers := served.get("cache_per_device"):
+            served.setdefault("cache_bytes_per_device", numbers * CACHE_BYTES)
         if not record["decodes"]:  # what it keeps is not enough to generate from
             cache = dict.fromkeys(("cache_bytes", "cache_per_token", "cache_per_device"), math.nan)
+            cache["cache_bytes_per_device"] = math.nan
         return {
             # The record's results lack what a user's callback logs.
             **{tag: value for scalars in so_far for tag, value in scalars.items()},
@@ -184,7 +188,7 @@ class Result:
             **dict(recipes.leaves({"model": shape})),
             **cost,
             **record["results"],
-            **(json.loads(serving.read_bytes()) if serving.exists() else {}),
+            **served,
             "tokens": tokens,
             "total_parameters": cost["parameters"] + cost["table_parameters"],
             **cache,

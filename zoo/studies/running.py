@@ -90,6 +90,7 @@ def listing(study: Study, trials: Sequence[Trial], options: Options) -> pd.DataF
                 "changed": changed,
                 "parameters": trial.cost.parameters + trial.cost.table_parameters,
                 "cache_per_token": trial.cost.cache_per_token,
+                "cache_bytes": trial.cost.sequence_cache_bytes / trial.recipe["data"]["seq_len"],
                 "tokens": trial.tokens,
                 "flops": trial.flops,
                 "device_seconds": trial.device_seconds,

@@ -7,7 +7,7 @@ from typing import Any
 from zoo.errors import ZooError
 from zoo.files import atomic
 from zoo.model import Architecture
-from zoo.model.cost import cache_per_device
+from zoo.model.cost import cache_bytes_per_device, cache_per_device
 from zoo.model.timing import decode_seconds
 from zoo.progress import tracked
 from zoo.studies.results import SERVING, Result
@@ -27,6 +27,9 @@ def measure(runs: list[Result]) -> None:
                 if architecture.routing and architecture.routing.full_after:  # as it ended
                     architecture = architecture.without_routing()
                 costs["cache_per_device"] = cache_per_device(architecture, DEVICES, context)
+                costs["cache_bytes_per_device"] = cache_bytes_per_device(
+                    architecture, DEVICES, context
+                )
                 costs["decode_tokens_per_s"] = 1 / decode_seconds(architecture, context)
             except (ZooError, RuntimeError) as error:  # the rest of the report still stands
                 logging.getLogger("zoo").warning("%s: serving not measured: %s", run.name, error)

@@ -51,7 +51,9 @@ class Standings:
         return display.as_text(self._comparison)
 
     def _repr_html_(self) -> str:
-        return display.as_html(self._comparison)
+        from zoo.studies import page
+
+        return page.for_a_notebook(self._comparison)
 
 
 def compare(*folders: str | Path, baseline: str | None = None, serving: bool = False) -> Standings:

@@ -1,8 +1,6 @@
 """How arms and axes look, the same in every figure."""
 
-from collections.abc import Iterable
-from importlib.metadata import entry_points
-from itertools import chain, count
+from collections.abc import Collection, Iterable
 from typing import Any
 
 from matplotlib.axis import Axis
@@ -11,6 +9,7 @@ from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocato
 from zoo.studies.names import short
 from zoo.studies.ranking import Arm
 
+Look = dict[str, Any]
 RC: Any = {
     "text.parse_math": False,  # a name with dollar signs stays text
     "font.size": 9,
@@ -27,6 +26,7 @@ RC: Any = {
     "lines.linewidth": 1.3,
     "lines.markersize": 5,
     "svg.hashsalt": "zoo",
+    "pdf.fonttype": 42,  # TrueType. Publishers refuse the default, Type 3
 }
 LABELS = {
     "val/loss": "Validation loss",
@@ -34,48 +34,61 @@ LABELS = {
     "train/loss": "Training loss",
     "val/perplexity": "Validation perplexity",
     "val/accuracy": "Validation accuracy",
-    "cache_bytes": "Cache per token (bytes at 16 bits)",
-    "cache_per_token": "Cache per token (numbers)",
+    "val/bits_per_byte": "Validation bits per byte",
+    "tokens": "Training tokens",
+    "flops": "Training FLOPs",
+    "seconds": "Training time (seconds)",
+    "cache_bytes": "Cache (bytes per token)",
+    "cache_bytes_per_device": "Cache on one device (bytes per token)",
+    "cache_per_token": "Cache (numbers per token)",
     "total_parameters": "Parameters, with tables",
     "attended_share": "Share of causal pairs read",
 }
+# Searched for distance in Oklab, also as colour-blind readers see them. The first lie farthest
+# apart, which is why colours go by an arm's place in its report and not by its variant.
 _COLOURS = (
-    *("#c2185b", "#6a3d9a", "#b58be0", "#1b9e50", "#8c564b", "#9a9a00", "#1a1a1a", "#1f6fd0"),
-    *("#f39c12", "#d62718", "#00a5b5", "#0b3a75", "#f078b4", "#6cc24a", "#a34a00", "#00675b"),
-    *("#e6c200", "#7fb2f0", "#5c1a33", "#ff7f6b"),
+    *("#111111", "#0066cc", "#dd5500", "#ffbb22", "#661177", "#00ee99", "#22aaff", "#884400"),
+    *("#bb2288", "#aaccff", "#006655", "#770022", "#dd77cc", "#2222aa", "#aaaa55", "#7777ff"),
 )
-SHORT = FuncFormatter(lambda x, _: short(x) if x >= 1e4 or x % 1000 == 0 else f"{x:.4g}")
-_MARKERS = "sD^vP<oX>*hpd"
-_CONTROL: dict[str, Any] = {"color": "0.55", "marker": "x", "linestyle": ":"}
-_DASHES = "-", "--", "-."
+# The three counts share no factor, so a colour that recurs has another marker and dash.
+_MARKERS = "osD^vP<X>*dph"
+_DASHES = "-", "--", "-.", (0, (6, 1.5)), (0, (4, 1.2, 1, 1.2, 1, 1.2))
+_CONTROLS: list[Look] = [
+    {"color": "#8c8c8c", "marker": "x", "linestyle": ":"},
+    {"color": "#8c8c8c", "marker": "+", "linestyle": (0, (1, 4))},
+]
+SHORT = FuncFormatter(lambda x, _: _tick(x).replace("-", "−"))
+POWERS = FuncFormatter(lambda x, _: f"{x:.3g}".replace("e+", "e"))  # of FLOPs
 
 
-def styles(arms: Iterable[Arm]) -> dict[str, dict[str, Any]]:
-    """By name. A variant's plainest arm has that variant's look, whatever else is compared."""
-    entries = entry_points(group="zoo.attention")
-    variants = sorted(entry.name for entry in entries if entry.module.startswith("zoo."))
-    named = {arm.name: arm for arm in arms}.values()
-    ordered = sorted(
-        named, key=lambda a: (a.name not in variants, bool(a.architecture["routing"]), a.name)
-    )
-    looks = {arm.name: _CONTROL for arm in [arm for arm in ordered if arm.is_control][:1]}
-    free = list(range(len(_COLOURS)))
-    for arm in ordered:
-        variant = "" if arm.architecture["layers"] else arm.architecture["attention"]
-        if arm.name not in looks and variant in variants and variants.index(variant) in free:
-            free.remove(variants.index(variant))
-            looks[arm.name] = look(variants.index(variant))
-    spare = chain(reversed(free), count(len(_COLOURS)))
-    looks |= {name: look(next(spare)) for name in sorted({a.name for a in named} - looks.keys())}
-    return looks | {name: look(n) for n, name in enumerate(variants) if name not in looks}
+class Looks(dict[str, Look]):
+    """By name, for one report. A new name, such as a published series', takes the next look."""
+
+    def __missing__(self, name: str) -> Look:
+        self[name] = look(sum(each not in _CONTROLS for each in self.values()))
+        return self[name]
 
 
-def look(n: int) -> dict[str, Any]:
+def look(n: int) -> Look:
     return {
         "color": _COLOURS[n % len(_COLOURS)],
         "marker": _MARKERS[n % len(_MARKERS)],
+        "markeredgecolor": "0.15",  # or the pale ones would fade into the page
+        "markeredgewidth": 0.4,
         "linestyle": _DASHES[n % len(_DASHES)],
     }
+
+
+def styles(arms: Iterable[Arm], baselines: Collection[str] = ()) -> Looks:
+    """Controls are grey and a baseline is black. The rest go by name, which no new seed changes."""
+    ordered = sorted(arms, key=lambda a: (a.name not in baselines, a.runs[0].group, a.name))
+    controls = dict.fromkeys(arm.name for arm in ordered if arm.is_control)
+    looks = Looks(zip(controls, _CONTROLS, strict=False))
+    return Looks({arm.name: looks[arm.name] for arm in ordered})
+
+
+def _tick(x: float) -> str:
+    return short(x) if abs(x) >= 1e4 or x % 1000 == 0 else f"{round(x, 12):.4g}"
 
 
 def log_ticks(axis: Axis, low: float, high: float) -> None:

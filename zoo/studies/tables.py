@@ -1,15 +1,17 @@
 """A comparison's numbers, unrounded, as DataFrames. What is not known is missing."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from zoo.storage.records import kernel_names
-from zoo.studies import scaling
+from zoo.studies import scaling, spending
 from zoo.studies.comparison import Comparison
 from zoo.studies.ranking import Ranking
+from zoo.studies.results import Result
 from zoo.studies.statistics import PowerLaw
 
 _MEANS = (
@@ -17,11 +19,13 @@ _MEANS = (
     *("attended_share", "cache_per_token", "cache_per_device", "cache_devices"),
     *("perf/tokens_per_s", "decode_tokens_per_s", "decode_context"),
 )
+_BYTES = "cache_bytes", "cache_bytes_per_device"
 _ARMS = {
     **{"group": str, "apart": str, "arm": str, "seeds": int, "metric": str, "score": float},
     **{"difference": float, "margin": float, "verdict": str, "on_front": bool},
     **dict.fromkeys(_MEANS, float),
     **{"kernel": str, "runs": str},
+    **dict.fromkeys(_BYTES, float),
 }
 _RUN = {"run": str, "group": str, "arm": str}
 
@@ -39,7 +43,7 @@ def arms(rankings: Iterable[Ranking]) -> pd.DataFrame:
             "margin": arm.difference.margin if arm.difference else None,
             "verdict": ranking.verdict(arm),
             "on_front": arm.on_front,
-            **{key: arm.mean(key) for key in _MEANS},
+            **{key: arm.mean(key) for key in (*_MEANS, *_BYTES)},
             "kernel": ", ".join(dict.fromkeys(kernel_names(run.record) for run in arm.runs)),
             "runs": "; ".join(run.name for run in arm.runs),
         }
@@ -62,17 +66,21 @@ def runs(comparison: Comparison) -> pd.DataFrame:
 
 
 def curves(comparison: Comparison) -> pd.DataFrame:
-    rows = [
-        scalars
-        | {"run": run.name, "group": run.group, "arm": run.arm, "seed": run.seed}
-        | {"step": step, "tokens": step * run.tokens_per_step}
-        for run in comparison.runs
-        if run.record
-        for step, scalars in run.logged.items()
-    ]
+    rows = [row for run in comparison.runs if run.record for row in _steps(run)]
     places = _RUN | {"seed": int, "step": int, "tokens": int}
-    tags = {tag: float for row in rows for tag in row if tag not in places}
-    return pd.DataFrame(rows, columns=[*places, *tags]).astype(places | tags)
+    spent = {"flops": float, "seconds": float, "hardware": str}
+    tags = {tag: float for row in rows for tag in row if tag not in places and tag not in spent}
+    dtypes = places | tags | spent
+    return pd.DataFrame(rows, columns=list(dtypes)).astype(dtypes)
+
+
+def _steps(run: Result) -> Iterator[dict[str, Any]]:
+    tokens = np.array(list(run.logged)) * run.tokens_per_step
+    spent = {key: count(run, tokens) for key, count in spending.SPENT.items()}
+    whose = {"run": run.name, "group": run.group, "arm": run.arm, "seed": run.seed}
+    whose["hardware"] = spending.hardware(run)
+    for n, scalars in enumerate(run.logged.values()):
+        yield scalars | whose | {key: values[n] for key, values in spent.items()}
 
 
 def fits(comparison: Comparison) -> pd.DataFrame:

@@ -18,9 +18,9 @@ if TYPE_CHECKING:
 
 COSTS = (
     *("parameters", "total_parameters", "table_parameters", "attention_parameters"),
-    *("cache_per_token", "cache_bytes", "cache_per_device", "decode_tokens_per_s"),
+    *("cache_per_token", "cache_bytes", "cache_per_device", "cache_bytes_per_device"),
     *("flops", "dense_flops", "flops_per_token", "dense_flops_per_token"),
-    *("attended_share", "tokens"),
+    *("attended_share", "tokens", "decode_tokens_per_s"),
 )
 _TRAINING_TAGS = (
     *("train/loss", "train/lr", "train/grad_norm", "train/tokens", "train/passes"),

@@ -24,6 +24,8 @@ HPARAM_METRICS = (
     "perf/tokens_per_s",
 )
 _BY_POSITION = ".by-position"
+# TensorBoard opens on its first two groups of tags, and sorts capitals first.
+_FIRST = {"train/loss": "Loss/train", "val/loss": "Loss/val"}
 
 
 class Board(TensorBoardLogger):
@@ -41,7 +43,8 @@ class Board(TensorBoardLogger):
         return str(self.folder)  # the base class would expand `$` and `~` in a run's name
 
     def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
-        super().log_metrics(metrics, step)
+        copies = {copy: metrics[tag] for tag, copy in _FIRST.items() if tag in metrics}
+        super().log_metrics({**metrics, **copies}, step)
         with (self.folder / METRICS).open("a") as file:
             file.write(json.dumps({"step": step, **metrics}) + "\n")
 

@@ -141,9 +141,18 @@ class Recorder(Callback):
             "device": machine.device_name(device),
             "device_type": device.type,
             "devices": trainer.world_size,
+            "moved": self._moved(machine.device_name(device), trainer.world_size),
             "versions": machine.versions(*filter(None, packages)),
             "results": before.get("results", {}),
         }
+
+    def _moved(self, device: str, devices: int) -> bool:
+        """Whether earlier steps ran on other hardware, or on a GPU that they shared."""
+        if not (before := self.earlier.get("record")):
+            return False
+        stopped = (self.origin and self.origin.record()) or {}  # only this knows of sharing
+        elsewhere = (before["device"], before["devices"]) != (device, devices)
+        return elsewhere or before.get("moved", False) or "runs_per_gpu" in stopped
 
     def _label(self, shape: Architecture) -> str:
         """Seeds of one conversion may keep other layers, and are still one design."""

@@ -7,12 +7,13 @@ from typing import Any
 import torch
 from lightning.pytorch import Callback, Trainer
 
+from zoo.model.network import Network
 from zoo.model.timing import now, peak_flops
 from zoo.training.machine import peak_memory
 
 
 class Speed(Callback):
-    """It counts only training, without the first step."""
+    """It counts only training, without the steps that may compile: the first of each phase."""
 
     def __init__(self) -> None:
         self._timed_tokens, self._timed_seconds = 0, 0.0
@@ -27,25 +28,25 @@ class Speed(Callback):
         self._peak_flops = trainer.world_size * peak_flops(module.device, module.compute_dtype)
         if module.device.type == "cuda":  # those matrices are not the run's
             torch.cuda.reset_peak_memory_stats(module.device)
-        self._first_step_began = now(module.device)
+        self._phase: tuple[bool, ...] | None = None
 
     def on_train_batch_end(self, trainer: Trainer, module: Any, *_: Any) -> None:
         step = trainer.global_step
+        if (phase := _phase(module.model)) != self._phase:
+            self._phase, self._window = phase, None
         if not module.logs_at(step):
             self._window = self._window or (step, now(module.device))
             return
-        first, began = self._window or (step - 1, self._first_step_began)
-        tokens, ended = (step - first) * module.tokens_per_step, now(module.device)
+        scalars, ended = {}, now(module.device)
         if self._window:
+            first, began = self._window
+            tokens = (step - first) * module.tokens_per_step
             self._timed_tokens += tokens
             self._timed_seconds += ended - began
-        self._window, speed = (step, ended), tokens / (ended - began)
-        scalars = {
-            "perf/tokens_per_s": speed,
-            "perf/utilisation": speed * module.cost.flops_per_token / self._peak_flops,
-            "perf/peak_memory_gib": peak_memory(module.device) / 2**30,
-        }
-        module.report(scalars, step)
+            speed = scalars["perf/tokens_per_s"] = tokens / (ended - began)
+            scalars["perf/utilisation"] = speed * module.cost.flops_per_token / self._peak_flops
+        self._window = step, ended
+        module.report(scalars | {"perf/peak_memory_gib": peak_memory(module.device) / 2**30}, step)
 
     def on_validation_start(self, trainer: Trainer, module: Any, /) -> None:
         self._paused = now(module.device)
@@ -62,3 +63,9 @@ class Speed(Callback):
     def _leave_out(self, began: float, device: torch.device) -> None:
         if self._window:
             self._window = self._window[0], self._window[1] + now(device) - began
+
+
+def _phase(model: Network) -> tuple[bool, ...]:
+    """Whether it routes, and which routers are still warming up."""
+    warmups = (layer.routing.warmup or 0 for layer in model.layers if layer.routing)
+    return model.routed, *(model.progress < warmup for warmup in warmups)

@@ -26,7 +26,7 @@ def describe(record: Mapping[str, Any], logs: Path) -> str:
         recipe["trainer"]["max_steps"] * recipe["data"]["batch_size"] * recipe["data"]["seq_len"]
     )
     passes = tokens / record["data"]["splits"]["train"]["tokens"]
-    cache = f"{cost['cache_per_token']:,} cached numbers per token"
+    cache = f"{_cache_bytes(record):,.0f} bytes of cache per token"
     lines = [
         f"{record['label']}: {cost['parameters']:,} parameters{tables}, ffn_dim "
         f"{shape['ffn_dim']}, {cache if record['decodes'] else 'no working cache'}",
@@ -51,8 +51,13 @@ def columns(record: Mapping[str, Any]) -> dict[str, Any]:
     return {
         "attention": record["label"],
         "kernel": kernel_names(record),
-        **{key: record["cost"][key] for key in ("parameters", "cache_per_token")},
+        "parameters": record["cost"]["parameters"],
+        "cache_bytes_per_token": _cache_bytes(record),
         **{f"shape.{key}": record["architecture"][key] for key in _SHAPE},
         **{column: settings[key] for column, key in _COLUMNS.items()},
         "training.precision": record["precision"],
     }
+
+
+def _cache_bytes(record: Mapping[str, Any]) -> float:
+    return record["cost"]["sequence_cache_bytes"] / record["recipe"]["data"]["seq_len"]
