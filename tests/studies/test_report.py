@@ -4,12 +4,15 @@ from itertools import combinations
 import numpy as np
 import pytest
 from matplotlib.colors import to_rgb
+from matplotlib.figure import Figure
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import zoo
 from tests.studies.simulated import write_run, write_study
 from zoo.studies import latex, results, style
 from zoo.studies.comparison import compare
+from zoo.studies.layout import Panel
+from zoo.studies.panels import Canvas
 
 # Linear RGB as dichromats see it: Machado, Oliveira and Fernandes (2009), at full severity.
 VISIONS = {
@@ -54,6 +57,16 @@ def test_looks_do_not_follow_scores_and_differ_even_without_colour(tmp_path):
     assert rising["mha"]["color"] == "#111111"
     assert rising["published"] == rising["published"]
     assert len({(look["marker"], look["linestyle"]) for look in rising.values()}) == 21
+
+
+def test_the_rings_follow_the_tables_front_and_not_the_means(tmp_path):
+    write_study(tmp_path, {"mha": [2.0], "x": [2.1], "y": [2.2]})
+    comparison = compare(results.find([tmp_path]))
+    ranking, ax = comparison.rankings[0], Figure().subplots()
+    for arm in ranking.arms:
+        arm.on_front = arm.name != "x"
+    Canvas(ax, Panel("points", front=True), comparison, ranking, style.Looks()).points()
+    assert (ax.lines[-1].get_label(), list(ax.lines[-1].get_ydata())) == ("front", [2.0, 2.2])
 
 
 @pytest.fixture(scope="module")

@@ -37,6 +37,15 @@ def test_flops_rise_faster_once_attention_is_full(tmp_path):
     assert list(drawn(tmp_path, kind="curves", x="flops")["mha"].get_xdata()) == flops
 
 
+def test_an_unfinished_run_has_not_yet_paid_for_full_attention(tmp_path):
+    hybrid = {"model.routing": {"block_size": 4, "top_k": 2, "full_after": 0.5}}
+    cost = {"flops_per_token": 1, "dense_flops_per_token": 3}
+    metrics = write_run(tmp_path, "mha", 0, 2.0, hybrid, cost, status="stopped") / "metrics.jsonl"
+    lines = metrics.read_text().splitlines(keepends=True)
+    metrics.write_text("".join(line for line in lines if json.loads(line)["step"] <= 500))
+    assert zoo.compare(tmp_path).arms["flops"].item() == 16_000
+
+
 def overview(folder):
     *_, picture = figures.draw(compare(results.find([folder])), ["svg"])
     return picture.files["svg"].decode()

@@ -224,7 +224,7 @@ def test_speed_and_accuracy_are_better_when_higher(tmp_path, metric, verdict):
 def test_the_front_takes_more_speed_to_be_better(tmp_path):
     write_run(tmp_path, "slow", 0, 2.1, results={"perf/tokens_per_s": 10})
     write_run(tmp_path, "fast", 0, 2.0, results={"perf/tokens_per_s": 20})
-    front = drawn(tmp_path, kind="points", x="perf/tokens_per_s", front=True)["front"]
+    front = drawn(tmp_path, kind="points", x="perf/tokens_per_s", front=True)["best means"]
     assert list(front.get_xdata()) == [20]
 
 

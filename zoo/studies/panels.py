@@ -19,6 +19,7 @@ _DECIDED = "better", "worse", "equivalent"
 _BOX = {"boxstyle": "round,pad=0.2", "color": "0.88"}
 _LINE: dict[str, Any] = {"marker": "none"}
 _MARK: dict[str, Any] = {"linestyle": "none"}
+_RING = _MARK | {"marker": "o", "ms": 13, "mfc": "none", "mec": "0.45", "mew": 0.8, "zorder": 1}
 
 
 @dataclass
@@ -64,7 +65,7 @@ class Canvas:
         return "Position in the sequence", f"Validation loss{less}"
 
     def points(self) -> tuple[str, str]:
-        panel, spots = self.panel, []
+        panel, spots = self.panel, {}
         # After a search, the validation scores of the chosen rates are flattered.
         tag = self.ranking.metric if panel.y == self.ranking.design.metric else panel.y
         arms = sorted(self._arms(panel.levels), key=lambda a: np.nan_to_num(a.mean(panel.x)))
@@ -85,17 +86,15 @@ class Canvas:
                 look, label = self.looks[series or arm.name], None if series else arm.name
                 self.ax.vlines(aside[arm], min(values), max(values), color=look["color"], lw=1)
                 self.ax.plot(aside[arm], y, label=label, ms=7, **look | _MARK)
-                spots.append((x, y))
+                spots[arm] = x, y
         if panel.join and spots:
             line = self.looks[series] if series else {"color": "0.6"}
-            self.ax.plot(*zip(*sorted(spots), strict=True), label=series, zorder=1, **line)
-        if panel.front and spots:
-            unbeaten = statistics.front([(better(panel.x) * x, better(tag) * y) for x, y in spots])
-            xs, ys = zip(
-                *sorted(s for s, on in zip(spots, unbeaten, strict=True) if on), strict=True
-            )
-            corner: Any = "post" if better(panel.x) > 0 else "pre"
-            self.ax.step(xs, ys, where=corner, color="0.75", zorder=1, label="front")
+            self.ax.plot(*np.transpose(sorted(spots.values())), label=series, zorder=1, **line)
+        if panel.front and (panel.x, tag) == ("cache_bytes", self.ranking.metric):
+            if ringed := [(aside[arm], y) for arm, (_, y) in spots.items() if arm.on_front]:
+                self.ax.plot(*np.transpose(ringed), label="front", **_RING)
+        elif panel.front and spots:
+            self._best_means(sorted(spots.values()), better(panel.x), better(tag))
         return _label(panel.x), _label(tag)
 
     def differences(self) -> tuple[str, str]:
@@ -172,6 +171,13 @@ class Canvas:
     def _arms(self, also: Sequence[str] = ()) -> list[Arm]:
         wanted = [*self.panel.arms, *also] if self.panel.arms else None
         return [arm for arm in self.ranking.sound_arms if wanted is None or arm.name in wanted]
+
+    def _best_means(self, spots: Sequence[tuple[float, float]], x_sign: int, y_sign: int) -> None:
+        """Nothing is judged on these axes, so the line is not called the front."""
+        unbeaten = statistics.front([(x_sign * x, y_sign * y) for x, y in spots])
+        corner: Any = "post" if x_sign > 0 else "pre"
+        xs, ys = np.array(spots)[unbeaten].T
+        self.ax.step(xs, ys, where=corner, color="0.75", zorder=1, label="best means")
 
     def _band(self, name: str, x: np.ndarray, values: np.ndarray, most: int) -> None:
         if not len(x):

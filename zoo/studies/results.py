@@ -62,13 +62,11 @@ def depends_on_seed(recipe: Mapping[str, Any]) -> bool:
 
 
 def training_flops(
-    cost: Mapping[str, Any], routing: Mapping[str, Any] | None, tokens: int
+    cost: Mapping[str, Any], routing: Mapping[str, Any] | None, tokens: int, planned: int = 0
 ) -> float:
-    """Of a whole run, whose last part may use full attention."""
-    routed = (routing or {}).get("full_after") or 1.0
-    return tokens * (
-        routed * cost["flops_per_token"] + (1 - routed) * cost["dense_flops_per_token"]
-    )
+    """Of a whole run or the start of a `planned` one, whose last part may use full attention."""
+    routed = min(tokens, (planned or tokens) * ((routing or {}).get("full_after") or 1.0))
+    return routed * cost["flops_per_token"] + (tokens - routed) * cost["dense_flops_per_token"]
 
 
 @dataclass(eq=False)
@@ -163,6 +161,12 @@ class Result:
         size = self.tokens_per_step
         return {step * size: line[tag] for step, line in self.logged.items() if tag in line}
 
+    def flops(self, tokens: int) -> float:
+        """Spent on its first so many tokens."""
+        record = self.record
+        planned = record["recipe"]["trainer"]["max_steps"] * self.tokens_per_step
+        return training_flops(record["cost"], record["architecture"]["routing"], tokens, planned)
+
     @cached_property
     def facts(self) -> dict[str, Any]:
         """Every setting, cost and latest scalar, by the name that tables and figures use."""
@@ -192,7 +196,7 @@ class Result:
             "tokens": tokens,
             "total_parameters": cost["parameters"] + cost["table_parameters"],
             **cache,
-            "flops": training_flops(cost, shape["routing"], tokens),
+            "flops": self.flops(tokens),
             "dense_flops": cost["dense_flops_per_token"] * tokens,
         }
 

@@ -11,11 +11,7 @@ _SPEED = "perf/tokens_per_s"
 
 
 def flops(run: Result, tokens: np.ndarray) -> np.ndarray:
-    """A run that ends with full attention pays the dense price from then on."""
-    cost, routing = run.record["cost"], run.record["architecture"]["routing"] or {}
-    planned = run.record["recipe"]["trainer"]["max_steps"] * run.tokens_per_step
-    routed = np.minimum(tokens, planned * (routing.get("full_after") or 1.0))
-    return routed * cost["flops_per_token"] + (tokens - routed) * cost["dense_flops_per_token"]
+    return np.array([run.flops(count) for count in tokens.tolist()])
 
 
 def seconds(run: Result, tokens: np.ndarray) -> np.ndarray:
