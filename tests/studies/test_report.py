@@ -97,7 +97,10 @@ def test_the_latex_table_has_the_verdicts_and_the_cache_in_bytes(report):
     cells = dict(zip(header, best, strict=True))
     assert (cells["arm"], cells["verdict"]) == (r"a\_b", "better")
     assert cells["difference"].startswith(r"$-$0.5000 $\pm$ ")
-    assert int(cells["cache B/token"]) == 2 * zoo.compare(report.parent).arms["cache_per_token"][0]
+    assert (
+        int(cells["cache (bytes/token)"])
+        == 2 * zoo.compare(report.parent).arms["cache_per_token"][0]
+    )
     assert r"\caption{Against mha in val loss, a\_b is better" in tex
     assert not (report / "fits.tex").exists()
 

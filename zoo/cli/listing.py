@@ -31,7 +31,7 @@ def main(command: str, args: list[str]) -> None:
         _describe_all_called(name)
         return
     show(
-        ["variant", "full name", "paper", ">parameters", ">cache B/token", "options"],
+        ["variant", "full name", "paper", ">parameters", ">cache B/tok", "options"],
         (_row(Key("attention", name)) for name in registry.names()),
     )
     print(f"{_SIZE}\n")

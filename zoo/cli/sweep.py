@@ -78,7 +78,7 @@ def _list(runs: "pd.DataFrame", trials: list["Trial"]) -> None:
         "run": runs["run"],
         "state": runs["state"],
         ">parameters": runs["parameters"].map("{:,}".format),
-        ">cache B/token": runs["cache_bytes"].map("{:,.0f}".format),
+        ">cache B/tok": runs["cache_bytes"].map("{:,.0f}".format),
         ">tokens": runs["tokens"].map(short),
         ">FLOPs": runs["flops"].map("{:.2e}".format),
         ">device time": runs["device_seconds"].map(time),

@@ -65,6 +65,7 @@ def for_a_paper(ranking: Ranking) -> pd.DataFrame:
     main, more = _costs(arms)
     of_the_machine = [">tokens/s", "kernel", ">decode/s", *(k for k in more if "÷" in k)]
     cells = pd.DataFrame(_quality(ranking, arms) | main | more)
+    cells = cells.rename(columns={">cache B/tok": ">cache (bytes/token)"})
     return cells.drop(columns=["on front", *of_the_machine], errors="ignore")
 
 
@@ -121,7 +122,7 @@ def _costs(arms: pd.DataFrame) -> tuple[Columns, Columns]:
     main = {">parameters": _shown(arms["parameters"])}
     if (arms["total_parameters"] != arms["parameters"]).any():
         main[">with tables"] = arms["total_parameters"].map(names.short)
-    main[">cache B/token"] = _shown(arms["cache_bytes"])
+    main[">cache B/tok"] = _shown(arms["cache_bytes"])
     main[">tokens/s"] = _shown(arms["perf/tokens_per_s"])
     main["kernel"] = arms["kernel"]
     more = {">FLOPs": _shown(arms["flops"], "{:.2e}")}
