@@ -10,10 +10,10 @@ from zoo.studies.statistics import CONFIDENCE
 
 _GREEK = (
     "alpha beta gamma delta epsilon zeta eta theta iota kappa lambda mu nu xi pi rho sigma tau "
-    "upsilon phi chi psi omega Delta"
+    "upsilon phi chi psi omega Gamma Delta Theta Lambda Xi Pi Sigma Upsilon Phi Psi Omega"
 )
 # pdflatex stops at any of these.
-_SYMBOLS = dict(zip("αβγδεζηθικλμνξπρστυφχψωΔ", _GREEK.split(), strict=True))
+_SYMBOLS = dict(zip("αβγδεζηθικλμνξπρστυφχψωΓΔΘΛΞΠΣΥΦΨΩ", _GREEK.split(), strict=True))
 _SYMBOLS |= {"±": "pm", "≈": "approx", "≤": "leq", "≥": "geq", "∞": "infty"}
 _COMMANDS = {
     **{char: f"\\{char}" for char in "#$%&_{}"},

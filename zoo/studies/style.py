@@ -58,7 +58,7 @@ _CONTROLS: list[Look] = [
     {"color": "#8c8c8c", "marker": "+", "linestyle": (0, (1, 4))},
 ]
 SHORT = FuncFormatter(lambda x, _: _tick(x).replace("-", "−"))
-POWERS = FuncFormatter(lambda x, _: f"{x:.3g}".replace("e+", "e"))  # of FLOPs
+POWERS = FuncFormatter(lambda x, _: f"{x:.3g}".replace("e+0", "e").replace("e+", "e"))  # of FLOPs
 
 
 class Looks(dict[str, Look]):
