@@ -19,7 +19,7 @@ _DECIDED = "better", "worse", "equivalent"
 _BOX = {"boxstyle": "round,pad=0.2", "color": "0.88"}
 _LINE: dict[str, Any] = {"marker": "none"}
 _MARK: dict[str, Any] = {"linestyle": "none"}
-_RING = _MARK | {"marker": "o", "ms": 13, "mfc": "none", "mec": "0.45", "mew": 0.8, "zorder": 1}
+_RING: dict[str, Any] = {"marker": "o", "ms": 13, "mfc": "none", "mec": "0.45", "mew": 0.8}
 
 
 @dataclass
@@ -92,7 +92,7 @@ class Canvas:
             self.ax.plot(*np.transpose(sorted(spots.values())), label=series, zorder=1, **line)
         if panel.front and (panel.x, tag) == ("cache_bytes", self.ranking.metric):
             if ringed := [(aside[arm], y) for arm, (_, y) in spots.items() if arm.on_front]:
-                self.ax.plot(*np.transpose(ringed), label="front", **_RING)
+                self.ax.plot(*np.transpose(ringed), label="front", zorder=1, **_RING | _MARK)
         elif panel.front and spots:
             self._best_means(sorted(spots.values()), better(panel.x), better(tag))
         return _label(panel.x), _label(tag)
