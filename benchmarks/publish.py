@@ -93,7 +93,7 @@ def _arms(comparison: Comparison) -> list[dict[str, str]]:
                     "Group": ranking.group,
                     "Arm": f"`{arm.name}`",
                     ranking.metric.replace("val/", "Validation "): f"{score:.3f}",
-                    "Difference": f"{gap.mean:+.3f} ± {gap.margin:.3f}" if gap else "",
+                    "Difference": f"{gap.mean:+.3f}{gap.interval(3)}" if gap else "",
                     "Verdict": ranking.verdict(arm),
                     "Parameters": short(arm.mean("total_parameters")),
                     "Cache": f"{arm.mean('cache_per_token'):,.0f}",

@@ -10,12 +10,12 @@ from zoo.storage.records import read_record
 from zoo.training import recipes
 
 _REAL = Path(__file__).parents[1] / "training/format_1/logs/whole/version_0"
-_TEMPLATE = read_record(_REAL)
+TEMPLATE = read_record(_REAL)
 
 
 def write_run(folder, arm, seed, loss, settings=None, cost=None, points=4, version=0, **fields):
     """A finished run whose curves fall to `loss`. Returns its folder."""
-    record = copy.deepcopy(_TEMPLATE)
+    record = copy.deepcopy(TEMPLATE)
     given = {"model.attention": arm, "model.routing": None, "seed_everything": seed}
     recipe = recipes.layer([record["recipe"], given, {"trainer.max_steps": 1000}, settings or {}])
     if routing := recipe["model"]["routing"]:

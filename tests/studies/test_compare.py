@@ -4,11 +4,11 @@ import subprocess
 import sys
 from pathlib import Path
 
-import numpy as np
 import pytest
 from matplotlib.figure import Figure
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+import zoo
 from tests.studies.simulated import write_run, write_study
 from zoo import attention
 from zoo.studies import results, scaling, style, tables
@@ -29,20 +29,39 @@ def write_arm(folder, arm, losses, settings=None, **fields):
         write_run(folder, arm, seed, loss, settings, **fields)
 
 
-def test_arms_that_do_not_differ_are_told_apart_no_more_often_than_stated(tmp_path):
-    for arm in range(8):
-        write_arm(tmp_path, f"arm{arm}", [1.0] * 3)
-    runs = results.find([tmp_path])
-    random, trials, alarms = np.random.default_rng(0), 1000, 0
-    for _ in range(trials):
-        luck = random.normal(2, 0.05, 3)  # a seed's, which all arms share
-        for run in runs:
-            run.facts["val/loss"] = luck[run.seed] + random.normal(
-                0, 0.002 * (1 + int(run.name[3]))
-            )
-        (ranking,) = compare(runs).rankings
-        alarms += any(ranking.verdict(arm) in ("better", "worse") for arm in ranking.arms)
-    assert 0.02 < alarms / trials < 0.05 + 2 * (0.05 * 0.95 / trials) ** 0.5
+def test_groups_controls_and_awaited_arms_share_one_risk(tmp_path):
+    losses = {"a/mha": [2.0, 2.1, 2.2], "a/gqa": [2.01, 2.1, 2.23]}
+    write_study(tmp_path / "alone", losses)
+    losses |= {"a/block-local": [2.3, 2.3, 2.4], "b/mha": [2.0] * 3, "b/mla": [None] * 3}
+    write_study(tmp_path / "among", losses, {"a/block-local": LOCAL})
+    alone, among = (compared(tmp_path / name).rankings[0] for name in ("alone", "among"))
+    assert "the report's 3 comparisons" in " ".join(among.notes)
+    widening = among.arms[1].difference.margin / alone.arms[1].difference.margin
+    assert widening == pytest.approx(3**0.5, rel=0.02)  # as Student's grows with two degrees
+
+
+def test_the_front_drops_an_arm_that_is_shown_to_be_no_better_than_a_cheaper_one(lab):
+    write_arm("logs", "mha", [2.0, 2.1, 2.2], cost={"cache_per_token": 64})
+    write_arm("logs", "mqa", [2.002, 2.099, 2.201], cost={"cache_per_token": 8})
+    write_arm("logs", "gqa", [2.101, 2.2, 2.299], cost={"cache_per_token": 16})
+
+    def front(**options):
+        return zoo.compare("logs", **options).arms.query("on_front")["arm"].tolist()
+
+    assert (front(), front(smallest_difference=0.02)) == (["mha", "mqa"], ["mqa"])
+    assert "equivalent   " in lab.zoo("compare", "logs", "--smallest-difference=0.02")
+
+
+def test_the_report_says_when_runs_either_learn_or_do_not(tmp_path):
+    for arm, scores in {"mha": [0.99, 0.98, 0.99], "mfa": [0.97, 0.2, 0.21]}.items():
+        for seed, score in enumerate(scores):
+            write_run(tmp_path, arm, seed, 2.0, results={"val/accuracy": score})
+    runs = {f"{arm}-{seed}/version_0": ["", arm] for arm in ("mha", "mfa") for seed in range(3)}
+    manifest = {"runs": runs, "baselines": {"": "mha"}, "metric": "val/accuracy"}
+    (tmp_path / "study.json").write_text(json.dumps(manifest))
+    printed = " ".join(str(zoo.compare(tmp_path)).split())
+    assert "mfa learnt with 1 of 3 seeds" in printed
+    assert "to +0.0133) unresolved" in printed
 
 
 def test_pairing_resolves_a_gap_far_smaller_than_the_spread_of_seeds(tmp_path):
@@ -53,9 +72,9 @@ def test_pairing_resolves_a_gap_far_smaller_than_the_spread_of_seeds(tmp_path):
     assert tables.arms([ranking])[["arm", "verdict", "on_front"]].values.tolist() == [
         ["good", "better", True],
         ["mha", "baseline", False],
-        ["noisy", "unresolved", False],
+        ["noisy", "unresolved", True],
     ]
-    assert "it would take: noisy 0.27" in " ".join(ranking.notes)
+    assert "noisy, over 100 seeds" in " ".join(ranking.notes)
 
 
 @pytest.mark.parametrize(

@@ -13,6 +13,7 @@ import zoo
 from tests.studies.test_sweep import pending, write
 from zoo.errors import ZooError
 from zoo.studies import executors, running, study
+from zoo.studies.schedule import Schedule
 from zoo.studies.slots import Slots
 
 
@@ -94,7 +95,9 @@ def test_a_run_that_shares_keeps_to_its_memory_and_reports_no_speed(lab, monkeyp
 def test_sharing_is_refused_where_it_would_mislead_or_overrun(task):
     by_speed = replace(study.load("s.yaml"), metric="perf/tokens_per_s")
     with pytest.raises(ZooError, match="cannot be ranked by perf/tokens_per_s"):
-        running.carry_out(by_speed, [on_gpus(task.trial)] * 4, running.Options(jobs=4))
+        running.carry_out(
+            Schedule(by_speed, lambda _: [on_gpus(task.trial)] * 4), running.Options(jobs=4)
+        )
     spawning = [on_gpus(task.trial, 2, strategy="ddp_spawn")] * 2
     assert Slots(spawning, spawning, None).take(2)
     with pytest.raises(ZooError, match="share of a GPU"):

@@ -18,8 +18,10 @@ RELEASED = ROOT / "tests/training/format_1/logs/study"
 def test_a_released_study_gives_the_same_sheets(tmp_path):
     page = zoo.compare(RELEASED).write(tmp_path)
     assert page == tmp_path / "report.html"
-    for sheet in ("arms.csv", "runs.csv"):
-        assert (tmp_path / sheet).read_text() == (RELEASED / "report" / sheet).read_text()
+    assert (tmp_path / "runs.csv").read_text() == (RELEASED / "report/runs.csv").read_text()
+    now, then = (pd.read_csv(folder / "arms.csv") for folder in (tmp_path, RELEASED / "report"))
+    assert now["margin"][1] > then.pop("margin")[1]  # it allows for seeds being added
+    pd.testing.assert_frame_equal(now[then.columns], then)
     baseline = json.loads((tmp_path / "report.json").read_text())["arms"][0]
     assert (baseline["seeds"], baseline["difference"], baseline["on_front"]) == (2, None, True)
 

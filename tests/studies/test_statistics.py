@@ -7,19 +7,15 @@ from scipy import stats
 from zoo.studies import statistics
 
 
-def test_the_interval_is_scipys_paired_one_over_shared_seeds():
-    arm, baseline = {0: 1.5, 1: 1.7, 2: 1.4, 9: 7.0}, {2: 1.45, 1: 1.8, 0: 1.52, 5: 0.0}
-    gap = statistics.paired(arm, baseline, family=5)
-    low, high = stats.ttest_rel([1.5, 1.7, 1.4], [1.52, 1.8, 1.45]).confidence_interval(0.99)
-    assert (gap.mean - gap.margin, gap.mean + gap.margin, gap.pairs) == pytest.approx(
-        (low, high, 3)
-    )
+def test_the_shares_of_all_looks_sum_to_the_whole_risk():
+    assert sum(map(statistics.share_of_risk, range(2, 10_000))) == pytest.approx(1, abs=2e-4)
 
 
-@pytest.mark.parametrize("baseline", [{0: 9.0}, {1: 9.0, 2: 9.0}])
-def test_fewer_than_two_pairs_resolve_nothing(baseline):
-    gap = statistics.paired({0: 1.0}, baseline)
-    assert (gap.mean, math.isnan(gap.margin), gap.resolved) == (-8, True, False)
+@pytest.mark.parametrize("learnt", [0, 2, 5])
+def test_the_interval_of_a_share_is_scipys_wilson(learnt):
+    down, up = statistics.wilson(learnt / 5, 5, 0.01)
+    expected = stats.binomtest(learnt, 5).proportion_ci(0.99, "wilson")
+    assert (learnt / 5 - down, learnt / 5 + up) == pytest.approx(tuple(expected))
 
 
 def test_the_scaling_fit_recovers_known_laws_and_its_intervals_cover_them():

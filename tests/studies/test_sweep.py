@@ -95,7 +95,7 @@ def test_a_failed_run_stops_no_other_and_shows_in_the_report_and_the_status(lab)
 
 
 def test_a_search_scores_the_test_split_and_weights_outlive_the_optimiser(lab):
-    write("arms: [gqa]\nseeds: 1\nlearning_rates: [1e-5, 1e-2]")
+    write("arms: [gqa]\nseeds: 1\nlearning_rates: [1e-5, 1e-2]\nmax_runs: 2")
     assert "at the edge" in lab.zoo("sweep", "s.yaml", "--drop-optimizer")
     (arm,), last = report()["arms"], lab.checkpoint("s/gqa/lr=0.01/seed-0")
     assert (arm["metric"], arm["optimizer.lr"]) == ("test/loss", 1e-2)

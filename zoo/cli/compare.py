@@ -15,13 +15,29 @@ def main(command: str, args: list[str]) -> None:
     add = parser.add_argument
     add("folders", nargs="+", metavar="DIR", help="a run, a sweep, or a folder of them")
     add("--baseline", metavar="ARM", help="default: the study's, or the largest cache")
+    add_smallest_difference(parser)
     add(
         "--output", type=Path, metavar="DIR", help="default: DIR/report, or logs/report for several"
     )
     add("--serving", action="store_true", help="measure decoding speed and cache per device here")
     given = parser.parse(args)
-    standings = zoo.compare(*given.folders, baseline=given.baseline, serving=given.serving)
+    standings = zoo.compare(
+        *given.folders,
+        baseline=given.baseline,
+        smallest_difference=given.smallest_difference,
+        serving=given.serving,
+    )
     present(standings, given.output)
+
+
+def add_smallest_difference(parser: Parser) -> None:
+    parser.add_argument(
+        "--smallest-difference",
+        "--smallest_difference",
+        type=float,
+        metavar="X",
+        help="arms shown to be closer are equivalent; default: the study's",
+    )
 
 
 def present(standings: "Standings", folder: Path | None = None) -> None:

@@ -1,11 +1,12 @@
 """zoo sweep."""
 
 from argparse import Namespace, RawDescriptionHelpFormatter
+from functools import partial
 from typing import TYPE_CHECKING
 
 from rich.filesize import decimal
 
-from zoo.cli.compare import present
+from zoo.cli.compare import add_smallest_difference, present
 from zoo.cli.parser import Parser
 from zoo.cli.tables import say, show
 from zoo.studies import study as studies
@@ -16,22 +17,31 @@ from zoo.training.keys import require_known_flags
 if TYPE_CHECKING:
     import pandas as pd
 
-    from zoo.studies.plan import Trial
+    from zoo.studies.schedule import Schedule
 
 
 def main(command: str, args: list[str]) -> None:
     given, flags = _parse(args)
     require_known_flags(flags)
-    study = studies.load(given.study, given.scale, given.seeds)
+    study = studies.load(
+        given.study,
+        given.scale,
+        given.seeds,
+        smallest_difference=given.smallest_difference,
+        max_runs=given.max_runs,
+    )
     from zoo.studies import plan, running  # a wrong file need not wait for PyTorch
+    from zoo.studies.schedule import Schedule
     from zoo.training.settings import recipe_parser
 
     options = running.Options(given.jobs, given.drop_optimizer, given.keep_stale, given.slurm)
-    trials = plan.trials(study, *recipe_parser().split(flags), dry=given.dry_run)
+    overrides, flags = recipe_parser().split(flags)
+    planner = partial(plan.trials, overrides=overrides, flags=flags, dry=given.dry_run)
+    schedule = Schedule(study, planner, given.keep_stale)
     if given.dry_run:
-        _list(running.listing(study, trials, options), trials)
+        _list(running.listing(schedule, options), schedule)
         return
-    standings, unfinished = running.carry_out(study, trials, options)
+    standings, unfinished = running.carry_out(schedule, options)
     if given.slurm is None or not unfinished:
         present(standings)
         if unfinished:
@@ -52,6 +62,14 @@ def _parse(args: list[str]) -> tuple[Namespace, list[str]]:
     add("study", metavar="STUDY", help="a file, or a bundled study's name")
     add("--scale", help="cpu, gpu or paper; default: the study's first")
     add("--seeds", type=int, metavar="N", help="replace the study's seeds with 0 to N - 1")
+    add_smallest_difference(parser)
+    add(
+        "--max-runs",
+        "--max_runs",
+        type=int,
+        metavar="N",
+        help="give unresolved arms more seeds, up to N runs in all",
+    )
     add("--dry-run", "--dry_run", action="store_true", help="list the runs; needs no corpus")
     add(
         "--jobs",
@@ -68,12 +86,11 @@ def _parse(args: list[str]) -> tuple[Namespace, list[str]]:
     return given, flags
 
 
-def _list(runs: "pd.DataFrame", trials: list["Trial"]) -> None:
+def _list(runs: "pd.DataFrame", schedule: "Schedule") -> None:
     from zoo.studies import plan
+    from zoo.studies.watching import duration
 
-    def time(seconds: float) -> str:
-        return f"{seconds / 60:.1f} min" if seconds < 7200 else f"{seconds / 3600:,.1f} h"
-
+    study, trials = schedule.study, schedule.grid
     columns = {
         "run": runs["run"],
         "state": runs["state"],
@@ -81,23 +98,24 @@ def _list(runs: "pd.DataFrame", trials: list["Trial"]) -> None:
         ">cache/token": runs["cache_per_token"].map("{:,}".format),
         ">tokens": runs["tokens"].map(short),
         ">FLOPs": runs["flops"].map("{:.2e}".format),
-        ">device time": runs["device_seconds"].map(time),
+        ">device time": runs["device_seconds"].map(duration),
         ">disk": runs["disk_bytes"].map(decimal),
     }
     show(list(columns), zip(*columns.values(), strict=True))
     print()
     for changed, count in runs["changed"][runs["changed"] != ""].value_counts().items():
         say(f"{count} stale, as {changed}.")
-    left, device = (
-        runs[runs["state"].isin(["to do", "stale"])],
-        trials[0].device,
-    )
+    left, device = runs[runs["state"].isin(["to do", "stale", "if needed"])], trials[0].device
     of_them = "" if len(left) == len(runs) else f", of which {len(left)} would train"
     say(
-        f"{len(runs)} runs{of_them}: about {time(left['device_seconds'].sum())} on one "
+        f"{len(runs)} runs{of_them}: about {duration(left['device_seconds'].sum())} on one "
         f"{'GPU' if device == 'cuda' else 'core'}, assuming "
         f"{plan.ASSUMED_FLOPS_PER_S[device]:.0e} FLOP/s, and "
         f"{decimal(int(left['disk_bytes'].sum()))} of checkpoints."
     )
+    if (runs["state"] == "if needed").any():
+        say("The search drops poor rates, and may add others past the ends of the list.")
+    if study.max_runs and len(left):
+        say(f"Arms that are then unresolved get more seeds, up to {study.max_runs} runs in all.")
     if not all(plan.known_vocabulary(trial.recipe) for trial in trials):
         say(f"The tokenizer was not read: its size is taken to be {plan.ASSUMED_VOCABULARY:,}.")

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple, TypeVar
 
 from zoo.errors import ZooError, suggest
 from zoo.storage.records import RECORD, kernel_names
-from zoo.studies import fairness
-from zoo.studies.ranking import Arm, Ranking, better, rank
-from zoo.studies.results import Design, Result, on_split
+from zoo.studies import caveats, fairness
+from zoo.studies.ranking import Arm, Ranking, better, judge, rank
+from zoo.studies.results import Design, Result, on_split, require_smallest_difference
 
 T = TypeVar("T")
 K = TypeVar("K", bound=Hashable)
@@ -44,7 +44,11 @@ class Aim(NamedTuple):
     arm: str
 
 
-def compare(runs: Sequence[Result], baseline: str | None = None) -> Comparison:
+def compare(
+    runs: Sequence[Result], baseline: str | None = None, smallest_difference: float | None = None
+) -> Comparison:
+    """The baseline and the smallest difference, if given, replace those of any study."""
+    require_smallest_difference(smallest_difference)
     aims = {run: _aim(run) for run in runs}
     scored = [run for run in runs if _has(run, run.design.ranked_by) and not run.failure]
     _name_arms(scored, aims)
@@ -53,6 +57,11 @@ def compare(runs: Sequence[Result], baseline: str | None = None) -> Comparison:
     studies = [run.design for run in runs if not run.loose]
     tables = _fair_sets(scored, beside_a_study=bool(studies))
     rankings = [r for apart, alike in tables if (r := _ranking(alike, aims, baseline, apart))]
+    for ranking in rankings:
+        ranking.smallest_difference = smallest_difference or ranking.smallest_difference
+    judge(rankings)
+    for ranking in rankings:
+        ranking.notes[:0] = caveats.on(ranking)
     alone = studies and all(design == studies[0] for design in studies)
     notes = [*dict.fromkeys(note for d in studies for note in (d.waiting, *d.notes) if note)]
     notes += _on_unscored(runs, set(scored)) + _on_conditions(scored, rankings)
@@ -199,22 +208,36 @@ def _written(run: Result) -> float:
 def _at_best_rate(
     name: str, runs: list[Result], missing: list[Result], notes: list[str]
 ) -> Arm | None:
-    """By validation, over the seeds whose search has ended. Diverging rules a rate out."""
-    design = runs[0].design
+    """By validation, over the seeds whose search has ended. Diverging rules a rate out.
+
+    A rate that was given fewer seeds than another has been dropped.
+    """
+    tag = on_split("val", runs[0].design.metric)
+    failed = [run for run in missing if run.failure]
     under_way = {run.seed for run in missing if not run.failure}
     ended = sorted((run for run in runs if run.seed not in under_way), key=lambda run: run.seed)
-    arms = {}
-    for lr, tried in _by(ended, lambda run: run.number("optimizer.lr")).items():
+    arms = {
         # A crash may have hidden the best rate, so it counts against them all.
-        at_stake = (run for run in missing if run.number("optimizer.lr") == lr or not run.diverged)
-        arms[lr] = Arm(name, tried, [run for run in at_stake if run.failure])
+        lr: Arm(name, tried, [run for run in failed if _rate(run) == lr or not run.diverged])
+        for lr, tried in _by(ended, _rate).items()
+    }
     if not arms:
         return None
-    tag = on_split("val", design.metric)
-    best = min(arms, key=lambda lr: (len(arms[lr].failed), better(tag) * arms[lr].mean(tag)))
-    if best in (min(design.learning_rates), max(design.learning_rates)):
-        notes.append(f"{name}: the best learning rate, {best:g}, is at the edge of the grid.")
+    by_rate = {
+        lr: {run.seed: math.nan if run.failure else run.number(tag) for run in tried}
+        for lr, tried in sorted(_by([*runs, *(run for run in failed if run.record)], _rate).items())
+    }
+    most = max(len(arm.runs) for arm in arms.values())
+    kept = [lr for lr, arm in arms.items() if len(arm.runs) + len(arm.failed) >= most]
+    best = min(kept, key=lambda lr: (len(arms[lr].failed), better(tag) * arms[lr].mean(tag)))
+    if best in (min(by_rate), max(by_rate)):
+        notes.append(f"{name}: the best learning rate, {best:g}, is at the edge of those tried.")
+    arms[best].by_rate = by_rate
     return arms[best]
+
+
+def _rate(run: Result) -> float:
+    return run.number("optimizer.lr")
 
 
 def _on_unscored(runs: Sequence[Result], scored: set[Result]) -> list[str]:
@@ -227,7 +250,9 @@ def _on_unscored(runs: Sequence[Result], scored: set[Result]) -> list[str]:
     if waiting := sum(run.status == "not started" for run in runs):
         notes.append(f"{waiting} of {len(runs)} runs have not started.")
     if any(run.design.learning_rates and not run.failure for run in set(runs) - scored):
-        notes.append("A seed counts for an arm once it has ended at every learning rate.")
+        notes.append(
+            "A seed counts for an arm once it has ended at every rate that is still tried."
+        )
     return notes
 
 

@@ -71,7 +71,9 @@ def _quality(ranking: Ranking, arms: pd.DataFrame) -> Columns:
     score = ranking.metric.replace("/", " ")
     columns = {"arm": arms["arm"], f">{score}": _shown(arms["score"], "{:.4f}")}
     if len(arms) > 1:
-        gaps = _shown(arms["difference"], "{:+.4f}") + _shown(arms["margin"], " ± {:.4f}", "")
+        gaps = _shown(arms["difference"], "{:+.4f}") + [
+            arm.difference.interval(4) if arm.difference else "" for arm in ranking.arms
+        ]
         columns[">difference"] = gaps.mask(arms["verdict"] == "baseline", "baseline")
     if (arms["seeds"] > 1).any() or arms["margin"].notna().any() or ranking.failed:
         columns["verdict"] = arms["verdict"]

@@ -9,7 +9,7 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from multiprocessing import forkserver
@@ -28,12 +28,19 @@ from zoo.studies.worker import SWEEP_PIPE, Task, stop_with_the_sweep
 from zoo.training.parcels import without_the_users_script
 
 OUTPUT, JOB = "output.txt", "slurm-job.txt"
+_WATCH_SECONDS = 5
 
 
 def run_here(
-    tasks: Sequence[Task], jobs: int | None, study: Sequence[Trial]
+    tasks: Sequence[Task],
+    jobs: int | None,
+    study: Sequence[Trial],
+    watch: Callable[[list[Task]], None] = lambda _: None,
 ) -> Generator[Task, None, None]:
-    """Yields each task as its process ends. If closed early, it has the rest save and stop."""
+    """Yields each task as its process ends. If closed early, it has the rest save and stop.
+
+    Every few seconds, `watch` is given the tasks that are running.
+    """
     if not tasks:
         return
     machine = Slots([task.trial for task in tasks], study, jobs)
@@ -57,7 +64,8 @@ def run_here(
                             process.start()
                         running[process.sentinel] = process, task, slots
                         waiting.remove(task)
-                for sentinel in wait(list(running)):
+                watch([task for _, task, _ in running.values()])
+                for sentinel in wait(list(running), _WATCH_SECONDS):
                     process, task, slots = running.pop(sentinel)
                     process.join()
                     machine.give_back(slots)

@@ -87,8 +87,9 @@ class Canvas:
     def differences(self) -> tuple[str, str]:
         ranking = self.ranking
         for arm in [] if ranking.baseline.failed else reversed(self._arms()):
-            look, (mean, margin, *_) = self.looks[arm.name], arm.difference or (0.0, 0.0, 0)
-            self.ax.plot([mean - margin, mean + margin], [arm.name] * 2, color=look["color"])
+            look, gap = self.looks[arm.name], arm.difference
+            mean, *ends = (gap.mean, gap.low, gap.high) if gap else (0.0, 0.0, 0.0)
+            self.ax.plot(ends, [arm.name] * 2, color=look["color"])
             self.ax.plot([mean], [arm.name], ms=7, **look | _MARK)
         self.ax.axvline(0, color="0.6", lw=0.8, zorder=1)
         intervals = f"{statistics.CONFIDENCE:.0%} intervals"

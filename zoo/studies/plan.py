@@ -48,6 +48,19 @@ class Trial:
         return _root(self.recipe)
 
     @property
+    def seed(self) -> int:
+        return self.recipe["seed_everything"]
+
+    @property
+    def rate(self) -> float:
+        return self.recipe["optimizer"]["lr"]
+
+    def with_seed(self, seed: int) -> "Trial":
+        arm = self.recipe["name"].rpartition("/")[0]
+        recipe = self.recipe | {"seed_everything": seed, "name": f"{arm}/seed-{seed}"}
+        return replace(self, recipe=recipe, facts=self.facts | {"recipe": recipe})
+
+    @property
     def tokens(self) -> int:
         data = self.recipe["data"]
         return self.recipe["trainer"]["max_steps"] * data["batch_size"] * data["seq_len"]
@@ -96,7 +109,7 @@ def trials(
         raise ZooError("trainer.accelerator must be the same for all of a study's runs.")
     values.require_known(study, *values.offered([Experiment(t.recipe) for t in planned], dry))
     return [
-        _seeded(trial, seed)
+        trial.with_seed(seed)
         for seed in study.seeds
         for trial in planned
         if seed == study.seeds[0] or depends_on_seed(trial.recipe)
@@ -140,7 +153,7 @@ class _Planner:
                 name = "/".join(map(as_folder, filter(None, parts)))
                 try:
                     layers = [self.lowest, *stacks[arm], rate, *self.overrides]
-                    recipe = _resolved(layers, self.flags) | {"name": name}
+                    recipe = _resolved(layers, self.flags) | {"name": f"{name}/seed-0"}
                     trial = self._costed(group.name, arm, recipe)
                     baseline = baseline or trial
                     if patch := _matching(self.study.match, trial, baseline):
@@ -307,8 +320,3 @@ def _matching(match: str | None, trial: Trial, baseline: Trial) -> Recipe:
             raise ZooError("no ffn_dim is small enough to match the baseline's parameters.")
         return {"model.ffn_dim": multiple_of_8(matched)}
     return {}
-
-
-def _seeded(trial: Trial, seed: int) -> Trial:
-    recipe = trial.recipe | {"seed_everything": seed, "name": f"{trial.recipe['name']}/seed-{seed}"}
-    return replace(trial, recipe=recipe, facts=trial.facts | {"recipe": recipe})

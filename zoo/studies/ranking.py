@@ -1,14 +1,16 @@
-"""Rank arms that met the same conditions, and say what the ranking can show."""
+"""Rank arms that met the same conditions, and judge each against the baseline."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any
 
-from zoo.studies import differences, statistics
-from zoo.studies.results import Design, Result
-from zoo.studies.statistics import CONFIDENCE, Difference
+from zoo.studies import differences
+from zoo.studies.clusters import Clusters
+from zoo.studies.differences import Contest, Judge, Sample
+from zoo.studies.results import Design, Result, depends_on_seed
+from zoo.studies.statistics import Difference
 
 STANDING_IN = (
     "These runs start from a trained model. They measure how well a design can stand in for that "
@@ -23,13 +25,18 @@ class Arm:
     Attributes:
         failed: Its runs that failed. The survivors are then no fair sample, and show nothing.
         difference: From the baseline, if neither has a failed run.
+        more_seeds: About how many would resolve that difference, if it is open and any would.
+        on_front: Whether no arm is shown to beat it on both score and cache.
+        by_rate: In a search, the validation score of each rate and seed. NaN for a failed run.
     """
 
     name: str
     runs: list[Result]
     failed: list[Result] = field(default_factory=list)
     difference: Difference | None = None
+    more_seeds: float | None = None
     on_front: bool = False
+    by_rate: dict[float, dict[int, float]] = field(default_factory=dict)
 
     def mean(self, key: str) -> float:
         return fmean(run.number(key) for run in self.runs)
@@ -53,6 +60,8 @@ class Ranking:
     Attributes:
         apart: How those conditions differ from the ones of its group's main ranking.
         absent: The runs of arms that belong here, but have no score yet.
+        comparisons: How many the whole report makes.
+        clusters: Where its runs end, if they either learn or do not.
     """
 
     design: Design
@@ -62,6 +71,9 @@ class Ranking:
     baseline: Arm
     absent: list[Result]
     notes: list[str] = field(default_factory=list)
+    smallest_difference: float | None = None
+    comparisons: int = 1
+    clusters: Clusters | None = None
 
     @property
     def metric(self) -> str:
@@ -107,9 +119,7 @@ class Ranking:
             return "baseline"
         if (gap := arm.difference) is None:
             return "failed" if arm.failed else "baseline failed"
-        if not gap.resolved:
-            return "unresolved" if gap.has_interval else "no interval"
-        return "better" if better(self.metric) * gap.mean < 0 else "worse"
+        return _verdict(gap, self.metric)
 
 
 def better(value: str) -> int:
@@ -121,29 +131,15 @@ def better(value: str) -> int:
 def rank(
     design: Design, arms: list[Arm], absent: list[Result], wanted: Sequence[str], apart: str
 ) -> Ranking:
-    """The baseline is the first of the `wanted` that is among the arms."""
+    """Not yet judged. The baseline is the first of the `wanted` that is among the arms."""
     metric, named, notes = design.ranked_by, {arm.name: arm for arm in arms}, []
     baseline = next((named[name] for name in wanted if name in named), None)
     baseline = baseline or max(arms, key=_as_baseline)
     if wanted and wanted[0] != baseline.name and not apart:
         notes.append(f"{wanted[0]} has no result here, so {baseline.name} is the baseline.")
-    rivals = [arm for arm in arms if arm is not baseline]
-    family = sum(not arm.is_control for arm in rivals)
-    for arm in rivals:
-        if not (arm.failed or baseline.failed):
-            size = 1 if arm.is_control else family
-            arm.difference = differences.between(arm.runs, baseline.runs, metric, size)
     arms = sorted(arms, key=lambda arm: (bool(arm.failed), better(metric) * arm.mean(metric)))
-    ranking = Ranking(design, baseline.runs[0].group, apart, arms, baseline, absent)
-    sound = ranking.sound_arms
-    points = [(arm.mean("cache_bytes"), better(metric) * arm.mean(metric)) for arm in sound]
-    for arm, unbeaten in zip(sound, statistics.front(points), strict=True):
-        arm.on_front = unbeaten
-    ranking.notes = _on_failures(ranking) + _on_controls(ranking) + _on_intervals(ranking, family)
-    ranking.notes += _on_retrofits(ranking) + notes
-    if unfinished := [run.name for arm in arms for run in arm.runs if run.status != "finished"]:
-        ranking.notes.append(f"Not finished: {_list(unfinished)}.")
-    return ranking
+    group = baseline.runs[0].group
+    return Ranking(design, group, apart, arms, baseline, absent, notes, design.smallest_difference)
 
 
 def _as_baseline(arm: Arm) -> tuple[bool, bool, float]:
@@ -152,74 +148,62 @@ def _as_baseline(arm: Arm) -> tuple[bool, bool, float]:
     return reads_all, not arm.is_control, arm.mean("cache_bytes")
 
 
-def _on_failures(ranking: Ranking) -> list[str]:
-    notes = []
-    for arm in ranking.arms:
-        if seeds := sorted({run.seed for run in arm.failed}):
-            outcome = "no arm is judged against it" if arm is ranking.baseline else "is not judged"
-            notes.append(
-                f"{arm.name} failed at seed {', '.join(map(str, seeds))}, and {outcome}. "
-                "Its score is that of the other seeds alone."
-            )
-    return notes
+def judge(rankings: Sequence[Ranking]) -> None:
+    """Give a report's arms their differences and their places on the front."""
+    samples = [{arm: _sample(arm, r.metric) for arm in r.sound_arms} for r in rankings]
+    contests = [_contest(r, list(s.values())) for r, s in zip(rankings, samples, strict=True)]
+    for ranking, of, each in zip(rankings, samples, differences.judges(contests), strict=True):
+        ranking.comparisons, ranking.clusters = each.family.comparisons, each.clusters
+        for arm in [] if ranking.baseline.failed else of:
+            if arm is not ranking.baseline:
+                arm.difference = each.difference(of[arm], of[ranking.baseline])
+                if not arm.difference.resolved:
+                    arm.more_seeds = each.more_seeds(of[arm], of[ranking.baseline])
+        _mark_the_front(ranking, of, each.among_all_pairs())
 
 
-def _on_controls(ranking: Ranking) -> list[str]:
-    baseline, controls = ranking.baseline.name, _list(ranking.controls)
-    if ranking.blind:
-        measured = {arm.name for arm in ranking.arms if arm.difference} >= ranking.controls.keys()
-        advice = "Train longer, or add seeds." if measured else "The runs of both must finish."
-        return [
-            f"These runs cannot rank attention designs: {baseline} is not shown to beat "
-            f"{controls}, which sees only its own block. {advice}"
-        ]
-    return [f"{baseline} beats {controls}, so the runs use distant context."] if controls else []
-
-
-def _on_retrofits(ranking: Ranking) -> list[str]:
-    budgets = {arm.runs[0].facts["convert.tokens"] for arm in ranking.arms} - {None}
-    unequal = (
-        ["The conversions were fitted on unequal amounts of text."] if len(budgets) > 1 else []
+def _sample(arm: Arm, metric: str) -> Sample:
+    first = arm.runs[0]
+    documents = {run.seed: run.facts.get("loss_by_document") for run in arm.runs}
+    is_random = depends_on_seed(first.record["recipe"])
+    return Sample(
+        arm.by_seed(metric),
+        "trained" if first.trained else "converted" if is_random else "fixed",
+        arm.is_control,
+        documents if metric == "val/loss" else {},
     )
-    return [STANDING_IN, *unequal] if ranking.retrofits else []
 
 
-def _on_intervals(ranking: Ranking, family: int) -> list[str]:
-    rivals = [arm for arm in ranking.arms if arm is not ranking.baseline]
-    gaps = {arm.name: arm.difference for arm in rivals if arm.difference}
-    lone = [name for name, gap in gaps.items() if not gap.has_interval]
-    unresolved = [
-        f"{name} {gap.margin:.2g}"
-        for name, gap in gaps.items()
-        if gap.has_interval and not gap.resolved
-    ]
-    notes = []
-    if len(lone) < len(gaps):
-        corrected = f", corrected for {family} comparisons" if family > 1 else ""
-        notes.append(f"Intervals are {CONFIDENCE:.0%}, over {_pairs(gaps.values())}{corrected}.")
-    if unresolved:
-        notes.append(f"Not resolved, with the difference that it would take: {_list(unresolved)}.")
-    if lone:
-        whose = "" if len(lone) == len(gaps) else f" for {_list(lone)}"
-        why = "One shared seed or none gives no interval{}"
-        if any(not arm.runs[0].trained for arm in ranking.arms):
-            why = (
-                "There is no interval{}. Without training, one needs val/loss as the metric, two "
-                "held-out documents, and two seeds of any conversion"
-            )
-        notes.append(f"{why.format(whose)}: the order may be noise.")
-    return notes
+def _contest(ranking: Ranking, samples: list[Sample]) -> Contest:
+    """Arms that are still to come count already, so that an early look takes no more risk."""
+    shares = all(0 <= score <= 1 for sample in samples for score in sample.scores.values())
+    is_accuracy = "accuracy" in ranking.metric and better(ranking.metric) < 0 and shares
+    awaited = set() if ranking.apart else {run.arm for run in ranking.absent if not run.failure}
+    return Contest(samples, is_accuracy, ranking.smallest_difference, len(awaited))
 
 
-def _pairs(gaps: Iterable[Difference]) -> str:
-    """What the intervals are over."""
-    known = [gap for gap in gaps if gap.has_interval]
-    if not (documents := max(gap.documents for gap in known)):
-        return "paired seeds"
-    if all(gap.pairs < 2 for gap in known):
-        return f"{documents:,} paired documents, as nothing in these runs is random"
-    return f"{documents:,} paired documents where an arm has not trained, and over any seeds"
+def _mark_the_front(ranking: Ranking, samples: dict[Arm, Sample], pairwise: Judge) -> None:
+    """An arm leaves it only for one that is shown to be better, or as good with less cache."""
+    cache = {arm: arm.mean("cache_bytes") for arm in samples}
+
+    def beats(winner: Arm, loser: Arm) -> bool:
+        if loser is ranking.baseline:
+            gap, winning = winner.difference, "better"
+        elif winner is ranking.baseline:
+            gap, winning = loser.difference, "worse"
+        else:
+            gap, winning = pairwise.difference(samples[winner], samples[loser]), "better"
+        verdict = gap and _verdict(gap, ranking.metric)
+        return verdict == winning or (verdict == "equivalent" and cache[winner] < cache[loser])
+
+    for arm in samples:
+        no_dearer = (other for other in samples if other is not arm and cache[other] <= cache[arm])
+        arm.on_front = not any(beats(other, arm) for other in no_dearer)
 
 
-def _list(names: Iterable[str]) -> str:
-    return "; ".join(names)
+def _verdict(gap: Difference, metric: str) -> str:
+    if not gap.resolved:
+        return "unresolved" if gap.has_interval else "no interval"
+    if gap.equivalent:
+        return "equivalent"
+    return "better" if better(metric) * gap.mean < 0 else "worse"

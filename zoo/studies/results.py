@@ -38,6 +38,7 @@ class Design:
     baselines: dict[str, str] = field(default_factory=dict)
     learning_rates: list[float] = field(default_factory=list)
     metric: str = "val/loss"
+    smallest_difference: float | None = None
     figures: dict[str, Any] = field(default_factory=dict)
     runs: dict[str, list[str]] = field(default_factory=dict)
     kept: dict[str, dict[str, Any]] = field(default_factory=dict)
@@ -49,6 +50,11 @@ class Design:
     def ranked_by(self) -> str:
         """A search flatters the validation scores that chose its rates."""
         return on_split("test", self.metric) if self.learning_rates else self.metric
+
+
+def require_smallest_difference(value: float | None) -> None:
+    if value is not None and not (isinstance(value, int | float) and 0 < value < math.inf):
+        raise ZooError(f"smallest_difference must be a number above 0, not {value!r}.")
 
 
 def on_split(split: str, tag: str) -> str:

@@ -5,7 +5,9 @@ import threading
 from collections.abc import Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
+from functools import partial
 from os import PathLike, fspath
+from pathlib import Path
 from typing import Any
 
 import pandas as pd
@@ -16,9 +18,10 @@ from zoo.progress import progress_bar
 from zoo.studies import executors, plan, slots
 from zoo.studies import study as studies
 from zoo.studies.plan import Trial
+from zoo.studies.schedule import Schedule
 from zoo.studies.standings import Standings, compare
-from zoo.studies.study import Study
 from zoo.studies.sweep import Found, claimed, find, on_stale
+from zoo.studies.watching import Watcher
 from zoo.studies.worker import SPEEDS, Task
 from zoo.training.settings import recipe_parser
 
@@ -43,6 +46,8 @@ def sweep(
     *layers: str | PathLike[str] | Mapping[str, Any],
     scale: str | None = None,
     seeds: int | None = None,
+    smallest_difference: float | None = None,
+    max_runs: int | None = None,
     jobs: int | None = None,
     drop_optimizer: bool = False,
     keep_stale: bool = False,
@@ -56,6 +61,8 @@ def sweep(
         layers: Recipes and settings for every run, as `zoo.fit` takes them.
         scale: By default the study's first.
         seeds: Replace the study's seeds with this many, from 0.
+        smallest_difference: Arms shown to be closer to the baseline are equivalent.
+        max_runs: Give unresolved arms more seeds, until the study has this many runs.
         jobs: Runs at once. By default one for each core or GPU. More than that share the GPUs.
         drop_optimizer: Keep only the weights of finished runs.
         keep_stale: Keep finished runs whose code alone has changed. The report says so.
@@ -63,30 +70,40 @@ def sweep(
         dry_run: Train nothing, and give a row for each run, with its state and costs.
     """
     options = Options(jobs, drop_optimizer, keep_stale, slurm)
-    loaded = studies.load(fspath(study), scale, seeds)
-    trials = plan.trials(loaded, recipe_parser().layers(layers), dry=dry_run)
+    loaded = studies.load(
+        fspath(study), scale, seeds, smallest_difference=smallest_difference, max_runs=max_runs
+    )
+    planner = partial(plan.trials, overrides=recipe_parser().layers(layers), dry=dry_run)
+    schedule = Schedule(loaded, planner, keep_stale)
     if dry_run:
-        return listing(loaded, trials, options)
-    standings, _ = carry_out(loaded, trials, options)
+        return listing(schedule, options)
+    standings, _ = carry_out(schedule, options)
     if slurm is None:
         standings.write()
     return standings
 
 
-def listing(study: Study, trials: Sequence[Trial], options: Options) -> pd.DataFrame:
+def listing(schedule: Schedule, options: Options) -> pd.DataFrame:
+    """The runs that are wanted so far, and those of a search that may be wanted later."""
+    study, now = schedule.study, schedule.now(whole_grid=options.slurm is not None)
+    wanted = {trial.recipe["name"] for trial in now.trials}
+    others = [trial for trial in schedule.grid if trial.recipe["name"] not in wanted]
     rows = []
-    for trial in trials:
+    for trial in [*now.trials, *others]:
         run, changed, keepable = find(trial)
         tested, whole = bool(study.learning_rates), not options.drop_optimizer
-        done = run and Task(trial, run, tested, whole).done()
+        if trial.recipe["name"] not in wanted:
+            state, changed = "if needed" if now.searching else "dropped", ""
+        elif schedule.overshot(trial):
+            state = "diverged"
+        elif changed:
+            state = "kept" if keepable and options.keep_stale else "stale"
+        else:
+            state = "done" if run and Task(trial, run, tested, whole).done() else "to do"
         rows.append(
             {
                 "run": trial.recipe["name"].partition("/")[2],
-                "state": ("kept" if keepable and options.keep_stale else "stale")
-                if changed
-                else "done"
-                if done
-                else "to do",
+                "state": state,
                 "changed": changed,
                 "parameters": trial.cost.parameters + trial.cost.table_parameters,
                 "cache_per_token": trial.cost.cache_per_token,
@@ -99,35 +116,59 @@ def listing(study: Study, trials: Sequence[Trial], options: Options) -> pd.DataF
     return pd.DataFrame(rows)
 
 
-def carry_out(study: Study, trials: Sequence[Trial], options: Options) -> tuple[Standings, int]:
-    """How the arms stand afterwards, and how many runs have not finished."""
-    folder = plan.folder_of(study, trials[0].recipe)
-    sharing = slots.runs_per_gpu(trials, options.jobs)
+def carry_out(schedule: Schedule, options: Options) -> tuple[Standings, int]:
+    """How the arms stand afterwards, and how many runs have not finished.
+
+    Here, round follows round until none is left. Slurm is given one, and not waited for.
+    """
+    study, grid = schedule.study, schedule.grid
+    folder = plan.folder_of(study, grid[0].recipe)
+    sharing = slots.runs_per_gpu(grid, options.jobs)
     if sharing > 1 and study.metric in SPEEDS:
         raise ZooError(f"Runs that share a GPU cannot be ranked by {study.metric}. Lower jobs.")
-    with claimed(study, trials, not options.drop_optimizer, options.keep_stale) as (tasks, found):
-        _say_what_changed(found, options.keep_stale)
-        print(f"{folder}: {len(trials) - len(tasks)} of {len(trials)} runs are done.", flush=True)
-        if sharing > 1 and tasks:
-            print(f"Up to {sharing} runs share each GPU, so their speeds are left out.", flush=True)
-        if options.slurm is None:
-            unfinished = _run(tasks, options.jobs, trials)
-        elif unfinished := len(tasks):
-            jobs = executors.submit(tasks, folder, options.slurm)
-            print(f"Queued {len(jobs)}; {len(tasks) - len(jobs)} were queued already.")
-            print("Run zoo compare on that folder for the report, at any time.")
-    return compare(folder, serving=options.slurm is None), unfinished
+    keep = not options.drop_optimizer, options.keep_stale
+    tried, said = set[str](), list[Found]()
+    while True:
+        now = schedule.now(whole_grid=options.slurm is not None)
+        with claimed(study, now.trials, *keep, now.notes) as (left, found):
+            left = [task for task in left if not schedule.overshot(task.trial)]
+            tasks = [task for task in left if task.run.name not in tried]  # a failure, once each
+            if tried and not tasks:
+                break
+            unsaid = [each for each in found if each not in said]
+            _say_what_changed(unsaid, options.keep_stale)
+            said += unsaid
+            total = len(now.trials)
+            print(f"{folder}: {total - len(left)} of {total} runs are done.", flush=True)
+            if not tasks:
+                break
+            if sharing > 1 and not tried:
+                print(f"Up to {sharing} runs share each GPU, so their speeds are left out.")
+            if options.slurm is not None:
+                _queue(tasks, folder, options.slurm, schedule.adapts)
+                break
+            _run(tasks, options.jobs, grid, schedule.adapts)
+            tried |= {task.run.name for task in tasks}
+    return compare(folder, serving=options.slurm is None), len(left)
 
 
-def _run(tasks: list[Task], jobs: int | None, trials: Sequence[Trial]) -> int:
-    unfinished, in_charge = 0, threading.current_thread() is threading.main_thread()
+def _queue(tasks: list[Task], folder: Path, slurm: Mapping[str, Any], adapts: bool) -> None:
+    jobs = executors.submit(tasks, folder, slurm)
+    print(f"Queued {len(jobs)}; {len(tasks) - len(jobs)} were queued already.")
+    if adapts:
+        print("When they have ended, repeat this command: their scores may call for more runs.")
+    print("Run zoo compare on that folder for the report, at any time.")
+
+
+def _run(tasks: list[Task], jobs: int | None, grid: Sequence[Trial], adapts: bool) -> None:
+    in_charge = threading.current_thread() is threading.main_thread()
     before = in_charge and signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        with closing(executors.run_here(tasks, jobs, trials)) as ended, progress_bar() as bar:
-            for count, task in enumerate(bar.track(ended, len(tasks), description="Training"), 1):
-                unfinished += not (done := task.done())
-                outcome = "done" if done else "DID NOT FINISH"
-                print(f"[{count}/{len(tasks)}] {task.run.name}: {outcome}", flush=True)
+        with progress_bar() as bar:
+            watcher = Watcher(bar, tasks, adapts)
+            with closing(executors.run_here(tasks, jobs, grid, watcher.look)) as ended:
+                for task in ended:
+                    print(watcher.ended(task), flush=True)
     except KeyboardInterrupt:
         print("Stopped. The same command goes on from here.")
         raise
@@ -135,7 +176,6 @@ def _run(tasks: list[Task], jobs: int | None, trials: Sequence[Trial]) -> int:
         if in_charge:
             signal.signal(signal.SIGTERM, before)
     print()
-    return unfinished
 
 
 def _say_what_changed(found: Sequence[Found], keep_stale: bool) -> None:

@@ -54,12 +54,18 @@ class Standings:
         return display.as_html(self._comparison)
 
 
-def compare(*folders: str | Path, baseline: str | None = None, serving: bool = False) -> Standings:
+def compare(
+    *folders: str | Path,
+    baseline: str | None = None,
+    smallest_difference: float | None = None,
+    serving: bool = False,
+) -> Standings:
     """Rank the runs at or below the folders.
 
     Args:
         folders: Each a run, a sweep, or a folder of them.
         baseline: The arm that differences are measured from.
+        smallest_difference: Arms shown to be closer are equivalent. By default the study's.
         serving: Measure decoding speed and cache per device here, and keep them beside each run.
     """
     if not folders:
@@ -70,4 +76,4 @@ def compare(*folders: str | Path, baseline: str | None = None, serving: bool = F
 
         measure(runs)
     home = Path(folders[0] if len(folders) == 1 else "logs").expanduser().absolute()
-    return Standings(comparison.compare(runs, baseline), home / "report")
+    return Standings(comparison.compare(runs, baseline, smallest_difference), home / "report")

@@ -1,22 +1,32 @@
 """Intervals for differences between arms, and for scaling laws."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import stdtrit  # scipy.stats takes a second longer to import
+from scipy.special import ndtri, stdtrit  # scipy.stats takes a second longer to import
 
 CONFIDENCE = 0.95
+RISK = 1 - CONFIDENCE
 
 
 class Difference(NamedTuple):
-    """`mean` ± `margin`, from so many pairs of seeds and of documents. Too few leave it NaN."""
+    """`mean`, within `low` to `high`, from so many pairs of seeds and of documents.
+
+    Attributes:
+        margin: From the mean to the farther end. Too few pairs leave it and both ends NaN.
+        equivalent: Whether it is shown to be less than the smallest difference that matters.
+    """
 
     mean: float
     margin: float
     pairs: int
     documents: int = 0
+    low: float = math.nan
+    high: float = math.nan
+    equivalent: bool = False
 
     @property
     def has_interval(self) -> bool:
@@ -24,7 +34,22 @@ class Difference(NamedTuple):
 
     @property
     def resolved(self) -> bool:
-        return abs(self.mean) > self.margin
+        return self.equivalent or self.low > 0 or self.high < 0
+
+    def interval(self, digits: int) -> str:
+        """To follow the mean: `± margin`, or both ends if they lie unequally far from it."""
+        if not self.has_interval:
+            return ""
+        if math.isclose(self.high - self.mean, self.mean - self.low, abs_tol=10**-digits):
+            return f" ± {self.margin:.{digits}f}"
+        return f" ({self.low:+.{digits}f} to {self.high:+.{digits}f})"
+
+
+class Family(NamedTuple):
+    """All that a report compares, which shares one risk of a false verdict."""
+
+    comparisons: int = 1
+    rankings: int = 1
 
 
 class PowerLaw(NamedTuple):
@@ -38,14 +63,23 @@ class PowerLaw(NamedTuple):
     b_high: float
 
 
-def paired(arm: Mapping[int, float], baseline: Mapping[int, float], family: int = 1) -> Difference:
-    """Student's interval over shared seeds, which holds for a whole family at once (Bonferroni)."""
-    gaps = np.array([arm[seed] - baseline[seed] for seed in sorted(arm.keys() & baseline.keys())])
-    if len(gaps) < 2:
-        unpaired = np.mean(list(arm.values())) - np.mean(list(baseline.values()))
-        return Difference(float(gaps[0] if len(gaps) else unpaired), math.nan, len(gaps))
-    margin = _t(len(gaps) - 1, family) * gaps.std(ddof=1) / math.sqrt(len(gaps))
-    return Difference(float(gaps.mean()), float(margin), len(gaps))
+def share_of_risk(seeds: int) -> float:
+    """What a look at so many seeds may spend. The shares sum to 1, so one may stop at any look."""
+    return 0.1 if seeds == 2 else 0.9 * ((2 / (seeds - 1)) ** 2 - (2 / seeds) ** 2)
+
+
+@lru_cache(1024)
+def student(freedom: float, risk: float = RISK) -> float:
+    """How many standard errors an interval reaches to each side."""
+    return -float(stdtrit(freedom, risk / 2))
+
+
+def wilson(share: float, count: int, risk: float) -> tuple[float, float]:
+    """How far below and above the `share` seen in `count` trials the true one may lie."""
+    pull = float(ndtri(risk / 2)) ** 2 / count
+    centre = (share + pull / 2) / (1 + pull)
+    reach = math.sqrt(pull * share * (1 - share) + pull**2 / 4) / (1 + pull)
+    return share - (centre - reach), centre + reach - share
 
 
 def over_documents(gaps: np.ndarray, tokens: np.ndarray, family: int = 1) -> float:
@@ -57,7 +91,8 @@ def over_documents(gaps: np.ndarray, tokens: np.ndarray, family: int = 1) -> flo
     if count < 2:
         return math.nan
     without_each = (gaps.sum() - gaps) / (tokens.sum() - tokens)
-    return _t(max(1, effective - 1), family) * math.sqrt((count - 1) * without_each.var())
+    error = math.sqrt((count - 1) * without_each.var())
+    return student(max(1, effective - 1), RISK / family) * error
 
 
 def power_law(compute: Sequence[float], loss: Sequence[float]) -> PowerLaw:
@@ -67,7 +102,7 @@ def power_law(compute: Sequence[float], loss: Sequence[float]) -> PowerLaw:
     slope = np.sum((x - x.mean()) * y) / spread
     level = y.mean() - slope * x.mean()
     misfit = np.sum((y - level - slope * x) ** 2)
-    on_slope = _t(freedom) * math.sqrt(misfit / freedom / spread) if freedom else math.nan
+    on_slope = student(freedom) * math.sqrt(misfit / freedom / spread) if freedom else math.nan
     on_level = on_slope * math.sqrt(np.mean(x**2))
     a = np.exp([level, level - on_level, level + on_level])
     return PowerLaw(*map(float, (*a, -slope, -slope - on_slope, -slope + on_slope)))
@@ -76,7 +111,3 @@ def power_law(compute: Sequence[float], loss: Sequence[float]) -> PowerLaw:
 def front(points: Sequence[tuple[float, float]]) -> list[bool]:
     """Whether each point is unbeaten: no other is as low in both values and lower in one."""
     return [not any(q != p and q[0] <= p[0] and q[1] <= p[1] for q in points) for p in points]
-
-
-def _t(freedom: float, family: int = 1) -> float:
-    return float(stdtrit(freedom, 1 - (1 - CONFIDENCE) / (2 * family)))

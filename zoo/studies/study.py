@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from functools import partial, reduce
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,7 @@ from typing import Any
 from zoo.errors import ZooError, require_positive, suggest
 from zoo.registered import entries_of
 from zoo.studies.layout import checked_figures
-from zoo.studies.results import CONTROL
+from zoo.studies.results import CONTROL, require_smallest_difference
 from zoo.training import recipes
 from zoo.training.recipes import Recipe
 
@@ -30,6 +30,8 @@ _SCALE_KEYS = _GROUP_KEYS | {
     "learning_rates": (list,),
     "match": (str,),
     "metric": (str,),
+    "smallest_difference": (float, int),
+    "max_runs": (int,),
     "figures": (dict,),
     "plugins": (str, list),
 }
@@ -55,6 +57,8 @@ class Study:
     learning_rates: list[float] = field(default_factory=list)
     match: str | None = None
     metric: str = "val/loss"
+    smallest_difference: float | None = None
+    max_runs: int | None = None
     figures: dict[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -66,16 +70,23 @@ class Study:
             raise ZooError("axes must be a list of settings, such as [model.n_heads].")
         if self.match not in (None, "parameters", "flops"):
             raise ZooError(f"match must be parameters or flops, not '{self.match}'.")
+        require_smallest_difference(self.smallest_difference)
+        if self.max_runs is not None and self.max_runs not in range(1, MAX_RUNS + 1):
+            raise ZooError(f"max_runs must be from 1 to {MAX_RUNS:,}, not {self.max_runs!r}.")
         self.figures = checked_figures(self.figures, {g.name: g.arms for g in self.groups})
 
 
-def load(name: str, scale: str | None = None, seeds: int | None = None) -> Study:
-    """A file or a bundled study, at one of its scales: by default the first."""
+def load(name: str, scale: str | None = None, seeds: int | None = None, **keys: Any) -> Study:
+    """A file or a bundled study, at one of its scales: by default the first.
+
+    The seeds and any other `keys`, unless None, replace its own.
+    """
     path = recipes.locate(name, recipes.bundled("studies"))
     try:
-        return _load(path, scale, seeds)
+        study = _load(path, scale, seeds)
     except ZooError as error:
         raise ZooError(str(error) if str(path) in str(error) else f"{path}: {error}") from error
+    return replace(study, **{key: value for key, value in keys.items() if value is not None})
 
 
 def _load(path: Path, scale: str | None, seed_count: int | None) -> Study:

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from zoo.files import atomic
 from zoo.storage.history import UNKNOWN
@@ -71,35 +71,59 @@ def on_stale(found: Sequence[Found]) -> list[str]:
     ]
 
 
+def outcome(study: Study, trial: Trial, keep_stale: bool) -> Result | None:
+    """The trial's result, if it has ended, well or badly."""
+    found = find(trial)
+    if (run := _usable(trial, found, keep_stale)) is None:
+        return None
+    task = Task(trial, run, bool(study.learning_rates), keep_optimizer=True)
+    kept = run is found.run and bool(found.changed)
+    if not (kept or task.done() or (run.logs / ERROR).exists()):
+        return None
+    record = (run.record() or {}) | (_vouched_for(trial) if kept else {})
+    design = _design(study, {run.name: [trial.group, trial.arm]})
+    return Result(run.logs, run.name, record, trial.group, trial.arm, design)
+
+
 @contextmanager
 def claimed(
-    study: Study, trials: Sequence[Trial], keep_optimizer: bool, keep_stale: bool = False
+    study: Study,
+    trials: Sequence[Trial],
+    keep_optimizer: bool,
+    keep_stale: bool = False,
+    notes: Sequence[str] = (),
 ) -> Iterator[tuple[list[Task], list[Found]]]:
     """The tasks that are not yet done, and what was found. No other sweep can take them."""
     folder = folder_of(study, trials[0].recipe)
     with claim(folder, f"Another sweep is running in {folder}."):
         found = [find(trial) for trial in trials]
         tasks, kept = [], []
-        for trial, (run, changed, keepable) in zip(trials, found, strict=True):
-            if run is None or (changed and not (keepable and keep_stale)):
-                run, changed = _new_version(trial), ""
+        for trial, each in zip(trials, found, strict=True):
+            run = _usable(trial, each, keep_stale) or Run.create(trial.root, trial.recipe["name"])
             tasks.append(Task(trial, run, bool(study.learning_rates), keep_optimizer))
-            kept += [tasks[-1]] if changed else []
+            kept += [tasks[-1]] if run is each.run and each.changed else []
         spared = [each for each in found if each.keepable and keep_stale]
-        notes = [f"Kept although out of date: {line}" for line in on_stale(spared)]
-        _write_manifest(_design(study, tasks, kept, notes, folder), folder)
+        notes = [*notes, *(f"Kept although out of date: {line}" for line in on_stale(spared))]
+        _write_manifest(_manifest(study, tasks, kept, notes, folder), folder)
         yield [task for task in tasks if task not in kept and not task.done()], found
 
 
-def _new_version(trial: Trial) -> Run:
-    """Or one that an earlier sweep claimed and never started."""
+def _usable(trial: Trial, found: Found, keep_stale: bool) -> Run | None:
+    """The run that was found, or else one that an earlier sweep claimed and never started."""
+    if found.run and (not found.changed or (found.keepable and keep_stale)):
+        return found.run
     for run in Run.existing(trial.root, trial.recipe["name"]):
         if run.logs.exists() and run.record() is None and not run.checkpoints.exists():
             return run
-    return Run.create(trial.root, trial.recipe["name"])
+    return None
 
 
-def _design(
+def _vouched_for(trial: Trial) -> dict[str, Any]:
+    keys = "code", "trainer_code", "source", "modules", "initial_weights"
+    return {key: trial.facts[key] for key in keys}
+
+
+def _manifest(
     study: Study, tasks: Sequence[Task], kept: Sequence[Task], notes: list[str], folder: Path
 ) -> Design:
     def place(run: Run) -> str:
@@ -107,12 +131,16 @@ def _design(
 
     runs = [(task.run, task.trial) for task in tasks]
     runs += [
-        (run, t)
-        for _, t in runs
-        if t.recipe["seed_everything"] == study.seeds[0]
-        for run in _diverged(t, study.seeds)
+        (run, t) for _, t in runs if t.seed == study.seeds[0] for run in _diverged(t, study.seeds)
     ]
-    vouched = "code", "trainer_code", "source", "modules", "initial_weights"
+    return replace(
+        _design(study, {place(run): [trial.group, trial.arm] for run, trial in runs}),
+        kept={place(task.run): _vouched_for(task.trial) for task in kept},
+        notes=notes,
+    )
+
+
+def _design(study: Study, runs: dict[str, list[str]]) -> Design:
     searched = ["optimizer.lr"] if study.learning_rates else []
     return Design(
         name=study.name,
@@ -121,10 +149,9 @@ def _design(
         baselines={group.name: group.baseline for group in study.groups},
         learning_rates=study.learning_rates,
         metric=study.metric,
+        smallest_difference=study.smallest_difference,
         figures=study.figures,
-        runs={place(run): [trial.group, trial.arm] for run, trial in runs},
-        kept={place(t.run): {key: t.trial.facts[key] for key in vouched} for t in kept},
-        notes=notes,
+        runs=runs,
     )
 
 

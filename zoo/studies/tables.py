@@ -20,6 +20,7 @@ _MEANS = (
 _ARMS = {
     **{"group": str, "apart": str, "arm": str, "seeds": int, "metric": str, "score": float},
     **{"difference": float, "margin": float, "verdict": str, "on_front": bool},
+    **{"low": float, "high": float, "more_seeds": float},
     **dict.fromkeys(_MEANS, float),
     **{"kernel": str, "runs": str},
 }
@@ -39,6 +40,9 @@ def arms(rankings: Iterable[Ranking]) -> pd.DataFrame:
             "margin": arm.difference.margin if arm.difference else None,
             "verdict": ranking.verdict(arm),
             "on_front": arm.on_front,
+            "low": arm.difference.low if arm.difference else None,
+            "high": arm.difference.high if arm.difference else None,
+            "more_seeds": arm.more_seeds,
             **{key: arm.mean(key) for key in _MEANS},
             "kernel": ", ".join(dict.fromkeys(kernel_names(run.record) for run in arm.runs)),
             "runs": "; ".join(run.name for run in arm.runs),

@@ -1,0 +1,221 @@
+"""Sweeps that choose their next runs. Scores are made up in place of training."""
+
+import json
+import math
+import zlib
+from contextlib import suppress
+from dataclasses import asdict
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import pytest
+from rich.progress import Progress
+
+import zoo
+from tests.studies.simulated import TEMPLATE
+from tests.studies.test_sweep import pending, write
+from zoo.storage.records import METRICS
+from zoo.studies import executors, plan, results, running, serving, study
+from zoo.studies.comparison import compare
+from zoo.studies.results import ERROR
+from zoo.studies.schedule import Schedule
+from zoo.studies.search import Search
+from zoo.studies.watching import Watcher
+
+DECIDING = "arms: [mha, mqa, gqa, gta]\nsmallest_difference: 0.03\nmax_runs: 60"
+GAPS = {"mha": 0, "mqa": 0.2, "gqa": 0, "gta": -0.017}
+
+
+def end(task, loss):
+    """As its worker would leave it."""
+    record = TEMPLATE | task.trial.facts | {"cost": asdict(task.trial.cost) | {"calls": None}}
+    scores = dict.fromkeys(("val/loss", "test/loss"), loss)
+    steps = task.trial.recipe["trainer"]["max_steps"]
+    task.run.write_record(record | {"results": scores, "step": steps, "status": "finished"})
+    (task.run.logs / ERROR).unlink(missing_ok=True)
+    if math.isnan(loss):
+        (task.run.logs / ERROR).write_text("The loss was not finite at step 3.")
+
+
+class Machine:
+    """Ends a round's runs in reverse, and is interrupted after every `patience` of them."""
+
+    def __init__(self):
+        self.ran, self.patience, self.loss = [], None, lambda trial: 2 + GAPS[trial.arm]
+
+    def score(self, trial):
+        random = np.random.default_rng(zlib.crc32(trial.recipe["name"].encode()))
+        return self.loss(trial) + random.normal(0, 0.008)
+
+    def run_here(self, tasks, *_):
+        for task in reversed(tasks):
+            self.ran.append(task.trial.recipe["name"].partition("/")[2])
+            try:
+                end(task, self.score(task.trial))
+            except MemoryError:
+                (task.run.logs / ERROR).write_text("Out of memory.")
+            if self.patience and len(self.ran) % self.patience == 0:
+                raise KeyboardInterrupt
+            yield task
+
+    def submit(self, tasks, *_):
+        return list(self.run_here(tasks))
+
+
+@pytest.fixture
+def machine(lab, monkeypatch):
+    machine = Machine()
+    monkeypatch.setattr(executors, "run_here", machine.run_here)
+    monkeypatch.setattr(executors, "submit", machine.submit)
+    monkeypatch.setattr(serving, "measure", lambda runs: None)
+    return machine
+
+
+def scheduled(root=".", **keys):
+    planner = partial(plan.trials, overrides=[{"trainer.default_root_dir": root}])
+    return Schedule(study.load("s.yaml", **keys), planner)
+
+
+def swept(schedule, **options):
+    standings, unfinished = running.carry_out(schedule, running.Options(**options))
+    return standings.arms.set_index("arm"), " ".join(standings.notes), unfinished
+
+
+def test_seeds_go_only_to_open_arms_until_all_are_decided(machine):
+    write(DECIDING)
+    arms, notes, unfinished = swept(scheduled())
+    verdicts = {"mha": "baseline", "mqa": "worse", "gqa": "equivalent", "gta": "better"}
+    assert (arms["verdict"].to_dict(), unfinished) == (verdicts, 0)
+    assert arms["seeds"]["mqa"] == 3 < arms["seeds"]["gta"] <= arms["seeds"]["mha"]
+    assert arms["seeds"].sum() == len(machine.ran) < 60
+    assert "budget" not in notes
+
+
+def test_a_budget_is_kept_and_can_be_raised(machine):
+    write(DECIDING)
+    arms, notes, _ = swept(scheduled(max_runs=14))
+    assert len(machine.ran) == 14
+    assert "The budget of 14 runs" in notes
+    assert (arms["more_seeds"] > 0).tolist() == (arms["verdict"] == "unresolved").tolist()
+    assert "more seed" in notes
+    assert "unresolved" not in set(swept(scheduled())[0]["verdict"])
+    assert len(set(machine.ran)) == len(machine.ran)
+
+
+@pytest.mark.parametrize("how", ["interrupted", "queued"])
+def test_a_sweep_in_several_sittings_decides_the_same(machine, how):
+    write(DECIDING)
+    whole, *_ = swept(scheduled("whole"))
+    unbroken, machine.ran, schedule = machine.ran, [], scheduled()
+    machine.patience, unfinished, sittings = 5 if how == "interrupted" else None, 1, 0
+    while unfinished:
+        sittings += 1
+        with suppress(KeyboardInterrupt):
+            arms, _, unfinished = swept(schedule, slurm={} if how == "queued" else None)
+    assert sittings > 2
+    assert sorted(machine.ran) == sorted(unbroken)
+    assert arms.equals(whole)
+
+
+def test_an_arm_that_crashes_holds_up_no_other_and_is_tried_once(machine):
+    def loss(trial):
+        if trial.arm == "mqa":
+            raise MemoryError
+        return 2 + GAPS[trial.arm]
+
+    write(DECIDING)
+    machine.loss = loss
+    arms, _, unfinished = swept(scheduled())
+    assert (unfinished, len(set(machine.ran))) == (3, len(machine.ran))
+    assert arms["seeds"]["mha"] > 3
+
+
+def bowl(trial):
+    """mha is best at 0.002. mqa would go on gaining, but diverges at 0.016."""
+    if trial.arm == "mha":
+        return 2 + 0.3 * math.log2(trial.rate / 0.002) ** 2
+    return math.nan if trial.rate > 0.01 else 2 - 0.3 * math.log2(trial.rate / 0.002)
+
+
+def test_a_search_passes_an_edge_and_drops_poor_rates(machine):
+    write("arms: [mha, mqa]\nlearning_rates: [1e-3, 2e-3, 4e-3]")
+    machine.loss = bowl
+
+    def states():
+        return zoo.sweep("s.yaml", dry_run=True)["state"].value_counts().to_dict()
+
+    assert states() == {"to do": 6, "if needed": 12}
+    assert not Path("logs").exists()
+    arms, notes, unfinished = swept(scheduled())
+    assert (arms["optimizer.lr"].to_dict(), unfinished) == ({"mqa": 0.008, "mha": 0.002}, 0)
+    assert arms["verdict"]["mqa"] == "better"
+    assert "edge" not in notes
+    assert states() == {"done": 11, "dropped": 10, "diverged": 1}
+    swept(scheduled())
+    assert len(machine.ran) == 12
+    by_rate = compare(results.find(["logs"])).rankings[0].arms[0].by_rate
+    assert [len(seeds) for seeds in by_rate.values()] == [1, 1, 1, 3, 1]
+    assert math.isnan(by_rate[0.016][0])
+
+
+def test_a_search_goes_only_so_far_and_slurm_gets_the_listed_rates_at_once(machine):
+    write("arms: [mha]\nseeds: 2\nlearning_rates: [1e-3, 2e-3]")
+    machine.loss = lambda trial: 20 + math.log(trial.rate)
+    schedule = scheduled()
+    assert swept(schedule, slurm={})[2] == 4
+    arms, notes, _ = swept(schedule)
+    assert arms["optimizer.lr"]["mha"] == 0.000125
+    assert "at the edge" in notes
+
+
+def test_further_seeds_are_run_at_the_chosen_rate_alone(machine):
+    write(f"{DECIDING.replace('mqa, gqa, ', '')}\nlearning_rates: [1e-3, 2e-3, 4e-3]")
+    machine.loss = lambda trial: 2 + GAPS[trial.arm] + 0.01 * math.log2(trial.rate / 0.002) ** 2
+    arms, *_ = swept(scheduled())
+    further = {name.rpartition("/")[0] for name in machine.ran if int(name.rpartition("-")[2]) > 2}
+    assert further == {f"{arm}/lr={lr}" for arm, lr in arms["optimizer.lr"].items()}
+
+
+def test_dropping_rates_seldom_changes_the_one_that_is_chosen():
+    random, rates, seeds = np.random.default_rng(0), [1, 2, 4, 8, 16], [0, 1, 2]
+    search, same, runs = Search(rates, seeds), [], []
+    for _ in range(100):
+        scores = np.array([20, 3, 0, 0.5, 12])[:, None] + random.normal(size=(4, 5, 3))
+        arms = {a: {lr: {0: scores[a, n, 0]} for n, lr in enumerate(rates)} for a in range(4)}
+        while more := search.next_runs(arms, spare_rates=0):
+            for arm, lr, seed in more:
+                arms[arm][lr][seed] = scores[arm, rates.index(lr), seed]
+        for arm, tried in arms.items():
+            same.append(len(tried[rates[scores[arm].mean(axis=1).argmin()]]) == 3)
+            runs.append(sum(map(len, tried.values())))
+    assert np.mean(same) > 0.98
+    assert np.mean(runs) < 11
+
+
+def test_progress_gives_losses_and_the_time_left_at_the_measured_speed(lab):
+    write("arms: [mha]")
+    (first, second, _) = tasks = pending("--trainer.max_steps=100")
+    clock = [0]
+    bar = Progress(get_time=lambda: clock[0], disable=True)
+    watcher = Watcher(bar, tasks, more_may_follow=False)
+    (second.run.logs / METRICS).write_text(json.dumps({"step": 50, "train/loss": 2.5}) + "\n")
+    watcher.look([first, second])
+    assert bar.tasks[-1].description == "s/mha/seed-1, loss 2.500"
+    end(first, 1.25)
+    clock[0] = 600
+    assert watcher.ended(first) == "[1/3] s/mha/seed-0: done, val/loss 1.2500. About 10.0 min left."
+
+
+@pytest.mark.parametrize(
+    ("flag", "message"),
+    [
+        ("--max-runs=5", "the study lists 6 runs"),
+        ("--max-runs=0", "max_runs must be from 1"),
+        ("--smallest-difference=nan", "smallest_difference must be a number above 0"),
+    ],
+)
+def test_a_wrong_budget_or_difference_is_refused(lab, flag, message):
+    write("arms: [mha, mqa]")
+    assert message in lab.error("sweep", "s.yaml", flag)
+    assert not Path("logs").exists()

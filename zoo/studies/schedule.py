@@ -1,0 +1,152 @@
+"""Which runs a study wants, round by round, given the scores of those that have ended.
+
+Nothing is stored but the runs. Each round is worked out again from the earlier rounds alone, so
+a sweep decides the same however often it is stopped, and in whatever order its runs end.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from itertools import chain, count, islice
+from typing import NamedTuple
+
+from zoo.errors import ZooError
+from zoo.studies import sweep
+from zoo.studies.comparison import compare
+from zoo.studies.plan import Trial
+from zoo.studies.ranking import Arm, better
+from zoo.studies.results import Result, depends_on_seed, on_split
+from zoo.studies.search import Search
+from zoo.studies.study import MAX_RUNS, Study
+
+Ended = Sequence[tuple[Trial, Result]]
+
+
+class Round(NamedTuple):
+    """The runs up to the first round that has not ended, and what the report should say of them."""
+
+    trials: list[Trial]
+    searching: bool
+    notes: list[str]
+
+
+class Schedule:
+    """The `planner` gives a study's trials, and is asked again for each rate that a search adds.
+
+    Attributes:
+        grid: Every arm at every seed and rate that the study lists.
+    """
+
+    def __init__(
+        self, study: Study, planner: Callable[[Study], list[Trial]], keep_stale: bool = False
+    ) -> None:
+        self.study, self._planner, self._keep_stale = study, planner, keep_stale
+        self.grid = planner(study)
+        if study.max_runs and study.max_runs < len(self.grid):
+            raise ZooError(
+                f"max_runs is {study.max_runs}, and the study lists {len(self.grid)} runs. "
+                "Raise it, or start with fewer seeds."
+            )
+        self._planned = {(t.group, t.arm, t.rate): t for t in self.grid}
+        self._searches = len(study.learning_rates) > 1
+
+    @property
+    def adapts(self) -> bool:
+        """Whether scores may call for more runs."""
+        return self._searches or bool(self.study.max_runs)
+
+    def now(self, whole_grid: bool = False) -> Round:
+        """With `whole_grid`, a search's listed runs wait for no round, and none is dropped."""
+        if not self.adapts:
+            return Round(self.grid, False, [])
+        trials, searching, notes = self._replay()
+        names = {trial.recipe["name"] for trial in trials}
+        others = (trial for trial in self.grid if trial.recipe["name"] not in names)
+        extra = [trial for trial in others if whole_grid or self._outcome(trial)]
+        return Round(trials + extra, searching, notes)
+
+    def overshot(self, trial: Trial) -> bool:
+        """Whether it diverged at a rate that the search added, which is an answer and no fault."""
+        added = self._searches and trial.rate not in self.study.learning_rates
+        return added and (result := self._outcome(trial)) is not None and result.diverged
+
+    def _replay(self) -> Round:
+        ended: list[tuple[Trial, Result]] = []
+        searching, first = self._searches, self.study.seeds[0]
+        wanted = [trial for trial in self.grid if trial.seed == first or not searching]
+        notes: list[str] = []
+        while wanted:
+            results = [result for trial in wanted if (result := self._outcome(trial))]
+            if len(results) < len(wanted):
+                notes = ["The search for learning rates has not ended."] if searching else []
+                break
+            ended += zip(wanted, results, strict=True)
+            wanted = self._more_rates(ended) if searching else []
+            if not wanted:
+                searching = False
+                wanted, notes = self._more_seeds(ended)
+        return Round([trial for trial, _ in ended] + wanted, searching, notes)
+
+    def _outcome(self, trial: Trial) -> Result | None:
+        return sweep.outcome(self.study, trial, self._keep_stale)
+
+    def _more_rates(self, ended: Ended) -> list[Trial]:
+        study, tag = self.study, on_split("val", self.study.metric)
+        groups: dict[str, dict[str, dict[float, dict[int, float]]]] = defaultdict(dict)
+        for trial, result in ended:
+            by_seed = groups[trial.group].setdefault(trial.arm, {}).setdefault(trial.rate, {})
+            by_seed[trial.seed] = math.nan if result.failure else better(tag) * result.number(tag)
+        # Any rate may come to need every seed, so the budget must have room for that.
+        rates = {(trial.group, trial.arm, trial.rate) for trial, _ in ended}
+        room = (study.max_runs or MAX_RUNS) // len(study.seeds)
+        search, trials = Search(study.learning_rates, study.seeds), []
+        for group, arms in groups.items():
+            for arm, rate, seed in search.next_runs(arms, room - len(rates)):
+                rates.add((group, arm, rate))
+                trials.append(self._at(group, arm, rate).with_seed(seed))
+        return trials
+
+    def _at(self, group: str, arm: str, rate: float) -> Trial:
+        if (group, arm, rate) not in self._planned:
+            trials = self._planner(replace(self.study, learning_rates=[rate]))
+            self._planned |= {(t.group, t.arm, t.rate): t for t in trials}
+        return self._planned[group, arm, rate]
+
+    def _more_seeds(self, ended: Ended) -> tuple[list[Trial], list[str]]:
+        """For the open arms and their baselines, nearest to a verdict first, within the budget."""
+        if not (budget := self.study.max_runs):
+            return [], []
+        trial_of = {result: trial for trial, result in ended}
+        known = {trial.recipe["name"]: trial for trial, _ in ended}
+        for result, trial in trial_of.items():
+            result.arm = trial.arm  # comparing may have renamed it
+        rankings = [ranking for ranking in compare(list(trial_of)).rankings if not ranking.apart]
+        open_arms = [(arm, r.baseline) for r in rankings for arm in r.arms if arm.more_seeds]
+        for arm, baseline in sorted(open_arms, key=lambda pair: pair[0].more_seeds or 0):
+            pair = [trial_of[each.runs[0]] for each in (baseline, arm)]
+            for seeds in _seed_counts(arm):
+                trials = (t.with_seed(seed) for seed in self._seeds(seeds) for t in _random(pair))
+                grown = known | {trial.recipe["name"]: trial for trial in trials}
+                if len(grown) <= budget:
+                    known = grown
+                    break
+        more = list(known.values())[len(ended) :]
+        spent = f"The budget of {budget} runs has no room for more seeds. Raise max_runs to go on."
+        return more, [spent] if open_arms and not more else []
+
+    def _seeds(self, number: int) -> Iterator[int]:
+        listed = self.study.seeds
+        return islice(chain(listed, count(max(listed) + 1)), number)
+
+
+def _seed_counts(arm: Arm) -> range:
+    """What it may have next, most first. A forecast is rough, so it grows by half at most."""
+    assert arm.difference is not None
+    assert arm.more_seeds is not None
+    pairs = arm.difference.pairs
+    return range(pairs + int(min(arm.more_seeds, max(1, pairs // 2))), pairs, -1)
+
+
+def _random(trials: Sequence[Trial]) -> list[Trial]:
+    return [trial for trial in trials if depends_on_seed(trial.recipe)]
