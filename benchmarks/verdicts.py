@@ -4,8 +4,8 @@ python -m benchmarks.verdicts [REPORTS]
 """
 
 import sys
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -25,6 +25,7 @@ class World:
         copies: How many arms repeat each one's scores almost exactly.
         most_seeds: For the first arms, the number at which each stops getting seeds.
         learns: If given, scores are accuracies, and this is each arm's chance of learning.
+        only_open: As in a sweep of one group, a rival gets no more seeds while it is resolved.
     """
 
     noise: Sequence[float]
@@ -36,6 +37,7 @@ class World:
     most_seeds: Sequence[int] = ()
     learns: Sequence[float] = ()
     smallest_difference: float | None = None
+    only_open: bool = False
 
     def draw(self, random: np.random.Generator, seeds: int) -> np.ndarray:
         """Scores by group, arm and seed."""
@@ -66,6 +68,15 @@ class World:
             for rival in judge.contest.samples[1:]
         ]
 
+    def looks(self, scores: np.ndarray, counts: Sequence[int]) -> Iterator[Difference]:
+        """The differences of a report at each number of seeds."""
+        world = self
+        for seeds in counts:
+            yield from (gaps := world.report(scores, seeds))
+            if self.only_open:
+                limits = [gap.pairs if gap.resolved else max(counts) for gap in gaps]
+                world = replace(self, most_seeds=[max(counts), *limits])
+
     def is_false(self, found: Difference) -> bool:
         if found.equivalent:
             return abs(self.gap) >= (self.smallest_difference or 0)
@@ -76,8 +87,7 @@ def false_share(world: World, looks: Sequence[int], reports: int) -> float:
     """Of studies that are looked at after each number of seeds, those with any false verdict."""
     random, wrong = np.random.default_rng(0), 0
     for _ in range(reports):
-        scores = world.draw(random, max(looks))
-        wrong += any(world.is_false(gap) for n in looks for gap in world.report(scores, n))
+        wrong += any(map(world.is_false, world.looks(world.draw(random, max(looks)), looks)))
     return wrong / reports
 
 
@@ -99,6 +109,9 @@ ALIKE = {
     "8 of 10 rivals barely vary": World([1] * 3 + [0.01] * 8, luck=0),
     "Two designs, each five times over": World([1] * 2, copies=5),
     "2 rivals, just too far to be equivalent": World([1] * 3, gap=4, smallest_difference=4),
+    "10 rivals, with seeds only for the open ones": World(
+        [1] * 11, smallest_difference=3, only_open=True
+    ),
     "Half of all runs learn, 1 rival": World([1] * 2, learns=[0.5] * 2),
     "Half of all runs learn, 10 rivals": World([1] * 11, learns=[0.5] * 11),
     "Half of all runs learn, 5 groups": World([1] * 2, learns=[0.5] * 2, groups=5),
@@ -109,6 +122,9 @@ ONE_NOISY = {
     "Noisy baseline, 10 rivals": World([3] + [1] * 10),
     "Noisy baseline, unequal numbers of seeds": World([3] + [1] * 10, most_seeds=UNEQUAL),
     "Noisy baseline in each of 5 groups with controls": World([3, 1, 1], groups=5, control=1),
+    "Noisy baseline, with seeds only for the open rivals": World(
+        [3] + [1] * 10, smallest_difference=6, only_open=True
+    ),
     "Noisy rival, one of 2": World([1, 1, 3]),
     "Noisy rival, one of 10": World([1] * 10 + [3]),
     "Noisy control, 10 rivals": World([1] * 11, control=3),
@@ -120,7 +136,7 @@ HARSHER = {
 }
 
 if __name__ == "__main__":
-    count = int(sys.argv[1]) if sys.argv[1:] else 4000
+    count = int(sys.argv[1]) if sys.argv[1:] else 2000
     for name, world in (ALIKE | ONE_NOISY | HARSHER).items():
         once, often = (false_share(world, looks, count) for looks in ([3], range(2, 13)))
         print(f"| {name} | {once:.1%} | {often:.1%} |", flush=True)

@@ -40,16 +40,20 @@ def test_groups_controls_and_awaited_arms_share_one_risk(tmp_path):
     assert widening == pytest.approx(3**0.5, rel=0.02)  # as Student's grows with two degrees
 
 
-def test_the_front_drops_an_arm_that_is_shown_to_be_no_better_than_a_cheaper_one(lab):
+def test_a_place_on_the_front_is_won_and_lost_only_by_resolved_differences(lab):
     write_arm("logs", "mha", [2.0, 2.1, 2.2], cost={"cache_per_token": 64})
     write_arm("logs", "mqa", [2.002, 2.099, 2.201], cost={"cache_per_token": 8})
     write_arm("logs", "gqa", [2.101, 2.2, 2.299], cost={"cache_per_token": 16})
+    write_arm("logs", "mla", [1.901, 2.0, 2.099], cost={"cache_per_token": 128})
+    write_arm("logs", "undecodable", [1.0, 1.101, 1.2], decodes=False)
 
     def front(**options):
-        return zoo.compare("logs", **options).arms.query("on_front")["arm"].tolist()
+        arms = zoo.compare("logs", baseline="mha", **options).arms
+        return [set(arms.query(column)["arm"]) for column in ("on_front", "may_be_on_front")]
 
-    assert (front(), front(smallest_difference=0.02)) == (["mha", "mqa"], ["mqa"])
-    assert "equivalent   " in lab.zoo("compare", "logs", "--smallest-difference=0.02")
+    assert front() == [{"mqa", "mla"}, {"mqa", "mla", "mha"}]
+    assert front(smallest_difference=0.02) == [{"mqa", "mla"}] * 2
+    assert " maybe" in str(zoo.compare("logs", baseline="mha"))
 
 
 def test_the_report_says_when_runs_either_learn_or_do_not(tmp_path):
@@ -69,7 +73,7 @@ def test_pairing_resolves_a_gap_far_smaller_than_the_spread_of_seeds(tmp_path):
     write_arm(tmp_path, "good", [1.99, 2.1901, 2.3899])
     write_arm(tmp_path, "noisy", [2.1, 2.15, 2.45])
     (ranking,) = compared(tmp_path).rankings
-    assert tables.arms([ranking])[["arm", "verdict", "on_front"]].values.tolist() == [
+    assert tables.arms([ranking])[["arm", "verdict", "may_be_on_front"]].values.tolist() == [
         ["good", "better", True],
         ["mha", "baseline", False],
         ["noisy", "unresolved", True],

@@ -30,6 +30,9 @@ GAPS = {"mha": 0, "mqa": 0.2, "gqa": 0, "gta": -0.017}
 def end(task, loss):
     """As its worker would leave it."""
     record = TEMPLATE | task.trial.facts | {"cost": asdict(task.trial.cost) | {"calls": None}}
+    record["data"] = TEMPLATE["data"] | record["data"]
+    routing = record["recipe"]["model"]["routing"]
+    record["architecture"] = TEMPLATE["architecture"] | {"routing": routing}
     scores = dict.fromkeys(("val/loss", "test/loss"), loss)
     steps = task.trial.recipe["trainer"]["max_steps"]
     task.run.write_record(record | {"results": scores, "step": steps, "status": "finished"})
@@ -116,6 +119,14 @@ def test_a_sweep_in_several_sittings_decides_the_same(machine, how):
     assert sittings > 2
     assert sorted(machine.ran) == sorted(unbroken)
     assert arms.equals(whole)
+
+
+def test_no_design_gets_more_seeds_while_the_runs_cannot_rank(machine):
+    write(f"{DECIDING.replace('mqa, gqa, ', '')}\ncontrol: 4")
+    machine.loss = lambda trial: 2 + GAPS.get(trial.arm, 0)
+    arms, *_ = swept(scheduled(smallest_difference=0.02))
+    assert arms.loc["gta", ["verdict", "seeds"]].tolist() == ["cannot rank", 3]
+    assert arms["seeds"]["block-local"] > 3
 
 
 def test_an_arm_that_crashes_holds_up_no_other_and_is_tried_once(machine):

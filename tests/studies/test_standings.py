@@ -21,9 +21,10 @@ def test_a_released_study_gives_the_same_sheets(tmp_path):
     assert (tmp_path / "runs.csv").read_text() == (RELEASED / "report/runs.csv").read_text()
     now, then = (pd.read_csv(folder / "arms.csv") for folder in (tmp_path, RELEASED / "report"))
     assert now["margin"][1] > then.pop("margin")[1]  # it allows for seeds being added
+    assert now["may_be_on_front"].equals(then.pop("on_front"))  # mha's lead is unresolved
     pd.testing.assert_frame_equal(now[then.columns], then)
     baseline = json.loads((tmp_path / "report.json").read_text())["arms"][0]
-    assert (baseline["seeds"], baseline["difference"], baseline["on_front"]) == (2, None, True)
+    assert (baseline["seeds"], baseline["difference"], baseline["on_front"]) == (2, None, False)
 
 
 def test_curves_have_one_row_for_a_step_that_was_logged_in_several_lines():

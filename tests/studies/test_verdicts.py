@@ -138,6 +138,13 @@ def test_a_control_that_was_not_measured_shows_nothing(tmp_path, baseline, contr
     losses = {"mha": baseline, "gqa": GOOD, "block-local": control}
     write_study(tmp_path, losses, {"block-local": LOCAL})
     assert ("cannot rank" in " ".join(zoo.compare(tmp_path).notes)) == blind
+    assert table(tmp_path).loc["gqa", ["verdict", "on_front"]].eq(["better", True]).all() != blind
+
+
+def test_runs_that_cannot_rank_give_a_verdict_to_the_control_alone(tmp_path):
+    write_study(tmp_path, {"mha": BASE, "gqa": GOOD, "block-local": GOOD}, {"block-local": LOCAL})
+    assert verdicts(tmp_path) == {"mha": "baseline", "gqa": "cannot rank", "block-local": "better"}
+    assert not table(tmp_path)[["on_front", "may_be_on_front"]].any(axis=None)
 
 
 def test_a_routed_baseline_must_beat_the_control_too(tmp_path):

@@ -78,7 +78,8 @@ def _quality(ranking: Ranking, arms: pd.DataFrame) -> Columns:
     if (arms["seeds"] > 1).any() or arms["margin"].notna().any() or ranking.failed:
         columns["verdict"] = arms["verdict"]
         columns[">seeds"] = _shown(arms["seeds"], "{}")
-        columns["on front"] = arms["on_front"].map({True: "yes", False: ""})
+        possible = arms["may_be_on_front"].map({True: "maybe", False: ""})
+        columns["on front"] = possible.mask(arms["on_front"], "yes")
     if ranking.design.learning_rates:
         columns[">lr"] = _shown(arms["optimizer.lr"], "{:g}")
     return columns

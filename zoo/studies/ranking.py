@@ -1,5 +1,6 @@
 """Rank arms that met the same conditions, and judge each against the baseline."""
 
+import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -16,6 +17,7 @@ STANDING_IN = (
     "These runs start from a trained model. They measure how well a design can stand in for that "
     "model's attention, which favours designs like it."
 )
+_REVERSED = {"better": "worse", "worse": "better"}
 
 
 @dataclass(eq=False)
@@ -26,7 +28,8 @@ class Arm:
         failed: Its runs that failed. The survivors are then no fair sample, and show nothing.
         difference: From the baseline, if neither has a failed run.
         more_seeds: About how many would resolve that difference, if it is open and any would.
-        on_front: Whether no arm is shown to beat it on both score and cache.
+        on_front: Whether it is shown to be worth its cache, against every arm with no more.
+        may_be_on_front: Whether none of those is shown to be the better choice.
         by_rate: In a search, the validation score of each rate and seed. NaN for a failed run.
     """
 
@@ -36,6 +39,7 @@ class Arm:
     difference: Difference | None = None
     more_seeds: float | None = None
     on_front: bool = False
+    may_be_on_front: bool = False
     by_rate: dict[float, dict[int, float]] = field(default_factory=dict)
 
     def mean(self, key: str) -> float:
@@ -119,7 +123,7 @@ class Ranking:
             return "baseline"
         if (gap := arm.difference) is None:
             return "failed" if arm.failed else "baseline failed"
-        return _verdict(gap, self.metric)
+        return "cannot rank" if not arm.is_control and self.blind else _verdict(gap, self.metric)
 
 
 def better(value: str) -> int:
@@ -154,12 +158,15 @@ def judge(rankings: Sequence[Ranking]) -> None:
     contests = [_contest(r, list(s.values())) for r, s in zip(rankings, samples, strict=True)]
     for ranking, of, each in zip(rankings, samples, differences.judges(contests), strict=True):
         ranking.comparisons, ranking.clusters = each.family.comparisons, each.clusters
-        for arm in [] if ranking.baseline.failed else of:
-            if arm is not ranking.baseline:
-                arm.difference = each.difference(of[arm], of[ranking.baseline])
-                if not arm.difference.resolved:
-                    arm.more_seeds = each.more_seeds(of[arm], of[ranking.baseline])
-        _mark_the_front(ranking, of, each.among_all_pairs())
+        baseline = ranking.baseline
+        rivals = [] if baseline.failed else [arm for arm in of if arm is not baseline]
+        for arm in rivals:
+            arm.difference = each.difference(of[arm], of[baseline])
+        for arm in rivals:  # only now, as a design's verdict waits for those of the controls
+            if ranking.verdict(arm) in ("unresolved", "no interval"):
+                arm.more_seeds = each.more_seeds(of[arm], of[baseline])
+        if not ranking.blind:
+            _mark_the_front(ranking, of, each.among_all_pairs())
 
 
 def _sample(arm: Arm, metric: str) -> Sample:
@@ -183,22 +190,23 @@ def _contest(ranking: Ranking, samples: list[Sample]) -> Contest:
 
 
 def _mark_the_front(ranking: Ranking, samples: dict[Arm, Sample], pairwise: Judge) -> None:
-    """An arm leaves it only for one that is shown to be better, or as good with less cache."""
-    cache = {arm: arm.mean("cache_bytes") for arm in samples}
+    """An unresolved difference neither wins a place on it nor loses one."""
+    cache = {arm: size for arm in samples if math.isfinite(size := arm.mean("cache_bytes"))}
 
-    def beats(winner: Arm, loser: Arm) -> bool:
-        if loser is ranking.baseline:
-            gap, winning = winner.difference, "better"
-        elif winner is ranking.baseline:
-            gap, winning = loser.difference, "worse"
+    def against(arm: Arm, other: Arm) -> str:
+        if other is ranking.baseline:
+            verdict = ranking.verdict(arm)
+        elif arm is ranking.baseline:
+            verdict = _REVERSED.get(theirs := ranking.verdict(other), theirs)
         else:
-            gap, winning = pairwise.difference(samples[winner], samples[loser]), "better"
-        verdict = gap and _verdict(gap, ranking.metric)
-        return verdict == winning or (verdict == "equivalent" and cache[winner] < cache[loser])
+            verdict = _verdict(pairwise.difference(samples[arm], samples[other]), ranking.metric)
+        return "worse" if verdict == "equivalent" and cache[other] < cache[arm] else verdict
 
-    for arm in samples:
-        no_dearer = (other for other in samples if other is not arm and cache[other] <= cache[arm])
-        arm.on_front = not any(beats(other, arm) for other in no_dearer)
+    for arm in cache:
+        no_dearer = (other for other in cache if other is not arm and cache[other] <= cache[arm])
+        verdicts = {against(arm, other) for other in no_dearer}
+        arm.on_front = verdicts <= {"better", "equivalent"}
+        arm.may_be_on_front = "worse" not in verdicts
 
 
 def _verdict(gap: Difference, metric: str) -> str:

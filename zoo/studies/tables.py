@@ -20,7 +20,7 @@ _MEANS = (
 _ARMS = {
     **{"group": str, "apart": str, "arm": str, "seeds": int, "metric": str, "score": float},
     **{"difference": float, "margin": float, "verdict": str, "on_front": bool},
-    **{"low": float, "high": float, "more_seeds": float},
+    **{"low": float, "high": float, "more_seeds": float, "may_be_on_front": bool},
     **dict.fromkeys(_MEANS, float),
     **{"kernel": str, "runs": str},
 }
@@ -43,6 +43,7 @@ def arms(rankings: Iterable[Ranking]) -> pd.DataFrame:
             "low": arm.difference.low if arm.difference else None,
             "high": arm.difference.high if arm.difference else None,
             "more_seeds": arm.more_seeds,
+            "may_be_on_front": arm.may_be_on_front,
             **{key: arm.mean(key) for key in _MEANS},
             "kernel": ", ".join(dict.fromkeys(kernel_names(run.record) for run in arm.runs)),
             "runs": "; ".join(run.name for run in arm.runs),
