@@ -37,10 +37,19 @@ def median_margin(noise, **last):
 
 
 @pytest.mark.parametrize(
-    ("name", "limit"), [*((name, 0.05) for name in ALIKE), *((name, 0.08) for name in ONE_NOISY)]
+    ("world", "limit"),
+    [
+        (ALIKE["10 rivals"], 0.05),
+        (ALIKE["5 groups of a rival and a control"], 0.05),
+        (ALIKE["8 of 10 rivals barely vary"], 0.05),
+        (ALIKE["2 rivals, just too far to be equivalent"], 0.05),
+        (ALIKE["Half of all runs learn, 1 rival"], 0.05),
+        (ONE_NOISY["Noisy baseline, 10 rivals"], 0.08),
+        (ONE_NOISY["Noisy baseline, 2 rivals"], 0.08),
+        (ONE_NOISY["Noisy rival, one of 10"], 0.08),
+    ],
 )
-def test_few_reports_have_a_false_verdict_though_seeds_are_added_until_one_does(name, limit):
-    world = (ALIKE | ONE_NOISY)[name]
+def test_few_reports_have_a_false_verdict_though_seeds_are_added_until_one_does(world, limit):
     assert false_share(world, LOOKS, 300 if world.groups == 1 else 100) <= limit
 
 

@@ -2,17 +2,16 @@
 
 import json
 import math
+import shutil
 import zlib
 from contextlib import suppress
 from dataclasses import asdict
-from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pytest
 from rich.progress import Progress
 
-import zoo
 from tests.studies.simulated import TEMPLATE
 from tests.studies.test_sweep import pending, write
 from zoo.storage.records import METRICS
@@ -24,7 +23,9 @@ from zoo.studies.search import Search
 from zoo.studies.watching import Watcher
 
 DECIDING = "arms: [mha, mqa, gqa, gta]\nsmallest_difference: 0.03\nmax_runs: 60"
+SEARCHING = "arms: [mha, mqa]\nlearning_rates: [1e-3, 2e-3, 4e-3]"
 GAPS = {"mha": 0, "mqa": 0.2, "gqa": 0, "gta": -0.017}
+PLANS = {}
 
 
 def end(task, loss):
@@ -75,9 +76,15 @@ def machine(lab, monkeypatch):
     return machine
 
 
-def scheduled(root=".", **keys):
-    planner = partial(plan.trials, overrides=[{"trainer.default_root_dir": root}])
-    return Schedule(study.load("s.yaml", **keys), planner)
+def planned_once(loaded):
+    """Planning takes longer than all the rest, and does not depend on the test's folder."""
+    if (key := repr((loaded.groups, loaded.seeds, loaded.learning_rates))) not in PLANS:
+        PLANS[key] = plan.trials(loaded)
+    return PLANS[key]
+
+
+def scheduled(**keys):
+    return Schedule(study.load("s.yaml", **keys), planned_once)
 
 
 def swept(schedule, **options):
@@ -109,7 +116,8 @@ def test_a_budget_is_kept_and_can_be_raised(machine):
 @pytest.mark.parametrize("how", ["interrupted", "queued"])
 def test_a_sweep_in_several_sittings_decides_the_same(machine, how):
     write(DECIDING)
-    whole, *_ = swept(scheduled("whole"))
+    whole, *_ = swept(scheduled())
+    shutil.rmtree("logs")
     unbroken, machine.ran, schedule = machine.ran, [], scheduled()
     machine.patience, unfinished, sittings = 5 if how == "interrupted" else None, 1, 0
     while unfinished:
@@ -149,12 +157,12 @@ def bowl(trial):
     return math.nan if trial.rate > 0.01 else 2 - 0.3 * math.log2(trial.rate / 0.002)
 
 
-def test_a_search_passes_an_edge_and_drops_poor_rates(machine):
-    write("arms: [mha, mqa]\nlearning_rates: [1e-3, 2e-3, 4e-3]")
+def test_a_search_passes_an_edge_and_drops_poor_rates(machine, capsys):
+    write(SEARCHING)
     machine.loss = bowl
 
     def states():
-        return zoo.sweep("s.yaml", dry_run=True)["state"].value_counts().to_dict()
+        return running.listing(scheduled(), running.Options())["state"].value_counts().to_dict()
 
     assert states() == {"to do": 6, "if needed": 12}
     assert not Path("logs").exists()
@@ -162,6 +170,7 @@ def test_a_search_passes_an_edge_and_drops_poor_rates(machine):
     assert (arms["optimizer.lr"].to_dict(), unfinished) == ({"mqa": 0.008, "mha": 0.002}, 0)
     assert arms["verdict"]["mqa"] == "better"
     assert "edge" not in notes
+    assert "s/mqa/lr=0.016/seed-0: DIVERGED" in capsys.readouterr().out
     assert states() == {"done": 11, "dropped": 10, "diverged": 1}
     swept(scheduled())
     assert len(machine.ran) == 12
@@ -181,9 +190,9 @@ def test_a_search_goes_only_so_far_and_slurm_gets_the_listed_rates_at_once(machi
 
 
 def test_further_seeds_are_run_at_the_chosen_rate_alone(machine):
-    write(f"{DECIDING.replace('mqa, gqa, ', '')}\nlearning_rates: [1e-3, 2e-3, 4e-3]")
-    machine.loss = lambda trial: 2 + GAPS[trial.arm] + 0.01 * math.log2(trial.rate / 0.002) ** 2
-    arms, *_ = swept(scheduled())
+    write(SEARCHING)
+    machine.loss = lambda trial: 2 + 0.02 * math.log2(trial.rate / 0.002) ** 2
+    arms, *_ = swept(scheduled(max_runs=20))
     further = {name.rpartition("/")[0] for name in machine.ran if int(name.rpartition("-")[2]) > 2}
     assert further == {f"{arm}/lr={lr}" for arm, lr in arms["optimizer.lr"].items()}
 

@@ -6,6 +6,7 @@ from rich.markup import escape
 from rich.progress import Progress, TaskID
 
 from zoo.storage.records import read_metrics
+from zoo.studies.results import Result
 from zoo.studies.worker import Task
 
 
@@ -50,7 +51,8 @@ class Watcher:
             self._weights[task.run] *= self._shares[task.run]  # what it skipped took no time
             self._shares[task.run] = 1.0
             self._bar.update(self._whole, total=sum(self._weights.values()))
-            outcome = "DID NOT FINISH"
+            diverged = Result(task.run.logs, task.run.name, {}).diverged
+            outcome = "DIVERGED" if diverged else "DID NOT FINISH"
         return f"[{self._ended}/{len(self._shares)}] {task.run.name}: {outcome}{self._time_left()}"
 
     @property
