@@ -85,12 +85,11 @@ def test_the_terminal_and_a_notebook_open_with_it_and_then_the_differences(tmp_p
     assert html.index(sentence) < html.index("<img") < html.index("<table")
 
 
-def test_only_an_interval_that_holds_zero_crosses_the_bar(monkeypatch):
+def test_only_an_interval_that_holds_zero_crosses_the_bar():
     spans = [(1e-6, 0.1), (-0.1, -1e-6), (-1e-6, 0.5), (-3.0, -2.0), (6.0, 7.0)]
-    gaps = {Difference((low + high) / 2, (high - low) / 2, 3): (low, high) for low, high in spans}
-    monkeypatch.setattr(intervals, "ends", gaps.get)
-    strips = intervals.strips(list(gaps), 21)
+    gaps = [Difference((a + b) / 2, (b - a) / 2, 3, low=a, high=b) for a, b in spans]
+    strips = intervals.strips(gaps, 21)
     assert ["│" in strip for strip in strips] == [True, True, False, True, True]
     assert all(len(strip) == 21 and "●" in strip for strip in strips)
-    gaps[lopsided := Difference(6.5, 0.5, 4)] = 6.25, 7.0
-    assert intervals.text(lopsided, 2) == "+6.50 [+6.25, +7.00]"
+    lopsided = Difference(6.5, 0.5, 4, low=6.25, high=7.0)
+    assert intervals.text(lopsided, 2) == "+6.50 (+6.25 to +7.00)"

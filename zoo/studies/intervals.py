@@ -6,23 +6,13 @@ from collections.abc import Sequence
 from zoo.studies.statistics import Difference
 
 
-def ends(gap: Difference) -> tuple[float, float]:
-    """NaN without an interval. Every table and figure takes the ends from here."""
-    return gap.mean - gap.margin, gap.mean + gap.margin
-
-
 def text(gap: Difference, digits: int = 4) -> str:
-    mean, (low, high) = f"{gap.mean:+.{digits}f}", ends(gap)
-    if math.isnan(low):
-        return mean
-    if math.isclose(gap.mean - low, high - gap.mean):
-        return f"{mean} ± {high - gap.mean:.{digits}f}"
-    return f"{mean} [{low:+.{digits}f}, {high:+.{digits}f}]"
+    return f"{gap.mean:+.{digits}f}{gap.interval(digits)}"
 
 
 def strips(gaps: Sequence[Difference | None], width: int) -> list[str]:
     """Each as a line of text on one scale, with a bar at zero."""
-    values = [x for gap in gaps if gap for x in (gap.mean, *ends(gap)) if math.isfinite(x)]
+    values = [x for gap in gaps if gap for x in (gap.mean, gap.low, gap.high) if math.isfinite(x)]
     left, right = min([0, *values]), max([0, *values])
     # One cell is spare, so that rounding zero's place pushes nothing off the strip.
     scale = (width - 2) / ((right - left) or 1)
@@ -36,8 +26,8 @@ def strips(gaps: Sequence[Difference | None], width: int) -> list[str]:
     lines = []
     for gap in gaps:
         line = [" "] * width
-        if gap and not math.isnan((span := ends(gap))[0]):
-            for n in range(cell(span[0]), cell(span[1]) + 1):
+        if gap and gap.has_interval:
+            for n in range(cell(gap.low), cell(gap.high) + 1):
                 line[n] = "─"
         line[zero] = "┼" if line[zero] == "─" else "│"
         if gap:

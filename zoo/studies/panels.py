@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 
-from zoo.studies import intervals, scaling, spending, statistics, style
+from zoo.studies import scaling, spending, statistics, style
 from zoo.studies.comparison import Comparison
 from zoo.studies.layout import Panel
 from zoo.studies.ranking import Arm, Ranking, better
@@ -104,7 +104,7 @@ class Canvas:
         for row, arm in enumerate(arms):
             look, gap, verdict = self.looks[arm.name], arm.difference, ranking.verdict(arm)
             if gap:
-                ax.plot(intervals.ends(gap), [row, row], color=look["color"], lw=1.6)
+                ax.plot([gap.low, gap.high], [row, row], color=look["color"], lw=1.6)
             ax.plot([gap.mean if gap else 0.0], [row], ms=7, **look | _MARK)
             stressed = verdict in _DECIDED and not ranking.blind
             font: Any = {"color": "black", "bbox": _BOX} if stressed else {"color": "0.4"}

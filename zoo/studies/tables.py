@@ -23,6 +23,7 @@ _BYTES = "cache_bytes", "cache_bytes_per_device"
 _ARMS = {
     **{"group": str, "apart": str, "arm": str, "seeds": int, "metric": str, "score": float},
     **{"difference": float, "margin": float, "verdict": str, "on_front": bool},
+    **{"low": float, "high": float, "more_seeds": float, "may_be_on_front": bool},
     **dict.fromkeys(_MEANS, float),
     **{"kernel": str, "runs": str},
     **dict.fromkeys(_BYTES, float),
@@ -43,6 +44,10 @@ def arms(rankings: Iterable[Ranking]) -> pd.DataFrame:
             "margin": arm.difference.margin if arm.difference else None,
             "verdict": ranking.verdict(arm),
             "on_front": arm.on_front,
+            "low": arm.difference.low if arm.difference else None,
+            "high": arm.difference.high if arm.difference else None,
+            "more_seeds": arm.more_seeds,
+            "may_be_on_front": arm.may_be_on_front,
             **{key: arm.mean(key) for key in (*_MEANS, *_BYTES)},
             "kernel": ", ".join(dict.fromkeys(kernel_names(run.record) for run in arm.runs)),
             "runs": "; ".join(run.name for run in arm.runs),
