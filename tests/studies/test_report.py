@@ -73,7 +73,7 @@ def test_the_rings_follow_the_tables_front_and_not_the_means(tmp_path):
 def report(tmp_path_factory):
     folder = tmp_path_factory.mktemp("study")
     own = {"differences": [{"kind": "curves", "x": "flops"}]}
-    write_study(folder, {"mha": [2.0, 2.1], "a_b": [1.5, 1.6001]}, figures=own)
+    write_study(folder, {"mha": [2.0, 2.1], "a_b": [1.5, 1.6002]}, figures=own)
     return zoo.compare(folder).write().parent
 
 
@@ -96,7 +96,7 @@ def test_the_latex_table_has_the_verdicts_and_the_cache_in_bytes(report):
     header, best, _ = (row.split(" & ") for row in re.findall(r"(.*) \\\\\n", tex))
     cells = dict(zip(header, best, strict=True))
     assert (cells["arm"], cells["verdict"]) == (r"a\_b", "better")
-    assert cells["difference"].startswith(r"$-$0.5000 $\pm$ ")
+    assert cells["difference"].startswith(r"$-$0.4999 $\pm$ ")
     assert (
         int(cells["cache (bytes/token)"])
         == 2 * zoo.compare(report.parent).arms["cache_per_token"][0]
