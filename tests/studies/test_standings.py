@@ -18,10 +18,13 @@ RELEASED = ROOT / "tests/training/format_1/logs/study"
 def test_a_released_study_gives_the_same_sheets(tmp_path):
     page = zoo.compare(RELEASED).write(tmp_path)
     assert page == tmp_path / "report.html"
-    for sheet in ("arms.csv", "runs.csv"):
-        assert (tmp_path / sheet).read_text() == (RELEASED / "report" / sheet).read_text()
+    assert (tmp_path / "runs.csv").read_text() == (RELEASED / "report/runs.csv").read_text()
+    now, then = (pd.read_csv(folder / "arms.csv") for folder in (tmp_path, RELEASED / "report"))
+    assert now["margin"][1] > then.pop("margin")[1]  # it allows for seeds being added
+    assert now["may_be_on_front"].equals(then.pop("on_front"))  # mha's lead is unresolved
+    pd.testing.assert_frame_equal(now[then.columns], then)
     baseline = json.loads((tmp_path / "report.json").read_text())["arms"][0]
-    assert (baseline["seeds"], baseline["difference"], baseline["on_front"]) == (2, None, True)
+    assert (baseline["seeds"], baseline["difference"], baseline["on_front"]) == (2, None, False)
 
 
 def test_curves_have_one_row_for_a_step_that_was_logged_in_several_lines():
@@ -46,6 +49,7 @@ def test_frames_keep_their_columns_and_types_before_any_run_has_started(tmp_path
     done.write(tmp_path / "report")
     waiting.write()
     assert not (tmp_path / "report/arms.csv").exists()
+    assert not [*tmp_path.glob("report/*.tex"), *tmp_path.glob("report/differences.*")]
 
 
 def test_it_shows_what_the_command_prints_and_every_note(lab):

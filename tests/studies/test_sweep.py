@@ -62,6 +62,7 @@ def test_a_sweep_killed_halfway_finishes_with_the_same_table(lab):
     assert table(".") == table("whole")
     assert [arm["seeds"] for arm in table(".")] == [2, 2]
     assert {arm["arm"]: arm["cache_per_device"] for arm in table(".")} == {"mha": 32, "mqa": 32}
+    assert [arm["cache_bytes_per_device"] for arm in table(".")] == [64, 64]
 
 
 def test_a_result_is_reused_only_with_its_settings_data_and_source(lab, install, tmp_path):
@@ -95,7 +96,7 @@ def test_a_failed_run_stops_no_other_and_shows_in_the_report_and_the_status(lab)
 
 
 def test_a_search_scores_the_test_split_and_weights_outlive_the_optimiser(lab):
-    write("arms: [gqa]\nseeds: 1\nlearning_rates: [1e-5, 1e-2]")
+    write("arms: [gqa]\nseeds: 1\nlearning_rates: [1e-5, 1e-2]\nmax_runs: 2")
     assert "at the edge" in lab.zoo("sweep", "s.yaml", "--drop-optimizer")
     (arm,), last = report()["arms"], lab.checkpoint("s/gqa/lr=0.01/seed-0")
     assert (arm["metric"], arm["optimizer.lr"]) == ("test/loss", 1e-2)

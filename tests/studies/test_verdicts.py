@@ -138,6 +138,13 @@ def test_a_control_that_was_not_measured_shows_nothing(tmp_path, baseline, contr
     losses = {"mha": baseline, "gqa": GOOD, "block-local": control}
     write_study(tmp_path, losses, {"block-local": LOCAL})
     assert ("cannot rank" in " ".join(zoo.compare(tmp_path).notes)) == blind
+    assert table(tmp_path).loc["gqa", ["verdict", "on_front"]].eq(["better", True]).all() != blind
+
+
+def test_runs_that_cannot_rank_give_a_verdict_to_the_control_alone(tmp_path):
+    write_study(tmp_path, {"mha": BASE, "gqa": GOOD, "block-local": GOOD}, {"block-local": LOCAL})
+    assert verdicts(tmp_path) == {"mha": "baseline", "gqa": "cannot rank", "block-local": "better"}
+    assert not table(tmp_path)[["on_front", "may_be_on_front"]].any(axis=None)
 
 
 def test_a_routed_baseline_must_beat_the_control_too(tmp_path):
@@ -181,8 +188,8 @@ def test_figures_leave_out_a_failed_arm_and_say_so(tmp_path):
     points = drawn(tmp_path, kind="points", front=True)
     assert list(points) == ["mha", "front"]
     assert points["front"].get_ydata() == pytest.approx([2.15])
-    (picture,) = figures.draw(compare(results.find([tmp_path])))
-    assert b"a seed failed: flaky" in picture.svg
+    (picture,) = figures.draw(compare(results.find([tmp_path])), ["svg"])
+    assert b"a seed failed: flaky" in picture.files["svg"]
 
 
 def test_no_difference_is_drawn_from_a_failed_baseline(tmp_path):
@@ -224,7 +231,7 @@ def test_speed_and_accuracy_are_better_when_higher(tmp_path, metric, verdict):
 def test_the_front_takes_more_speed_to_be_better(tmp_path):
     write_run(tmp_path, "slow", 0, 2.1, results={"perf/tokens_per_s": 10})
     write_run(tmp_path, "fast", 0, 2.0, results={"perf/tokens_per_s": 20})
-    front = drawn(tmp_path, kind="points", x="perf/tokens_per_s", front=True)["front"]
+    front = drawn(tmp_path, kind="points", x="perf/tokens_per_s", front=True)["best means"]
     assert list(front.get_xdata()) == [20]
 
 

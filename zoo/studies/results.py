@@ -38,6 +38,7 @@ class Design:
     baselines: dict[str, str] = field(default_factory=dict)
     learning_rates: list[float] = field(default_factory=list)
     metric: str = "val/loss"
+    smallest_difference: float | None = None
     figures: dict[str, Any] = field(default_factory=dict)
     runs: dict[str, list[str]] = field(default_factory=dict)
     kept: dict[str, dict[str, Any]] = field(default_factory=dict)
@@ -51,6 +52,11 @@ class Design:
         return on_split("test", self.metric) if self.learning_rates else self.metric
 
 
+def require_smallest_difference(value: float | None) -> None:
+    if value is not None and not (isinstance(value, int | float) and 0 < value < math.inf):
+        raise ZooError(f"smallest_difference must be a number above 0, not {value!r}.")
+
+
 def on_split(split: str, tag: str) -> str:
     """The same score, of the `val` or the `test` text."""
     return re.sub(r"^(val|test)(?=/|_by_position/)", split, tag)
@@ -62,13 +68,11 @@ def depends_on_seed(recipe: Mapping[str, Any]) -> bool:
 
 
 def training_flops(
-    cost: Mapping[str, Any], routing: Mapping[str, Any] | None, tokens: int
+    cost: Mapping[str, Any], routing: Mapping[str, Any] | None, tokens: int, planned: int = 0
 ) -> float:
-    """Of a whole run, whose last part may use full attention."""
-    routed = (routing or {}).get("full_after") or 1.0
-    return tokens * (
-        routed * cost["flops_per_token"] + (1 - routed) * cost["dense_flops_per_token"]
-    )
+    """Of a whole run or the start of a `planned` one, whose last part may use full attention."""
+    routed = min(tokens, (planned or tokens) * ((routing or {}).get("full_after") or 1.0))
+    return routed * cost["flops_per_token"] + (tokens - routed) * cost["dense_flops_per_token"]
 
 
 @dataclass(eq=False)
@@ -163,6 +167,12 @@ class Result:
         size = self.tokens_per_step
         return {step * size: line[tag] for step, line in self.logged.items() if tag in line}
 
+    def flops(self, tokens: int) -> float:
+        """Spent on its first so many tokens."""
+        record = self.record
+        planned = record["recipe"]["trainer"]["max_steps"] * self.tokens_per_step
+        return training_flops(record["cost"], record["architecture"]["routing"], tokens, planned)
+
     @cached_property
     def facts(self) -> dict[str, Any]:
         """Every setting, cost and latest scalar, by the name that tables and figures use."""
@@ -175,8 +185,12 @@ class Result:
             cache["cache_bytes"] = (
                 cost["sequence_cache_bytes"] / record["recipe"]["data"]["seq_len"]
             )
+        served = json.loads(serving.read_bytes()) if serving.exists() else {}
+        if numbers := served.get("cache_per_device"):
+            served.setdefault("cache_bytes_per_device", numbers * CACHE_BYTES)
         if not record["decodes"]:  # what it keeps is not enough to generate from
             cache = dict.fromkeys(("cache_bytes", "cache_per_token", "cache_per_device"), math.nan)
+            cache["cache_bytes_per_device"] = math.nan
         return {
             # The record's results lack what a user's callback logs.
             **{tag: value for scalars in so_far for tag, value in scalars.items()},
@@ -184,11 +198,11 @@ class Result:
             **dict(recipes.leaves({"model": shape})),
             **cost,
             **record["results"],
-            **(json.loads(serving.read_bytes()) if serving.exists() else {}),
+            **served,
             "tokens": tokens,
             "total_parameters": cost["parameters"] + cost["table_parameters"],
             **cache,
-            "flops": training_flops(cost, shape["routing"], tokens),
+            "flops": self.flops(tokens),
             "dense_flops": cost["dense_flops_per_token"] * tokens,
         }
 
