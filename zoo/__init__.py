@@ -7,7 +7,7 @@ from zoo import started as started  # notes the time
 
 if TYPE_CHECKING:
     from zoo import attention, kernels, testing
-    from zoo.attention import Attention, Context, RMSNorm, Router, Site, State
+    from zoo.attention import Attention, Context, RMSNorm, Router, Site, State, by_head, undivided
     from zoo.attention.registry import register
     from zoo.data.datamodule import TextData
     from zoo.errors import ZooError
@@ -35,6 +35,7 @@ __all__ = [
     "Transformer",
     "ZooError",
     "attention",
+    "by_head",
     "compare",
     "convert",
     "fit",
@@ -44,10 +45,12 @@ __all__ = [
     "sweep",
     "tensor_parallel",
     "testing",
+    "undivided",
 ]
 
 _HOMES = {
     "zoo.attention": ("Attention", "Context", "RMSNorm", "Router", "Site", "State"),
+    "zoo.attention.division": ("by_head", "undivided"),
     "zoo.attention.registry": ("register",),
     "zoo.data.datamodule": ("TextData",),
     "zoo.errors": ("ZooError",),

@@ -19,7 +19,7 @@ class Forgetting(zoo.attention.GQA):
 
     def __init__(self, site: zoo.Site, **options: Any) -> None:
         super().__init__(replace(site, rope=False), **options)
-        self.forget = nn.Linear(site.d_model, site.n_heads)
+        self.forget = zoo.undivided(nn.Linear(site.d_model, site.n_heads))
 
     def project(self, x: Tensor, ctx: zoo.Context) -> tuple[Tensor, zoo.State]:
         q, state = super().project(x, ctx)

@@ -24,7 +24,8 @@ class NarrowRouter(zoo.Router):
         self, site: zoo.attention.RouterSite, routing: zoo.kernels.Routing, width: int = 8
     ) -> None:
         super().__init__(site, routing)
-        self.width, self.index = width, nn.Linear(site.d_model, (site.n_heads + 1) * width, False)
+        self.width = width
+        self.index = zoo.by_head(nn.Linear(site.d_model, (site.n_heads + 1) * width, False), width)
 
     def project(self, x: Tensor, ctx: zoo.Context) -> tuple[Any, zoo.State]:
         heads = ctx.rope(zoo.attention.split_heads(self.index(x.detach()), self.width))

@@ -87,7 +87,7 @@ def check_muon_and_buckets():
         storages.append(len({id(grad.untyped_storage()) for grad in grads}))
 
     def counted(matrices, dtype, plain=muon.orthogonalise):
-        taken.append(len(matrices))
+        taken.append(matrices.numel())
         return plain(matrices, dtype)
 
     flags = "-c", "small.yaml", "-c", "muon", "--trainer.devices=2", "--data.micro_batch_size=1"
@@ -100,5 +100,5 @@ def check_muon_and_buckets():
         ):
             main(["fit", *flags, f"--trainer.strategy={strategy}", f"--name={strategy}"])
         blocks = zoo.load(f"checkpoints/{strategy}/version_0").blocks
-        assert sum(taken) == 3 * sum(p.dim() > 1 for p in blocks.parameters()) / 2
+        assert sum(taken) == 3 * sum(p.numel() for p in blocks.parameters() if p.dim() > 1) / 2
     assert storages[-3:] == [1, 1, 1]

@@ -41,9 +41,9 @@ def on_path(monkeypatch):
 def test_an_example_is_listed_checked_trained_and_sampled(lab, examples, on_path, name):
     on_path(examples)
     assert "from the package zoo-examples" in lab.zoo("list", name)
-    assert lab.zoo("check", name, "--length=75", "--model.n_layers=1").count("passed") == (
-        11 if name == "sigmoid" else 12
-    )
+    checked = lab.zoo("check", name, "--length=75", "--model.n_layers=1")
+    assert checked.count("passed") == (11 if name == "sigmoid" else 12)
+    assert "unfair" not in checked
     (lab.folder / "plugin.yaml").write_text(f"model: {{attention: {name}, routing: {{top_k: 2}}}}")
     lab.fit("run", "--config=plugin.yaml", "--data.mask_documents=true", "--model.ffn_dim=64")
     assert lab.curve("run", "val/loss")[-1][1] < 4

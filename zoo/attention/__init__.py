@@ -8,6 +8,7 @@ from zoo.attention.compressed import CSA, HCA
 from zoo.attention.context import Context
 from zoo.attention.contract import Attention, any_order, linear, split_heads
 from zoo.attention.conv import ShortConv
+from zoo.attention.division import by_head, undivided
 from zoo.attention.dsa import DSA
 from zoo.attention.eg_mla import EGMLA
 from zoo.attention.gdn import GDN
@@ -71,6 +72,7 @@ __all__ = [
     "Tokens",
     "any_order",
     "build",
+    "by_head",
     "keep_inputs",
     "keep_outputs",
     "key_heads",
@@ -84,6 +86,7 @@ __all__ = [
     "share",
     "split_heads",
     "steadied",
+    "undivided",
     "variant",
     "whole",
 ]

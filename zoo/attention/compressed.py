@@ -25,6 +25,7 @@ from torch import Tensor, nn
 
 from zoo.attention.context import Context
 from zoo.attention.contract import Attention, any_order, linear, split_heads
+from zoo.attention.division import by_head, undivided
 from zoo.attention.dsa import weighted_relu
 from zoo.attention.indexing import Index
 from zoo.attention.keys import Read, Tokens
@@ -70,11 +71,12 @@ class HCA(Attention):
         site = replace(site, window=site.window or option("window", window, 0), sink=True)
         super().__init__(site, qk_dim=h, v_dim=h, rope_dim=r, out_dim=groups * out_rank)
         self.size = option("size", size, 0)
-        self.q_down, self.q_norm = linear(d, q_rank), RMSNorm(q_rank, eps=site.norm_eps)
-        self.q_up = linear(q_rank, heads * h)
-        self.kv, self.kv_norm = linear(d, h), RMSNorm(h, eps=site.norm_eps)
+        self.q_down, self.q_norm = undivided(linear(d, q_rank)), RMSNorm(q_rank, eps=site.norm_eps)
+        self.q_up = by_head(linear(q_rank, heads * h), h)
+        self.kv, self.kv_norm = by_head(linear(d, h), h), RMSNorm(h, eps=site.norm_eps)
         self.compressor = Compressor("entries", site, self.size, h, r, self.overlap)
         self.out_down = nn.Parameter(0.02 * torch.randn(groups, out_rank, heads * h // groups))
+        undivided(self, weight="out_down")
 
     @classmethod
     def defaults_for(cls, seq_len: int) -> dict[str, Any]:
@@ -127,8 +129,8 @@ class CSA(HCA):
         heads = option("index_heads", index_heads, max(4, site.n_heads // 2))
         self.width = option("index_width", index_width, site.head_dim)
         self.top_k, r = option("top_k", top_k, 0), min(self.rope_dim, self.width)
-        self.index_q = linear(self.q_up.in_features, heads * self.width)
-        self.index_weights = linear(site.d_model, heads)
+        self.index_q = by_head(linear(self.q_up.in_features, heads * self.width), self.width)
+        self.index_weights = undivided(linear(site.d_model, heads))
         self.index_compressor = Compressor("index", site, size, self.width, r, overlap=True)
 
     @classmethod
@@ -155,8 +157,10 @@ class Compressor(nn.Module):
         super().__init__()
         self.name, self.size, self.rope_dim, self.overlap = name, size, rope_dim, overlap
         columns = 2 * width if overlap else width
-        self.values, self.logits = linear(site.d_model, columns), linear(site.d_model, columns)
+        self.values = by_head(linear(site.d_model, columns), width)
+        self.logits = undivided(linear(site.d_model, columns))
         self.bias = nn.Parameter(torch.zeros(size, columns))
+        undivided(self, weight="bias")
         self.norm = RMSNorm(width, eps=site.norm_eps)
 
     def forward(self, x: Tensor, ctx: Context) -> Tensor:

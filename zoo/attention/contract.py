@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from zoo.attention.context import Context
+from zoo.attention.division import undivided
 from zoo.attention.original import Heads, Original
 from zoo.attention.sharding import CannotShard, keep_inputs, keep_outputs, part
 from zoo.attention.site import Site
@@ -70,8 +71,8 @@ class Attention(nn.Module, ABC):
         self.scale = qk_dim**-0.5
         self.rope_dim = qk_dim if rope_dim is None else rope_dim
         width = out_dim or site.n_heads * v_dim
-        self.output_gate = linear(site.d_model, width) if site.output_gate else None
-        self.output = linear(width, site.d_model)
+        self.output_gate = undivided(linear(site.d_model, width)) if site.output_gate else None
+        self.output = undivided(linear(width, site.d_model))
         if site.sink:
             self.sink = nn.Parameter(torch.zeros(site.n_heads))
 

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from zoo.attention.context import Context
 from zoo.attention.contract import linear, split_heads
+from zoo.attention.division import by_head, undivided
 from zoo.attention.indexing import Index
 from zoo.attention.keys import Read, Tokens
 from zoo.attention.router import Router, RouterSite
@@ -50,10 +51,10 @@ class DSA(Router):
         self.width = option("width", width, site.head_dim, "routing.router_args")
         half = min(site.rope_dim, max(2, self.width // 4 * 2))
         self.rope_dim = option("rope_dim", rope_dim, half, "routing.router_args")
-        self.q = linear(site.query_latent_dim, heads * self.width)
-        self.k = linear(site.d_model, self.width)
+        self.q = by_head(linear(site.query_latent_dim, heads * self.width), self.width)
+        self.k = by_head(linear(site.d_model, self.width), self.width)
         self.k_norm = nn.LayerNorm(self.width, eps=1e-6)
-        self.weights = linear(site.d_model, heads)
+        self.weights = undivided(linear(site.d_model, heads))
 
     @classmethod
     def defaults_for(cls, seq_len: int | None) -> dict[str, Any]:

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 
 from zoo.attention.context import Context
 from zoo.attention.contract import any_order, linear
+from zoo.attention.division import by_head
 from zoo.attention.keys import Keys, Take
 from zoo.attention.latent import MLA
 from zoo.attention.original import Original
@@ -57,7 +58,7 @@ class EGMLA(MLA):
         super().__init__(site, kv_rank, q_rank, rope_dim, scale_latents, value_dim)
         width = site.n_heads * (site.head_dim + self.value_dim)
         self.table = nn.Embedding(site.vocab_size, gate_dim)
-        self.gate = linear(gate_dim, width)
+        self.gate = by_head(linear(gate_dim, width), site.head_dim, self.value_dim)
         self.gate_norm = nn.LayerNorm(width, eps=1e-6)
         self.reads_previous = site.layer % max(layer_group, 1) > 0
         if self.reads_previous:

@@ -24,6 +24,7 @@ from zoo import kernels
 from zoo.attention.context import Context
 from zoo.attention.contract import Attention, linear, split_heads
 from zoo.attention.conv import ShortConv
+from zoo.attention.division import by_head, undivided
 from zoo.attention.norm import RMSNorm
 from zoo.attention.original import Original
 from zoo.attention.sharding import keep_outputs, part, serving, share
@@ -62,9 +63,9 @@ class GDN(Attention):
             raise ZooError(f"attention_args.key_heads ({g}) must divide n_heads ({heads}).")
         super().__init__(replace(site, rope=False), qk_dim=dk, v_dim=dv)
         self.key_heads, self.key_dim, self.value_dim = g, dk, dv
-        self.qkv = linear(site.d_model, sum(self.widths))
+        self.qkv = by_head(linear(site.d_model, sum(self.widths)), *self.head_dims)
         self.conv = ShortConv("qkv", sum(self.widths), option("taps", taps, 4))
-        self.beta = linear(site.d_model, heads)
+        self.beta = undivided(linear(site.d_model, heads))
         self.norm = RMSNorm(dv, eps=site.norm_eps)
         decays = self.add_gates()
         # Rates uniform up to 16 and steps log-uniform in [0.001, 0.1], for memories of all lengths.
@@ -77,10 +78,15 @@ class GDN(Attention):
         """Of all queries, all keys and all values."""
         return [*[self.key_heads * self.key_dim] * 2, self.site.n_heads * self.value_dim]
 
+    @property
+    def head_dims(self) -> list[int]:
+        """Of each query, each key and each value."""
+        return [self.key_dim] * 2 * self.key_heads + [self.value_dim] * self.site.n_heads
+
     def add_gates(self) -> int:
         """Build the weights of `gates`, and say how many decays they give."""
-        self.decay = linear(self.site.d_model, self.site.n_heads)
-        self.gate = linear(self.site.d_model, self.site.n_heads * self.value_dim)
+        self.decay = undivided(linear(self.site.d_model, self.site.n_heads))
+        self.gate = undivided(linear(self.site.d_model, self.site.n_heads * self.value_dim))
         return self.decay.out_features
 
     def gates(self, x: Tensor) -> tuple[Tensor, Tensor]:
@@ -124,6 +130,7 @@ class GDN(Attention):
 
         layer.key_heads = len(groups)
         layer.qkv.weight, layer.qkv.out_features = kept(self.qkv.weight), sum(layer.widths)
+        by_head(layer.qkv, *layer.head_dims)
         layer.conv.taps = nn.ParameterList(map(kept, self.conv.taps))
         layer.a_log = part(self.a_log, heads, 1)
         layer.dt_bias = part(self.dt_bias, heads, len(self.dt_bias) // self.site.n_heads)

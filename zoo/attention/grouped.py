@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from zoo.attention.context import Context
 from zoo.attention.contract import Attention, split_heads
+from zoo.attention.division import by_head
 from zoo.attention.norm import RMSNorm
 from zoo.attention.original import Heads, Original
 from zoo.attention.rope import require_even
@@ -51,9 +52,9 @@ class GQA(Attention):
             require_even("head_dim" if rope_dim is None else "attention_args.rope_dim", r)
         super().__init__(site, qk_dim=h, v_dim=h, rope_dim=r)
         self.head_dim, self.kv_heads, self.per_group = h, g, site.n_heads // g
-        self.q = nn.Linear(d, site.n_heads * h, bias)
-        self.k = nn.Linear(d, g * h, bias)
-        self.v = nn.Linear(d, g * h, bias)
+        self.q = by_head(nn.Linear(d, site.n_heads * h, bias), h)
+        self.k = by_head(nn.Linear(d, g * h, bias), h)
+        self.v = by_head(nn.Linear(d, g * h, bias), h)
         self.q_norm = RMSNorm(h, eps=site.norm_eps) if qk_norm else None
         self.k_norm = RMSNorm(h, eps=site.norm_eps) if qk_norm else None
 

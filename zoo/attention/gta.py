@@ -15,6 +15,7 @@ from torch import Tensor
 
 from zoo.attention.context import Context
 from zoo.attention.contract import Attention, any_order, linear, split_heads
+from zoo.attention.division import by_head
 from zoo.attention.original import Original
 from zoo.attention.sharding import keep_outputs, serving, share
 from zoo.attention.site import Site
@@ -43,9 +44,9 @@ class GTA(Attention):
         super().__init__(site, qk_dim=h, v_dim=h, rope_dim=r)
         self.head_dim, self.tied, self.per_group = h, h - r, site.n_heads // g
         self.kv_heads = g
-        self.q = linear(d, site.n_heads * h)
-        self.kv = linear(d, g * h)
-        self.k_rope = linear(d, r)
+        self.q = by_head(linear(d, site.n_heads * h), h)
+        self.kv = by_head(linear(d, g * h), h)
+        self.k_rope = by_head(linear(d, r), r)
 
     def project(self, x: Tensor, ctx: Context) -> tuple[Tensor, State]:
         q = ctx.rope(split_heads(self.q(x), self.head_dim), last=self.rope_dim)

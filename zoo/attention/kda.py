@@ -14,6 +14,7 @@ Cache: nothing for each token. In all, H·h² in float32, and 3(taps − 1)·H·
 from torch import Tensor, nn
 
 from zoo.attention.contract import linear
+from zoo.attention.division import undivided
 from zoo.attention.gdn import GDN
 from zoo.attention.site import Site
 
@@ -32,8 +33,8 @@ class KDA(GDN):
 
     def add_gates(self) -> int:
         d, heads, h = self.site.d_model, self.site.n_heads, self.site.head_dim
-        self.decay_down, self.decay_up = linear(d, h), linear(h, heads * h)
-        self.gate_down, self.gate_up = linear(d, h), linear(h, heads * h)
+        self.decay_down, self.decay_up = undivided(linear(d, h)), undivided(linear(h, heads * h))
+        self.gate_down, self.gate_up = undivided(linear(d, h)), undivided(linear(h, heads * h))
         return self.decay_up.out_features
 
     def gates(self, x: Tensor) -> tuple[Tensor, Tensor]:

@@ -22,6 +22,7 @@ from torch import Tensor, nn
 
 from zoo.attention.context import Context
 from zoo.attention.contract import Attention, any_order, linear, split_heads
+from zoo.attention.division import by_head, undivided
 from zoo.attention.norm import RMSNorm
 from zoo.attention.original import Heads, Original, steadied
 from zoo.attention.sharding import keep_outputs, part, serving, share
@@ -73,12 +74,13 @@ class MLA(Attention):
         self.q_gain = math.sqrt(d / q_rank) if scale_latents and q_rank else 1.0
         self.kv_gain = math.sqrt(d / (c / n)) if scale_latents else 1.0
         self.kv_heads, self.query_latent_dim = n, q_rank or d
-        self.q_down = linear(d, q_rank) if q_rank else nn.Identity()
+        self.q_down = undivided(linear(d, q_rank)) if q_rank else nn.Identity()
         self.q_norm = RMSNorm(q_rank) if q_rank else nn.Identity()
-        self.q_up = linear(q_rank or d, heads * (h + r))
-        self.kv_down = linear(d, c + r)
+        self.q_up = by_head(linear(q_rank or d, heads * (h + r)), h + r)
+        self.kv_down = by_head(linear(d, c + r), *[c // n] * n, r)
         self.kv_norm = RMSNorm(c, groups=n) if norm_latents else nn.Identity()
         self.kv_up = nn.Parameter(0.02 * torch.randn(n, b * heads // n * (h + v), c // n))
+        by_head(self, h, v, weight="kv_up")
 
     def project(self, x: Tensor, ctx: Context) -> tuple[Tensor, State]:
         z, k_rope = self.kv_down(x).split([self.kv_rank, self.rope_dim], -1)
@@ -140,6 +142,7 @@ class MLA(Attention):
         keep_outputs(layer.q_up, heads, h + r)
         down = torch.cat([part(self.kv_down.weight, latents, width), self.kv_down.weight[-r:]])
         layer.kv_down.weight, layer.kv_down.out_features = nn.Parameter(down.detach()), len(down)
+        by_head(layer.kv_down, *[width] * len(latents), r)
         if isinstance(norm := layer.kv_norm, RMSNorm):
             norm.weight, norm.groups = part(norm.weight, latents, width), len(latents)
         layer.kv_up = part(part(self.kv_up, latents, 1), columns, h + self.value_dim, dim=1)

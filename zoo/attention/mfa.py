@@ -13,6 +13,7 @@ from torch import Tensor
 
 from zoo.attention.context import Context
 from zoo.attention.contract import Attention, linear, split_heads
+from zoo.attention.division import by_head, undivided
 from zoo.attention.norm import RMSNorm
 from zoo.attention.original import Original
 from zoo.attention.rope import require_even
@@ -38,11 +39,11 @@ class MFA(Attention):
         require_even("attention_args.width", w)
         super().__init__(site, qk_dim=w, v_dim=w)
         self.width = w
-        self.q_down = linear(d, q_rank)
+        self.q_down = undivided(linear(d, q_rank))
         self.q_norm = RMSNorm(q_rank)
-        self.q_up = linear(q_rank, site.n_heads * w)
-        self.k = linear(d, w)
-        self.v = linear(d, w)
+        self.q_up = by_head(linear(q_rank, site.n_heads * w), w)
+        self.k = by_head(linear(d, w), w)
+        self.v = by_head(linear(d, w), w)
 
     def project(self, x: Tensor, ctx: Context) -> tuple[Tensor, State]:
         q = self.q_up(self.q_norm(self.q_down(x)))

@@ -17,6 +17,7 @@ from torch import Tensor
 
 from zoo.attention.context import Context
 from zoo.attention.contract import linear, split_heads
+from zoo.attention.division import by_head
 from zoo.attention.indexing import Index
 from zoo.attention.keys import Read
 from zoo.attention.norm import RMSNorm
@@ -40,8 +41,8 @@ class MSA(Router):
         super().__init__(site, routing)
         self.width = option("width", width, site.head_dim, "routing.router_args")
         self.rope_dim = min(site.rope_dim, self.width)
-        self.q = linear(site.d_model, site.kv_heads * self.width)
-        self.k = linear(site.d_model, self.width)
+        self.q = by_head(linear(site.d_model, site.kv_heads * self.width), self.width)
+        self.k = by_head(linear(site.d_model, self.width), self.width)
         self.q_norm = RMSNorm(self.width, eps=site.norm_eps)
         self.k_norm = RMSNorm(self.width, eps=site.norm_eps)
 

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from zoo.attention.context import Context
 from zoo.attention.contract import Attention, any_order, linear, split_heads
+from zoo.attention.division import by_head, undivided
 from zoo.attention.keys import Factored, whole
 from zoo.attention.rope import require_even
 from zoo.attention.sharding import keep_outputs, share
@@ -70,8 +71,8 @@ class Factors(nn.Module):
     def __init__(self, site: Site, rank: int) -> None:
         super().__init__()
         self.rank, self.head_dim = rank, site.head_dim
-        self.a = linear(site.d_model, site.n_heads * rank)
-        self.b = linear(site.d_model, rank * site.head_dim)
+        self.a = undivided(linear(site.d_model, site.n_heads * rank))
+        self.b = by_head(linear(site.d_model, rank * site.head_dim), site.head_dim)
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """A / R and B."""

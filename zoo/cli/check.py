@@ -9,6 +9,7 @@ from zoo.cli.parser import Parser
 from zoo.errors import ZooError, require_known, require_positive
 from zoo.model import Architecture, Transformer, soundness
 from zoo.model.cost import measure
+from zoo.model.optimizers import unsaid_divisions
 from zoo.training import recipes
 
 _TRIED_ANYWAY = "kernel", "compile", "recompute"
@@ -52,6 +53,8 @@ def main(command: str, args: list[str]) -> None:
         raise SystemExit(1)
     for note in soundness.slow_paths(architecture, device):
         print(f"{'slow':<9} {note}")
+    for note in unsaid_divisions(Transformer(architecture)):
+        print(f"{'unfair':<9} {note}")
     cost = measure(architecture, length)
     print(
         f"\nWith {architecture.n_layers} layers of {architecture.n_heads} heads of "

@@ -25,7 +25,7 @@ from zoo.lightning.teacher import Teacher, read_teacher, require_same_tokens
 from zoo.model import Architecture, soundness
 from zoo.model.cost import measure
 from zoo.model.metrics import TokenLoss
-from zoo.model.optimizers import clip
+from zoo.model.optimizers import clip, unsaid_divisions
 from zoo.model.weights import require_matches
 from zoo.storage import saved
 
@@ -135,6 +135,8 @@ class LanguageModel(StoredModel):
         self.decodes = fault is None
         if fault:
             notes.append(f"{fault} It will not generate, and reports will give it no cache size.")
+        if self.optimization.name == "muon" and self.optimization.by_head:
+            notes += unsaid_divisions(self.model)
         for note in notes if self.trainer.is_global_zero else ():
             logging.getLogger("zoo").warning(note)
 

@@ -43,7 +43,7 @@ class StoredModel(LightningModule):
     def __init__(
         self,
         *,
-        optimizer: dict[str, float | Sequence[float] | str | None] | None = None,
+        optimizer: dict[str, bool | float | Sequence[float] | str | None] | None = None,
         seed: int | None = None,
         **settings: Any,
     ) -> None:

@@ -1,16 +1,27 @@
-"""Muon, with its matrices dealt out among the ranks."""
+"""Muon, head by head, with its matrices dealt out among the ranks."""
 
 from collections import defaultdict
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from itertools import groupby
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from zoo.attention.division import Widths
 from zoo.model.weights import is_sharded
 
 _NUMBERS_AT_ONCE = 2**26  # on each rank
+
+
+class _Alike(NamedTuple):
+    """The directions of matrices that have one shape and one division."""
+
+    matrices: list[Any]
+    widths: Widths
+    ranks: Any
 
 
 class Muon(torch.optim.AdamW):
@@ -22,17 +33,22 @@ class Muon(torch.optim.AdamW):
 
     Args:
         groups: Of parameters, each with its `role`.
+        divisions: The matrices whose heads are orthogonalised apart, in a group with `by_head`.
         dtype: The run's. The iteration is in bf16 if that is, and otherwise in float32.
         replicas: Ranks that all have these weights and gradients, and so can share the work.
             Sharded weights bring their own ranks.
     """
 
     def __init__(
-        self, groups: list[dict[str, Any]], dtype: torch.dtype, replicas: Any = None
+        self,
+        groups: list[dict[str, Any]],
+        divisions: Mapping[Tensor, Widths],
+        dtype: torch.dtype,
+        replicas: Any = None,
     ) -> None:
         super().__init__(groups, fused=True)
         self.dtype = torch.bfloat16 if dtype == torch.bfloat16 else torch.float32
-        self.replicas = replicas
+        self.divisions, self.replicas = divisions, replicas
 
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -40,14 +56,10 @@ class Muon(torch.optim.AdamW):
             loss = None if closure is None else closure()
         grads = {}
         for group in self.param_groups:
-            if group["role"] == "matrix":
-                alike = defaultdict(list)
-                for p in group["params"]:
-                    if p.grad is not None:
-                        alike[p.shape, is_sharded(p)].append(p)
-                        grads[p] = p.grad
-                for same in alike.values():
-                    self._update(same, group)
+            params = [p for p in group["params"] if p.grad is not None]
+            if group["role"] == "matrix" and params:
+                self._update(params, group)
+                grads |= {p: p.grad for p in params}
         for p in grads:
             p.grad = None  # AdamW skips parameters without a gradient
         super().step()
@@ -60,46 +72,103 @@ class Muon(torch.optim.AdamW):
         for p in params:
             if not self.state[p]:
                 self.state[p].update(step=torch.zeros(()), velocity=torch.zeros_like(p))
-            velocity = self.state[p]["velocity"].lerp_(p.grad, 1 - group["momentum"])
-            p.grad.lerp_(velocity, group["momentum"])  # Nesterov's look-ahead
-        first = params[0]
-        ranks = first.device_mesh.get_group() if is_sharded(first) else self.replicas
-        at_once = max(1, _NUMBERS_AT_ONCE // first.numel()) * (ranks.size() if ranks else 1)
-        for start in range(0, len(params), at_once):
-            directions = [p.grad for p in params[start : start + at_once]]
-            if is_sharded(first):
-                _orthogonalise_shards_(directions, self.dtype, ranks)
-            else:
-                _orthogonalise_copies_(directions, self.dtype, ranks)
+        weights, grads = [_local(p) for p in params], [_local(p.grad) for p in params]
+        velocities = [_local(self.state[p]["velocity"]) for p in params]
+        torch._foreach_lerp_(velocities, grads, 1 - group["momentum"])
+        torch._foreach_lerp_(grads, velocities, group["momentum"])  # Nesterov's look-ahead
+        for batch in _batches(self._alike(params, group["by_head"])):
+            with ExitStack() as exchanges:
+                pieces = []
+                for matrices, widths, ranks in batch:
+                    deal = _dealt_shards if is_sharded(matrices[0]) else _dealt_copies
+                    pieces += _heads(exchanges.enter_context(deal(matrices, ranks)), widths)
+                _orthogonalise_together_(pieces, self.dtype)
+        torch._foreach_mul_(weights, 1 - group["lr"] * group["weight_decay"])
+        torch._foreach_add_(weights, grads, alpha=-group["lr"])
+
+    def _alike(self, params: list[Any], by_head: bool) -> Iterator[_Alike]:
+        kinds = defaultdict(list)
         for p in params:
-            p.mul_(1 - group["lr"] * group["weight_decay"]).sub_(p.grad, alpha=group["lr"])
+            widths = self.divisions.get(p, ()) if by_head else ()
+            kinds[p.shape, is_sharded(p), widths].append(p.grad)
+        for (_, sharded, widths), matrices in kinds.items():
+            ranks = matrices[0].device_mesh.get_group() if sharded else self.replicas
+            yield _Alike(matrices, widths, ranks)
 
 
-def _orthogonalise_copies_(matrices: list[Tensor], dtype: torch.dtype, ranks: Any) -> None:
-    """Each rank takes its turn of the matrices, and sends the others its results."""
+def _local(tensor: Any) -> Tensor:
+    return tensor.to_local() if is_sharded(tensor) else tensor
+
+
+def _batches(kinds: Iterator[_Alike]) -> Iterator[list[_Alike]]:
+    """As many matrices at a time as a rank has room for. Every rank forms the same batches."""
+    batch: list[_Alike] = []
+    taken = 0
+    for kind in kinds:
+        size, count = kind.matrices[0].numel(), kind.ranks.size() if kind.ranks else 1
+        at_once = max(1, _NUMBERS_AT_ONCE // size) * count
+        for start in range(0, len(kind.matrices), at_once):
+            some = kind.matrices[start : start + at_once]
+            numbers = -(-len(some) // count) * size
+            if batch and taken + numbers > _NUMBERS_AT_ONCE:
+                yield batch
+                batch, taken = [], 0
+            batch.append(kind._replace(matrices=some))
+            taken += numbers
+    yield batch
+
+
+@contextmanager
+def _dealt_copies(matrices: list[Tensor], ranks: Any) -> Iterator[Tensor]:
+    """A stack of this rank's turn of the matrices. What it makes of them is sent to the others."""
     rank, count = (ranks.rank(), ranks.size()) if ranks else (0, 1)
     if own := matrices[rank::count]:
-        for matrix, result in zip(own, orthogonalise(torch.stack(own), dtype), strict=True):
-            matrix.copy_(result)
+        yield (stack := torch.stack(own))
+        torch._foreach_copy_(own, stack.unbind())
+    else:
+        yield matrices[0].new_empty(0, *matrices[0].shape)
     for number, matrix in enumerate(matrices if count > 1 else ()):
         dist.broadcast(matrix, group=ranks, group_src=number % count)
 
 
-def _orthogonalise_shards_(matrices: list[Any], dtype: torch.dtype, ranks: Any) -> None:
+@contextmanager
+def _dealt_shards(matrices: list[Any], ranks: Any) -> Iterator[Tensor]:
     """The ranks swap some rows of every matrix for all the rows of some, and then swap back."""
     shards, count, (rows, *rest) = [m.to_local() for m in matrices], ranks.size(), matrices[0].shape
     # The exchange takes equal parts, so both the matrices and their rows are padded.
     each, height = -(-len(shards) // count), -(-rows // count)
     ours = shards[0].new_zeros(count * each, height, *rest)
-    for place, shard in zip(ours, shards, strict=False):
-        place[: len(shard)] = shard
+    places = ours[: len(shards), : len(shards[0])].unbind()
+    torch._foreach_copy_(places, shards)
     dist.all_to_all_single(theirs := torch.empty_like(ours), ours, group=ranks)
     whole = torch.cat(theirs.chunk(count), dim=1)
-    if len(real := whole[: max(0, len(shards) - ranks.rank() * each), :rows]):
-        real.copy_(orthogonalise(real, dtype))
+    del theirs
+    yield whole[: max(0, len(shards) - ranks.rank() * each), :rows]
     dist.all_to_all_single(ours, torch.cat(whole.chunk(count, dim=1)), group=ranks)
-    for place, shard in zip(ours, shards, strict=False):
-        shard.copy_(place[: len(shard)])
+    torch._foreach_copy_(shards, places)
+
+
+def _heads(matrices: Tensor, widths: Widths) -> list[Tensor]:
+    """Views that cover the matrices: a `[..., width, inputs]` for each run of equal heads."""
+    if not widths:
+        return [matrices]
+    runs = [(len(list(equal)), width) for width, equal in groupby(widths)]
+    repeats = matrices.unflatten(-2, (-1, sum(widths)))
+    parts = repeats.split([count * width for count, width in runs], dim=-2)
+    return [part.unflatten(-2, run) for part, run in zip(parts, runs, strict=True)]
+
+
+def _orthogonalise_together_(stacks: list[Tensor], dtype: torch.dtype) -> None:
+    """One iteration serves all pieces of a shape or its transpose, whichever matrix each is of."""
+    by_shape = defaultdict(list)
+    for stack in filter(torch.numel, stacks):
+        wide = stack.mT if stack.size(-2) > stack.size(-1) else stack
+        by_shape[wide.shape[-2:]].append(wide)
+    for same in by_shape.values():
+        flat = [stack.flatten(0, -3) for stack in same]
+        results = orthogonalise(torch.cat(flat) if len(flat) > 1 else flat[0], dtype)
+        for stack, result in zip(same, results.split([len(x) for x in flat]), strict=True):
+            stack.copy_(result.unflatten(0, stack.shape[:-2]))
 
 
 def orthogonalise(matrices: Tensor, dtype: torch.dtype) -> Tensor:

@@ -1,12 +1,14 @@
 """The optimiser's settings, and the learning rate as a pure function of the step."""
 
 import math
+from collections import defaultdict
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 
+from zoo.attention.division import divisions
 from zoo.errors import ZooError, require_positive
 from zoo.model.muon import Muon
 from zoo.model.network import Network
@@ -28,6 +30,8 @@ class Optimization:
         final_lr: The last step's rate, as a share of the peak.
         cooldown: Hold the peak, and fall only in this many last steps, or this share of the run
             if below 1. Such a run can be extended from before its decay.
+        by_head: Muon orthogonalises each head of the queries, keys and values on its own. False
+            takes each matrix as one, which handicaps latent designs.
     """
 
     name: Literal["adamw", "muon"] = "adamw"
@@ -39,11 +43,14 @@ class Optimization:
     decay: Literal["cosine", "linear"] = "linear"
     final_lr: float = 0.1
     cooldown: float | None = None
+    by_head: bool = True
 
     def __post_init__(self) -> None:
         require_positive(**{"optimizer.lr": self.lr, "optimizer.cooldown": self.cooldown})
         if self.name not in ("adamw", "muon") or self.decay not in ("cosine", "linear"):
             raise ZooError("optimizer.name is adamw or muon, and optimizer.decay cosine or linear.")
+        if not isinstance(self.by_head, bool):
+            raise ZooError(f"optimizer.by_head is true or false, not {self.by_head!r}.")
         if not all(0 <= beta < 1 for beta in (*self.betas, self.momentum)):
             raise ZooError("optimizer.betas and optimizer.momentum must be from 0 to below 1.")
         if min(self.weight_decay, self.warmup) < 0 or not 0 <= self.final_lr <= 1:
@@ -77,8 +84,11 @@ class Optimization:
     ) -> torch.optim.AdamW:
         """For a transformer, or a module that has one as `model`. The rest is for `Muon`."""
         groups = [{"params": named, "role": role} for role, named in by_role(model).items()]
-        muon = self.name == "muon"
-        optimizer = Muon(groups, dtype, replicas) if muon else torch.optim.AdamW(groups, fused=True)
+        optimizer = (
+            Muon(groups, divisions(model), dtype, replicas)
+            if self.name == "muon"
+            else torch.optim.AdamW(groups, fused=True)
+        )
         # Otherwise the fused step would unscale float16 gradients itself, too late to clip them.
         optimizer._step_supports_amp_scaling = False
         optimizer.register_load_state_dict_pre_hook(_moments_by_name)
@@ -90,6 +100,7 @@ class Optimization:
         for group in optimizer.param_groups:
             group["lr"] = self.lr_at(step, steps)
             group["betas"], group["momentum"] = tuple(self.betas), self.momentum
+            group["by_head"] = self.by_head
             group["weight_decay"] = 0.0 if group["role"] == "vector" else self.weight_decay
 
 
@@ -101,6 +112,24 @@ def by_role(model: nn.Module) -> dict[str, list[tuple[str, Tensor]]]:
         role = "vector" if p.dim() < 2 else "table" if p in tables else "matrix"
         roles[role].append((name.removeprefix("model."), p))
     return roles
+
+
+def unsaid_divisions(model: Network) -> list[str]:
+    """A sentence for each design with matrices of which Muon cannot know the heads."""
+    unsaid = {p for _, p in by_role(model)["matrix"]} - divisions(model).keys()
+    names: dict[str, dict[str, None]] = defaultdict(dict)
+    for layer, block in zip(model.layers, model.blocks, strict=True):
+        designs = [(layer.attention, block.attention)]
+        designs += [(layer.routing.router, block.router)] if layer.routing else []
+        for design, module in designs:
+            for name in (name for name, p in module.named_parameters() if p in unsaid):
+                names[design][name.removesuffix(".weight")] = None
+    return [
+        f"{design} does not say which heads are in {', '.join(matrices)}. Muon takes such a matrix "
+        "as one, but the built-in designs' head by head, so a comparison would be unfair. Wrap "
+        "each in `zoo.by_head(layer, width)`, or in `zoo.undivided(layer)` if it has no heads."
+        for design, matrices in names.items()
+    ]
 
 
 def clip(params: list[Tensor], most: float | None, by: str = "norm") -> Tensor:

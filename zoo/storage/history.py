@@ -37,6 +37,7 @@ BEFORE_IT_EXISTED: dict[str, Any] = {
     "model.teacher_weight": 1.0,
     "model.trainable": None,
     "model.window": None,
+    "optimizer.by_head": False,
     "optimizer.cooldown": None,
     "trainer.accumulate_grad_batches": 1,
     "trainer.check_val_every_n_epoch": None,
@@ -86,7 +87,10 @@ def filled_record(record: Mapping[str, Any]) -> dict[str, Any]:
             "source": AS_RELEASED if source == _RELEASED_SOURCE else f"{UNKNOWN} ({source})",
             "initial_weights": weights and f"{UNKNOWN} ({weights})",
         }
-    return with_filled_settings({"plugin_files": {}, "decodes": True, "teacher": None, **record})
+    # The command that began such a run would now take another default, so the run keeps its own.
+    predates = [] if "by_head" in record["recipe"]["optimizer"] else ["optimizer.by_head"]
+    absent = {"plugin_files": {}, "decodes": True, "teacher": None, "predates": predates}
+    return with_filled_settings({**absent, **record})
 
 
 def with_filled_settings(record: Mapping[str, Any]) -> dict[str, Any]:

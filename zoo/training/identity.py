@@ -44,6 +44,8 @@ def settings(recipe: Mapping[str, Any]) -> dict[str, Any]:
     found = {key: value for key, value in recipes.leaves(recipe) if not _HARMLESS.fullmatch(key)}
     if isinstance(found.get("trainer.strategy"), str):
         del found["trainer.strategy"]  # a class's arguments, though, may compress the gradients
+    if found.get("optimizer.name") == "adamw":
+        found.pop("optimizer.by_head", None)
     given = found.pop("trainer.callbacks", None) or []
     callbacks = given if isinstance(given, list) else [given]
     if acting := [each for each in callbacks if not _ONLY_WATCH.fullmatch(each["class_path"])]:

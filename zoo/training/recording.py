@@ -128,6 +128,7 @@ class Recorder(Callback):
             "directory": str(Path.cwd()),
             "resumed_from": self.resumed_from if branches else before.get("resumed_from"),
             **facts,
+            "predates": before.get("predates", []),
             "changes": before.get("changes", [])
             + [{"step": step, "setting": k, "from": a, "to": b} for k, (a, b) in changes.items()],
             "architecture": shape.to_dict(),

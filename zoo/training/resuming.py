@@ -232,10 +232,12 @@ def own_run(experiment: Experiment, scoring: bool = False) -> Run | None:
 
 
 def rules_layer(experiment: Experiment) -> Recipe:
-    """For `--ckpt_path last`: a run keeps the rules by which its text was split."""
+    """For `--ckpt_path last`: a run keeps how its text was split, and the defaults of its day."""
     for run in Run.existing(experiment.root, experiment.name):
-        if (record := run.record()) and _retyped(record, experiment) <= {"data.split_rules"}:
-            layer = {"data.split_rules": record["recipe"]["data"]["split_rules"]}
+        if (record := run.record()) is None:
+            continue
+        if (retyped := _retyped(record, experiment)) <= {"data.split_rules", *record["predates"]}:
+            layer = {k: v for k, v in recipes.leaves(record["recipe"]) if k in retyped}
             as_then = Experiment(recipes.layer([experiment.recipe, layer]))
             same_text = as_then.fingerprint == record["data"]["fingerprint"]
             return layer if same_text or record["status"] != "finished" else {}

@@ -25,6 +25,7 @@ class Differential(zoo.Attention):
         super().__init__(site, qk_dim=h // 2, v_dim=h)
         self.head_dim = h
         self.qkv = nn.Linear(site.d_model, 3 * site.n_heads * h, bias=False)
+        zoo.by_head(self.qkv, *[h // 2] * 4 * site.n_heads, *[h] * site.n_heads)
         self.lambdas = nn.ParameterList(0.1 * torch.randn(h // 2) for _ in range(4))
         self.norm = zoo.RMSNorm(h)
         # A tensor, so that one compiled graph serves every layer.

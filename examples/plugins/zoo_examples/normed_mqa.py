@@ -13,6 +13,7 @@ class NormedMQA(zoo.Attention):
         super().__init__(site, qk_dim=dim, v_dim=dim)
         self.dim = dim
         self.qkv = nn.Linear(site.d_model, (site.n_heads + 2) * dim, bias=False)
+        zoo.by_head(self.qkv, dim)  # for Muon
 
     def project(self, x: Tensor, ctx: zoo.Context) -> tuple[Tensor, dict[str, Tensor]]:
         qk, v = self.qkv(x).unflatten(-1, (-1, self.dim)).tensor_split([-1], dim=2)

@@ -22,6 +22,7 @@ class Sigmoid(zoo.Attention):
         super().__init__(site, qk_dim=site.head_dim, v_dim=site.head_dim)
         self.head_dim = site.head_dim
         self.qkv = nn.Linear(site.d_model, 3 * site.n_heads * site.head_dim, bias=False)
+        zoo.by_head(self.qkv, site.head_dim)
 
     def project(self, x: Tensor, ctx: zoo.Context) -> tuple[Tensor, zoo.State]:
         q, k, v = self.qkv(x).unflatten(-1, (-1, self.head_dim)).chunk(3, dim=2)
