@@ -88,9 +88,17 @@ def zoo(path: str, *, seed: int, **settings: object) -> tuple[float, float, int]
 
 if __name__ == "__main__":
     retain_freed_memory()
-    path, line = sys.argv[1], "{:<22} {:6.1f} s  loss {:.3f}  {:,} parameters"
+    path, line = sys.argv[1], "{:<26} {:6.1f} s  loss {:.3f}  {:,} parameters"
     print(line.format("nanoGPT's settings", *baseline(path)), flush=True)
     ours = {
+        "Muon and conv": {
+            "config": "muon",
+            "model.conv": 4,
+            "model.n_heads": 2,
+            "model.tie_embeddings": False,
+            "data.batch_size": 24,
+            "trainer.max_steps": 100,
+        },
         "Muon": {"config": "muon", "trainer.max_steps": 180},
         "AdamW": {"optimizer.lr": 4e-3, "trainer.max_steps": 340},
     }
