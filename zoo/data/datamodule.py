@@ -30,7 +30,7 @@ class TextData(LightningDataModule):
     Args:
         path: Files, folders, globs or hf:// paths of text, JSON, CSV, Parquet, Arrow or token
             shards; a folder of prepared data; `stdlib`, the source of Python's standard library;
-            or `probe:recall` or `probe:passkey`, which are synthetic.
+            or a synthetic probe, such as `probe:recall`, `probe:hops` or `probe:passkey`.
         tokenizer: `bytes`, a tokenizer.json, a hub name, or `bpe:SIZE` to train one.
         seq_len: Tokens per sequence.
         batch_size: Sequences per batch, over all devices.
@@ -92,13 +92,19 @@ class TextData(LightningDataModule):
         )
         first, *others = paths[TRAIN]
         self.probe = Probe.parse(first, seq_len) if first.startswith(PREFIX) else None
-        if self.probe and (others or len(paths) > 1 or tokenizer != "bytes" or mask_documents):
-            raise ZooError(f"data.path: {first} takes no other text, tokenizer or document masks.")
         self.cache_dir = cache_folder(cache_dir)
+        if self.probe and (others or len(paths) > 1 or mask_documents or self._other_tokenizer()):
+            raise ZooError(f"data.path: {first} takes no other text, tokenizer or document masks.")
         self.seq_len, self.batch_size, self.micro_batch_size = seq_len, batch_size, micro_batch_size
         self.mask_documents, self.eval_tokens = mask_documents, eval_tokens
         self.num_workers, self.eval_within = num_workers, eval_within
         self.seed = seed_or_lightnings(seed)
+
+    def _other_tokenizer(self) -> bool:
+        """Than the probe's own, which a model that trained on it brings along."""
+        if self.probe is None or self.corpus.tokenizer == Corpus.tokenizer:
+            return False
+        return self.corpus.tokenizer != setting_for(self.probe.tokenizer, self.cache_dir)
 
     def default_to(self, tokenizer: Tokenizer) -> None:
         """Take a stored model's tokenizer, unless another was named or is in use already."""

@@ -4,28 +4,54 @@ Only the answers are scored. A sequence is a pure function of its set and its nu
 stored and training never repeats one.
 """
 
+import json
+import operator
 import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch.utils.data import Dataset
 
+from zoo.data import probe_tasks
 from zoo.data.batch import IGNORE, Batch
 from zoo.data.splits import TRAIN
-from zoo.data.tokenizer import ByteTokenizer
+from zoo.data.tokenizer import ByteTokenizer, JsonTokenizer, Tokenizer
 from zoo.data.windows import mix
 from zoo.errors import ZooError, suggest
 
 PREFIX = "probe:"
 _SEQUENCES = {"train": 2**32, "val": 2**12, "test": 2**12}
-_SYMBOLS = 127  # keys count from 1 and values from 128, and 0 fills the rest
-_MARK, _DIGITS, _LETTERS = ord("#"), ord("0"), ord("a")
+_PASSKEY_DIGITS = 4
 
-Random = Callable[[int], np.ndarray]
-"""Gives each row that many new non-negative integers."""
+
+class _Listing(NamedTuple):
+    """A task that lists entries and then asks about them.
+
+    Attributes:
+        rows: Draws the tokens and targets.
+        defaults: Its sizes, by name. The first is lowered to fit a short sequence.
+        tokens: From the other sizes, the tokens that are listed for each unit of the first.
+        keys: From all the sizes, how many different keys a row has.
+    """
+
+    rows: Callable[..., probe_tasks.Rows]
+    defaults: dict[str, int]
+    tokens: Callable[..., int]
+    keys: Callable[..., int] = lambda size, *_: size
+
+
+_LISTINGS = {
+    "recall": _Listing(probe_tasks.recall, {"PAIRS": 32}, lambda: 2),
+    "overwrite": _Listing(probe_tasks.overwrite, {"KEYS": 16, "WRITES": 3}, lambda n: 2 * n),
+    "compound": _Listing(
+        probe_tasks.compound, {"PAIRS": 36}, lambda: 3, lambda n: 2 * probe_tasks.side_for(n)
+    ),
+    "hops": _Listing(probe_tasks.hops, {"CHAINS": 8, "HOPS": 2}, lambda n: 3 * n, operator.mul),
+}
 
 
 class Size(NamedTuple):
@@ -35,37 +61,53 @@ class Size(NamedTuple):
 
 @dataclass(frozen=True)
 class Probe:
-    """`probe:recall[:PAIRS]` or `probe:passkey[:DIGITS]`, in the shape of prepared data."""
+    """`probe:TASK[:SIZE...]`, in the shape of prepared data."""
 
     task: str
-    size: int
+    sizes: tuple[int, ...]
     seq_len: int
-    tokenizer = ByteTokenizer()
     folder = None
 
     @classmethod
     def parse(cls, spec: str, seq_len: int) -> "Probe":
-        task, _, given = spec.removeprefix(PREFIX).partition(":")
-        most = {"recall": min(seq_len // 4, _SYMBOLS), "passkey": seq_len // 8 - 1}
-        if task not in most:
-            raise ZooError(f"data.path: there is no probe '{task}'. {suggest(task, most)}")
-        default = {"recall": min(most[task], 32), "passkey": 4}[task]
-        size = int(given) if given.isdecimal() else 0 if given else default
-        if not 1 <= size <= most[task]:
+        task, *given = spec.removeprefix(PREFIX).removesuffix(":").split(":")
+        if task not in (known := [*_LISTINGS, "passkey"]):
+            raise ZooError(f"data.path: there is no probe '{task}'. {suggest(task, known)}")
+        listing = _LISTINGS.get(task)
+        defaults = listing.defaults if listing else {"DIGITS": _PASSKEY_DIGITS}
+        if len(given) > len(defaults) or not all(x.isdecimal() and int(x) for x in given):
             raise ZooError(
-                f"data.path: {spec} needs a size from 1 to {max(most[task], 1)}, "
-                f"or a data.seq_len above {seq_len}."
+                f"data.path: {spec} needs a size of 1 or more after each colon, as in "
+                f"{':'.join([PREFIX + task, *defaults])}."
             )
-        return cls(task, size, seq_len)
+        size, *others = *map(int, given), *list(defaults.values())[len(given) :]
+        most = seq_len // 2 // listing.tokens(*others) if listing else seq_len // 8 - 1
+        if listing and not given:
+            size = min(size, most)
+        if not 1 <= size <= most:
+            advice = f"a size from 1 to {most}, or " if most > 0 else ""
+            raise ZooError(f"data.path: {spec} needs {advice}a data.seq_len above {seq_len}.")
+        return cls(task, (size, *others), seq_len)
 
     @property
     def fingerprint(self) -> str:
-        return f"{PREFIX}{self.task}:{self.size} at {self.seq_len} tokens"
+        return f"{PREFIX}{self.task}:{':'.join(map(str, self.sizes))} at {self.seq_len} tokens"
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        """Bytes, unless there are too many keys for those. Then each id is a word: its number."""
+        listing = _LISTINGS.get(self.task)
+        ids = probe_tasks.vocabulary(listing.keys(*self.sizes) if listing else 0)
+        if ids == ByteTokenizer.vocab_size:
+            return ByteTokenizer()
+        words = {"type": "WordLevel", "vocab": {str(n): n for n in range(ids)}, "unk_token": "0"}
+        source = json.dumps({"model": words, "pre_tokenizer": {"type": "WhitespaceSplit"}})
+        return JsonTokenizer(f"{ids} symbols", source, ByteTokenizer.eos_id)
 
     @property
     def placements(self) -> dict[str, tuple[int, float] | None]:
         """Each set's length and depth, or None where they vary or do not apply."""
-        if self.task == "recall":
+        if self.task in _LISTINGS:
             return dict.fromkeys([TRAIN, "val/val", "test/test"])
         grid = [(self.seq_len // part, depth) for part in (4, 2, 1) for depth in (0, 0.5, 1)]
         return {TRAIN: None} | {
@@ -100,53 +142,13 @@ class ProbeWindows(Dataset[Batch]):
                 mix(state[:, None] + mix(np.arange(count, dtype=np.uint64))) >> np.uint64(1)
             ).astype(np.int64)
 
-        if probe.task == "recall":
-            tokens, targets = _recall(random, probe.seq_len, probe.size, self.name == TRAIN)
+        if listing := _LISTINGS.get(probe.task):
+            tokens, targets = listing.rows(random, probe.seq_len, self.name == TRAIN, *probe.sizes)
         else:
-            tokens, targets = _passkey(
-                random, probe.seq_len, probe.size, probe.placements[self.name]
-            )
+            (digits,), placement = probe.sizes, probe.placements[self.name]
+            tokens, targets = probe_tasks.passkey(random, probe.seq_len, digits, placement)
         targets[numbers >= probe.splits[self.name].documents] = IGNORE
         answers = torch.from_numpy(targets)
         return Batch(
             tokens=torch.from_numpy(tokens), targets=answers, target_bytes=(answers >= 0).long()
         )
-
-
-def _recall(random: Random, length: int, pairs: int, easier: bool) -> tuple[np.ndarray, np.ndarray]:
-    """Multi-query associative recall, after Arora et al. (arXiv 2312.04927).
-
-    The first half opens with key, value, key, value... Every token of the second half is one of
-    those keys, and its target is that key's value. With `easier`, rows have any number of pairs up
-    to `pairs`: without short rows, training stays at guessing for many times as long.
-    """
-    symbols = min(max(32, 2 * pairs), _SYMBOLS)
-    keys = 1 + random(symbols).argsort(axis=1)[:, :pairs]
-    values = 1 + _SYMBOLS + random(pairs) % symbols
-    count = 1 + random(1) % pairs if easier else pairs
-    listed = np.stack([keys, values], axis=2) * (np.arange(pairs) < count)[..., None]
-    tokens, targets = np.zeros((len(keys), length), np.int64), np.full((len(keys), length), IGNORE)
-    tokens[:, : 2 * pairs] = listed.reshape(len(keys), -1)
-    asked = random(length - length // 2) % count
-    tokens[:, length // 2 :] = np.take_along_axis(keys, asked, axis=1)
-    targets[:, length // 2 :] = np.take_along_axis(values, asked, axis=1)
-    return tokens, targets
-
-
-def _passkey(
-    random: Random, length: int, digits: int, placement: tuple[int, float] | None
-) -> tuple[np.ndarray, np.ndarray]:
-    """Random letters hide `#` and some digits, which a second `#` asks for at the end."""
-    text = _LETTERS + random(length + 1) % 26
-    key = np.insert(_DIGITS + random(digits) % 10, 0, _MARK, axis=1)
-    if placement is None:
-        end = length // 4 + random(1) % (length - length // 4 + 1)
-        hidden = random(1) % (end - 2 * digits)
-    else:
-        end = np.full((len(text), 1), placement[0])
-        hidden = (placement[1] * (end - 2 * digits - 1)).astype(np.int64)
-    span, targets = np.arange(digits + 1), np.full((len(text), length), IGNORE)
-    np.put_along_axis(text, hidden + span, key, axis=1)
-    np.put_along_axis(text, end - digits + span, key, axis=1)
-    np.put_along_axis(targets, end - digits + span[:-1], key[:, 1:], axis=1)
-    return text[:, :-1].copy(), targets

@@ -32,7 +32,7 @@ _NO_PART = re.compile(
     r"zoo(\.(data|lightning|training))?|zoo(\.(errors|files|progress|interop|storage|testing)(\..*)?)"
     r"|zoo\.(registered|attention\.(importing|plugin_files|signatures))"
     r"|zoo\.attention\.(registry|sharding)"
-    r"|zoo\.data\.(?!(batch|datamodule|loader|probes|windows)$).*"
+    r"|zoo\.data\.(?!(batch|datamodule|loader|probes|probe_tasks|windows)$).*"
     r"|zoo\.kernels\.(torch_decode|trials|verdicts|triton_backend\.(decoding|factors))"
     r"|zoo\.lightning\.(budget|checkpoint_io|choices|ranks|refusals|resuming)"
     r"|zoo\.model\.(abilities|checks|cost|decoding(\..*)?"

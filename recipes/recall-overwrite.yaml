@@ -1,0 +1,10 @@
+# Recall of the last value of 8 keys, each written twice. About a minute.
+model: {attention: mha, d_model: 64, n_layers: 2, n_heads: 4, conv: 4}
+data:
+  path: probe:overwrite:8:2
+  seq_len: 64
+  batch_size: 16
+  eval_tokens: 16384
+optimizer: {name: muon, lr: 1e-2, momentum: 0.95, warmup: 0.05, final_lr: 0.3}
+trainer:
+  max_steps: 800
