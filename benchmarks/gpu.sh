@@ -94,7 +94,8 @@ install() {
     fi
     site=$(mktemp -d)
     trap 'rm -rf "$site"' EXIT
-    local pip=("$PYTHON" -m pip install --quiet --no-index --no-deps --no-compile --no-cache-dir)
+    local pip=("$PYTHON" -m pip install --quiet --no-index --no-deps --no-compile --no-cache-dir
+        --ignore-requires-python)
     export PYTHONPATH="$site/zoo:$site/wheels${PYTHONPATH:+:$PYTHONPATH}"
     "${pip[@]}" --target "$site/wheels" "$WHEELS"/*.whl
     "${pip[@]}" --target "$site/zoo" --no-build-isolation .

@@ -2,12 +2,9 @@
 
 import sys
 from collections.abc import Iterator, Sequence
-from typing import TypeVar
 
 from rich.console import Console
 from rich.progress import Progress, TimeElapsedColumn
-
-T = TypeVar("T")
 
 
 def progress_bar(ticking: bool = True) -> Progress:
@@ -24,7 +21,7 @@ def progress_bar(ticking: bool = True) -> Progress:
     )
 
 
-def tracked(items: Sequence[T], description: str) -> Iterator[T]:
+def tracked[T](items: Sequence[T], description: str) -> Iterator[T]:
     """The bar is drawn between items, so that no thread disturbs a timing."""
     with progress_bar(ticking=False) as bar:
         yield from bar.track(items, description=description)

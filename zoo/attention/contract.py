@@ -4,7 +4,7 @@ import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, ClassVar, Self, TypeVar
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor, nn
@@ -16,10 +16,8 @@ from zoo.attention.sharding import CannotShard, keep_inputs, keep_outputs, part
 from zoo.attention.site import Site
 from zoo.attention.strategy import State
 
-_Method = TypeVar("_Method", bound=Callable[..., Tensor])
 
-
-def any_order(method: _Method) -> _Method:
+def any_order[Method: Callable[..., Tensor]](method: Method) -> Method:
     """Marks a `mix` or `decode` that does not care in which order the cached tokens lie.
 
     A window's ring is then read in place. Otherwise each step first copies it, oldest token first.

@@ -3,8 +3,6 @@
 The widths are kept on the module, not on its weight, which FSDP2 and `to_empty` replace.
 """
 
-from typing import TypeVar
-
 from torch import Tensor, nn
 
 from zoo.errors import ZooError
@@ -12,11 +10,10 @@ from zoo.errors import ZooError
 Widths = tuple[int, ...]
 """Of consecutive heads, repeated until the rows end. A matrix that is one piece has none."""
 
-_Module = TypeVar("_Module", bound=nn.Module)
 _KEPT_AS = "head_widths"
 
 
-def by_head(module: _Module, *widths: int, weight: str = "weight") -> _Module:
+def by_head[Module: nn.Module](module: Module, *widths: int, weight: str = "weight") -> Module:
     """Say that a matrix gives heads of queries, keys or values, and return its module.
 
     Args:
@@ -33,7 +30,7 @@ def by_head(module: _Module, *widths: int, weight: str = "weight") -> _Module:
     return _declared(module, weight, widths)
 
 
-def undivided(module: _Module, *, weight: str = "weight") -> _Module:
+def undivided[Module: nn.Module](module: Module, *, weight: str = "weight") -> Module:
     """Say that a matrix is one piece, as a gate or a down-projection is, and return its module."""
     _matrix(module, weight)
     return _declared(module, weight, ())
@@ -62,6 +59,6 @@ def _matrix(module: nn.Module, name: str) -> Tensor:
     return matrix
 
 
-def _declared(module: _Module, name: str, widths: Widths) -> _Module:
+def _declared[Module: nn.Module](module: Module, name: str, widths: Widths) -> Module:
     setattr(module, _KEPT_AS, getattr(module, _KEPT_AS, {}) | {name: widths})
     return module

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from difflib import get_close_matches
 from itertools import islice
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -30,7 +30,6 @@ except ImportError as error:
     ) from error
 
 Ids = list[int]
-Item = TypeVar("Item")
 _GENERATION_SETTINGS = {"until", "max_gen_toks", "do_sample", "temperature", "top_k", "top_p"}
 
 
@@ -190,7 +189,7 @@ class HarnessModel(TemplateLM):
                 break
         return [postprocess_generated_text(self._tokenizer.decode(ids), until, None) for ids in new]
 
-    def _batches(
+    def _batches[Item](
         self, items: Iterable[Item], length: Callable[[Item], int], doing: str
     ) -> Iterator[list[Item]]:
         """Longest first, so that little is padding and a lack of memory shows at once."""

@@ -1,6 +1,6 @@
 """The back ends by name. Each is a module, imported on first use, that fits `Backend`."""
 
-from typing import Protocol, TypeVar
+from typing import Protocol
 
 from torch import Tensor
 
@@ -13,8 +13,6 @@ KERNELS = {
     "reference": "the plain specification: quadratic in memory, for tests",
 }
 _LEAST_SCALE = 1e-6
-
-_Tensors = TypeVar("_Tensors", Operands, Step)
 
 
 class Backend(Protocol):
@@ -66,6 +64,6 @@ def run_step(name: str, x: Step) -> tuple[Tensor, Tensor]:
     return backend(name).decode(_with_positive_scale(x))
 
 
-def _with_positive_scale(x: _Tensors) -> _Tensors:
+def _with_positive_scale[Tensors: (Operands, Step)](x: Tensors) -> Tensors:
     """Fused kernels mask scores, or find the largest, before they scale them."""
     return x if x.scale >= _LEAST_SCALE else x._replace(q=x.q * x.scale, scale=1.0)

@@ -8,15 +8,13 @@ from contextlib import suppress
 from functools import cache
 from importlib import metadata
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 
 from zoo.files import user_cache
 from zoo.kernels import checking, trials
 from zoo.kernels.call import Call
-
-T = TypeVar("T")
 
 
 def fault(name: str, call: Any, check: Callable[..., str | None] | None = None) -> str | None:
@@ -43,7 +41,7 @@ def seconds(name: str, call: Call, batch: int, length: int) -> float:
     return measured
 
 
-def _in_isolation(trial: Callable[[], T], device: torch.device) -> T:
+def _in_isolation[T](trial: Callable[[], T], device: torch.device) -> T:
     """Autocast, no_grad, checkpointing and tracing are all per thread: a new one has none."""
 
     def run() -> T:

@@ -1,17 +1,15 @@
 """Decisions that all ranks must share."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from lightning.pytorch.strategies import Strategy
 
 from zoo.errors import ZooError
 
-T = TypeVar("T")
 
-
-def on_first_rank(strategy: Strategy, decide: Callable[[], T]) -> T:
+def on_first_rank[T](strategy: Strategy, decide: Callable[[], T]) -> T:
     """Run `decide` once, and give every rank its result or its error."""
     outcome: Any = None
     if strategy.is_global_zero:

@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -21,8 +20,6 @@ from zoo.model.network import Network
 from zoo.model.rehearsal import rehearse
 from zoo.model.survey import survey, survey_steps
 from zoo.model.weights import freeze_all_but
-
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -93,7 +90,7 @@ def _first_ranks(architecture: Architecture, ranks: int) -> list[LayerFacts] | N
     return _without_weights(architecture, examine)
 
 
-def _without_weights(architecture: Architecture, examine: Callable[[Network], T]) -> T:
+def _without_weights[T](architecture: Architecture, examine: Callable[[Network], T]) -> T:
     try:
         with torch.device("meta"):
             model = Network(architecture)

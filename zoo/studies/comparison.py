@@ -5,16 +5,13 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from zoo.errors import ZooError, suggest
 from zoo.storage.records import RECORD, kernel_names
 from zoo.studies import caveats, fairness
 from zoo.studies.ranking import Arm, Ranking, better, judge, rank
 from zoo.studies.results import Design, Result, on_split, require_smallest_difference
-
-T = TypeVar("T")
-K = TypeVar("K", bound=Hashable)
 
 
 @dataclass
@@ -68,7 +65,7 @@ def compare(
     return Comparison(studies[0] if alone else Design(), list(runs), rankings, notes)
 
 
-def _by(items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
+def _by[T, K: Hashable](items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
     groups = defaultdict(list)
     for item in items:
         groups[key(item)].append(item)

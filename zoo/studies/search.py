@@ -8,7 +8,6 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean, variance
-from typing import TypeVar
 
 from zoo.studies.statistics import student
 
@@ -17,7 +16,6 @@ _WIDEST_STEP = 4  # a factor
 _RISK = 0.02  # on both sides, so a rate as good as the leader is dropped once in a hundred times
 
 Tried = Mapping[float, Mapping[int, float]]  # by rate and seed; lower is better, and NaN failed
-K = TypeVar("K")
 
 
 @dataclass(frozen=True)
@@ -25,7 +23,7 @@ class Search:
     rates: Sequence[float]
     seeds: Sequence[int]
 
-    def next_runs(self, arms: Mapping[K, Tried], spare_rates: int) -> list[tuple[K, float, int]]:
+    def next_runs[K](self, arms: Mapping[K, Tried], spare_rates: int) -> list[tuple[K, float, int]]:
         """Each one's arm, rate and seed, with at most so many rates that are new to an arm."""
         leaders = {
             arm: lr for arm, tried in arms.items() if (lr := self._leader(tried)) is not None
