@@ -14,6 +14,8 @@ if not torch.cuda.is_available():
 # Test workers share the cores, and spinning threads would starve each other.
 torch.set_num_threads(1)
 os.environ["OMP_NUM_THREADS"] = "1"
+# The hub's HTTP client overflows on a wait of 25 days or more, which some machines set.
+os.environ["HF_HUB_ETAG_TIMEOUT"] = str(min(int(os.getenv("HF_HUB_ETAG_TIMEOUT", "10")), 3600))
 # Collecting among the libraries' millions of objects takes long, here and in each subprocess.
 gc.set_threshold(200_000)
 os.environ["PYTHONPATH"] = os.pathsep.join(

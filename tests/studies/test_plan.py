@@ -29,7 +29,7 @@ def test_every_scale_has_a_dry_run_without_a_corpus(lab, name):
         "moba_hybrid": ["30B"],
         "moba_granularity": ["27.4B"],
         "moba_scaling": ["10.8B", "15.3B", "20.6B", "27.4B", "36.9B"],
-        "eg_mla": ["3,840", "1,536"],
+        "eg_mla": [f"{2 * 3840:,}", f"{2 * 1536 + 4:,}"],  # bytes of bf16, and of the token's id
     }
     assert all(figure in printed["paper"] for figure in published[name])
 

@@ -103,7 +103,7 @@ def test_after_a_crash_the_curves_have_no_gap_and_no_double(lab, during_step):
 
 
 def test_last_is_the_last_step_and_an_older_one_starts_a_new_version(lab):
-    rising = "--optimizer.lr=3", "--optimizer.warmup=100", "--trainer.val_check_interval=5"
+    rising = "--optimizer.lr=0.03", "--model.tie_embeddings=false", "--trainer.val_check_interval=5"
     Path("unseen.txt").write_text("ёж" * 200)
     saving = "--trainer.max_steps=7", "--checkpoint.every_steps=5"
     lab.fit("run", *saving, *rising, "--data.val=unseen.txt")

@@ -249,5 +249,5 @@ def widen(x: Tensor, width: int) -> Tensor:
     # A GPU's kernels load 16 bytes at a time, which a slice of odd width would misalign.
     aligned = x.is_cpu or all(stride % 8 == 0 for stride in x.stride()[:-1])
     if aligned and not x.is_cpu and not torch.compiler.is_compiling():
-        aligned = x.storage_offset() % 8 == 0
+        aligned = not x.storage_offset() % 8
     return x if aligned and x.stride(-1) == 1 else x.clone(memory_format=torch.contiguous_format)

@@ -54,7 +54,7 @@ class Muon(torch.optim.AdamW):
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():
             loss = None if closure is None else closure()
-        grads = {}
+        grads: dict[Tensor, Tensor] = {}
         for group in self.param_groups:
             params = [p for p in group["params"] if p.grad is not None]
             if group["role"] == "matrix" and params:
