@@ -2,6 +2,9 @@ PYTHON ?= python$(shell cat .python-version)
 BIN := .venv/bin
 DEMO := logs/demo-$(shell date +%Y%m%d-%H%M%S)
 
+# Compiling only the modules that get imported is faster than compiling all that pip installs.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test lint pytest format
 
 demo: .venv/installed
@@ -23,7 +26,6 @@ lint: .venv/installed-dev
 	$(BIN)/mypy
 
 pytest: .venv/installed-dev
-	$(BIN)/python -m compileall -q zoo  # or each of the tests' processes may compile it again
 	$(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal
 
 format: .venv/installed-dev
@@ -38,5 +40,5 @@ format: .venv/installed-dev
 
 .venv/installed-dev: pyproject.toml constraints.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install -c constraints.txt -e '.[xformers,dev]'
+	$(BIN)/pip install --no-compile -c constraints.txt -e '.[xformers,dev]'
 	touch .venv/installed $@

@@ -1,4 +1,5 @@
 import json
+import sys
 from itertools import chain, islice, repeat
 from types import SimpleNamespace
 
@@ -9,6 +10,7 @@ from lightning.pytorch import LightningModule, Trainer
 
 from zoo.data.batch import IGNORE
 from zoo.data.datamodule import TextData
+from zoo.data.loader import Loader
 from zoo.errors import ZooError
 
 ALL = {"val_share": 0, "test_share": 0}
@@ -210,3 +212,11 @@ def test_an_empty_held_out_set_is_refused(load, save, text):
     shard = save("a.bin", b"a\0" * 9000)
     with pytest.raises(ZooError, match=r"leaves the val set empty. Raise data\.val_share"):
         load(shard, val_share=1e-9, test_share=0).summary()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux forks safely")
+def test_workers_are_forked_and_so_import_nothing_again():
+    class Local(dict):  # which a fresh interpreter could not find
+        pass
+
+    assert list(Loader((0, "train"), Local(a=1, b=2), lambda: "ba", 2, 1, None)) == [2, 1]

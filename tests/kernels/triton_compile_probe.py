@@ -83,12 +83,11 @@ def training():
 
 
 def decoding():
-    for name in "MLA", "TPA", "MoBA":
-        x = full_step(STEPS[name], 1, 4096, torch.device("meta"))
-        for card in 80, 90, 100:
-            used = decode(x, card)
-            require_sound(used, card, "_merge", {"_decode"})
-            assert not any(each.spilled for each in used.values()), (card, name, used)
+    # `benchmarks.triton_resources` tries every shape on every card.
+    for name, card in ("MLA", 90), ("TPA", 80), ("MoBA", 100):
+        used = decode(full_step(STEPS[name], 1, 4096, torch.device("meta")), card)
+        require_sound(used, card, "_merge", {"_decode"})
+        assert not any(each.spilled for each in used.values()), (card, name, used)
     for shape in STEPS["GLA-2"], Shape(5, 3, 40, 0, 6, factored=True):
         x = full_step(shape, 1, 999, CPU, torch.float32)._replace(span=None)
         require_true_float32(decode(x, 90), x.call())

@@ -10,7 +10,7 @@ import sys
 from collections import defaultdict
 from collections.abc import Mapping
 from functools import cache
-from importlib.metadata import EntryPoint, entry_points
+from importlib.metadata import Distribution, EntryPoint, entry_points
 from pathlib import Path
 from typing import Any
 
@@ -210,4 +210,10 @@ def _entries() -> dict[Key, list[EntryPoint]]:
 
 
 def _package(entry: EntryPoint) -> str:
-    return entry.dist.name if entry.dist else "unknown"
+    return _name_of(entry.dist) if entry.dist else "unknown"
+
+
+@cache
+def _name_of(package: Distribution) -> str:
+    """Asking parses all of its metadata, the README too."""
+    return package.name

@@ -1,6 +1,7 @@
 """What the datamodule gives a Trainer in place of a bare DataLoader."""
 
 import signal
+import sys
 from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import Any
 from weakref import WeakSet
@@ -10,6 +11,9 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 
 from zoo.data.batch import Batch
+
+# Python's default would import PyTorch and the user's script again, for every worker and pass.
+_START = "fork" if sys.platform == "linux" else None
 
 
 class Loader:
@@ -50,6 +54,7 @@ class Loader:
             batch_size=None,
             sampler=self.order(),
             num_workers=self.workers,
+            multiprocessing_context=_START if self.workers else None,
             worker_init_fn=_leave_signals_to_the_trainer if device else None,
             pin_memory=bool(device and device.type == "cuda"),
             generator=torch.Generator(),  # or each iteration would draw from the global one

@@ -75,7 +75,7 @@ def load(name: str, beside: Path = Path()) -> Recipe:
         raise ZooError(f"{name} is not a recipe. Give it as --plugin, or in a study's `plugins`.")
     # A bundled study means the bundled recipes, whatever is installed.
     ours = name in bundled("variants") or beside == _folder() / "studies"
-    is_plugin = not ours and name in registered()
+    is_plugin = not ours and not name.endswith(".yaml") and name in registered()
     try:
         path = locate(name, known, beside)
     except ZooError as error:
