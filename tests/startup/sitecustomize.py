@@ -1,11 +1,25 @@
-"""Python imports this in the tests' subprocesses, a third of whose time was garbage collection."""
+"""Python imports this in the tests' subprocesses. It spares each about half of its start-up."""
 
 import atexit
 import gc
 import os
 import sys
+from types import ModuleType
 
 gc.set_threshold(200_000)
+
+
+class _Unused(ModuleType):
+    """Stands in for a module that torchmetrics imports and no test needs. A call would fail."""
+
+    def __getattr__(self, name):
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return self
+
+
+for _name in ("scipy.signal", "torchmetrics.functional.text.bert"):  # which imports transformers
+    sys.modules[_name] = _Unused(_name)
 
 
 @atexit.register
