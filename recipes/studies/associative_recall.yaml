@@ -1,5 +1,5 @@
 # What does a small cache or sparse routing forget? Associative recall, after arXiv 2312.04927.
-# The pairs fill the first half of each sequence, so the control never sees them.
+# The pairs fill the first half of each sequence, so the block-local control never sees them.
 base: recall
 arms:
   mha: mha
@@ -14,6 +14,7 @@ arms:
   moba-5: [moba, {model.routing: {block_size: 4, top_k: 5}}]
 baseline: mha
 control: 16
+starved: 2
 metric: val/accuracy
 
 figures:
@@ -23,7 +24,7 @@ figures:
       title: Against the cache
       y: val/accuracy
       log: x
-      arms: [mha, gqa, mqa, mla, mfa-16, mfa-8, mfa-4]
+      arms: [mha, gqa, mqa, mla, mfa-16, mfa-8, mfa-4, starved-cache]
       levels: [block-local]
     - kind: points
       title: Against what routing reads

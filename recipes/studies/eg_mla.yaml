@@ -60,6 +60,7 @@ scales:
     groups:
       gates:
         base: {model.attention_args.kv_rank: 4}
+        starved: {model.attention_args: {kv_rank: 2, rope_dim: 2}}
         arms:
           mla: {model.attention_args.kv_rank: 16}
           gate-4: {model.attention_args.gate_dim: 4}
@@ -72,11 +73,14 @@ scales:
         base:
           model: {d_model: 32, n_layers: 6, n_heads: 2, attention_args: {kv_rank: 8, gate_dim: 16}}
           trainer: {max_steps: 700}
+        starved:  # only a cache that the layers share can be smaller than group-6's
+          [eg_mla, {model.attention_args: {kv_rank: 2, rope_dim: 2, layer_group: 6}}]
         arms:
           mla: {model.attention_args.kv_rank: 16}
   gpu:
     base: [124m, {trainer.accelerator: cuda}]
     control: 64
+    starved: 4
     groups:
       gates: &base_model
         base: {model.attention_args: {kv_rank: 64, rope_dim: 64}}  # this rank is ours
@@ -95,6 +99,7 @@ scales:
   paper:  # 12 layers of 768, and over 1B parameters at 2,048; the rest of both sizes is ours
     base: [124m, {trainer: {accelerator: cuda, devices: 8}}]
     control: 64  # ours
+    starved: 4  # ours
     seeds: 1  # ours
     groups:
       gates: *base_model

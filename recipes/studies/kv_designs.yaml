@@ -6,6 +6,9 @@ figures:
   training:
     - {kind: curves, y: train/loss, skip: 0.15}
     - {kind: curves, y: val/loss, skip: 0.3}
+  cost:
+    - {kind: curves, x: flops, skip: 0.3}
+    - {kind: curves, x: seconds, skip: 0.3}
   cache:
     - {kind: points, x: cache_bytes, y: val/loss, log: x, front: true, title: Measured}
     - {kind: differences, title: "Measured, over paired seeds"}
@@ -26,11 +29,17 @@ scales:
         data: {path: stdlib, seq_len: 128, batch_size: 16, eval_tokens: 65536}
         trainer: {max_steps: 1800, val_check_interval: 0.2, accelerator: cpu}
     control: 16
+    starved: 4  # a third of MQA's width
+    conditions:  # without conv, much of a difference is how fast a design finds the last few bytes
+      plain: {}
+      conv: {base: {model.conv: 4}}
     seeds: 4  # ten comparisons leave three seeds little power
   gpu:
     base: [124m, {trainer.accelerator: cuda}]
     control: 64
+    starved: 16
   paper:
     base: [2.9b, {trainer: {accelerator: cuda, devices: 8}}]  # the devices are ours
     control: 128  # ours
+    starved: 32  # ours
     seeds: 1  # ours

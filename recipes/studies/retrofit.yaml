@@ -4,11 +4,12 @@ base:
   model: {init_from: HuggingFaceTB/SmolLM2-135M}
   trainer: {max_steps: 0}
 arms:
-  original: {convert: {tokens: null, step_tokens: null}}  # so that the control is not fitted
+  original: {convert: {tokens: null, step_tokens: null}}  # so that the block-local control is not fitted
 baseline: original
 
 groups:
   cache:  # the original caches 384 numbers for each token and layer
+    starved: 16
     arms:
       mqa: mqa
       mla-288: [mla, {model.attention_args.kv_rank: 256}]

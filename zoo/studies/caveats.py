@@ -30,15 +30,24 @@ def _on_failures(ranking: Ranking) -> list[str]:
 
 
 def _on_controls(ranking: Ranking) -> list[str]:
-    baseline, controls = ranking.baseline.name, _list(ranking.controls)
-    if ranking.blind:
-        measured = {arm.name for arm in ranking.arms if arm.difference} >= ranking.controls.keys()
-        advice = "Train longer, or add seeds." if measured else "The runs of both must finish."
-        return [
-            f"These runs cannot rank attention designs: {baseline} is not shown to beat "
-            f"{controls}, which sees only its own block. {advice}"
-        ]
-    return [f"{baseline} beats {controls}, so the runs use distant context."] if controls else []
+    controls, starved = ranking.controls, ranking.starved
+    local = [name for name in controls if name not in starved]
+    kinds = (
+        (local, "attention", "sees only its own block", "distant context"),
+        (list(controls.keys() & starved), "cache", "has far less cache than any arm", "the cache"),
+    )
+    baseline, notes = ranking.baseline.name, []
+    for names, designs, lack, used in kinds:
+        if not all(controls[name] for name in names):
+            measured = {arm.name for arm in ranking.arms if arm.difference} >= {*names}
+            advice = "Train longer, or add seeds." if measured else "The runs of both must finish."
+            notes.append(
+                f"These runs cannot rank {designs} designs: {baseline} is not shown to beat "
+                f"{_list(names)}, which {lack}. {advice}"
+            )
+        elif names:
+            notes.append(f"{baseline} beats {_list(names)}, so the runs use {used}.")
+    return notes
 
 
 def _on_retrofits(ranking: Ranking) -> list[str]:

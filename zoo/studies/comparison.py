@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from zoo.errors import ZooError, suggest
 from zoo.storage.records import RECORD, kernel_names
-from zoo.studies import caveats, fairness
+from zoo.studies import caveats, fairness, holding
 from zoo.studies.ranking import Arm, Ranking, better, judge, rank
 from zoo.studies.results import Design, Result, on_split, require_smallest_difference
 
@@ -57,6 +57,7 @@ def compare(
     for ranking in rankings:
         ranking.smallest_difference = smallest_difference or ranking.smallest_difference
     judge(rankings)
+    holding.mark(rankings)
     for ranking in rankings:
         ranking.notes[:0] = caveats.on(ranking)
     alone = studies and all(design == studies[0] for design in studies)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import pandas as pd
 
 from zoo import terminal
-from zoo.studies import finding, intervals, names, tables
+from zoo.studies import finding, holding, intervals, names, tables
 from zoo.studies.comparison import Comparison
 from zoo.studies.ranking import Ranking
 
@@ -83,8 +83,24 @@ def laws(comparison: Comparison) -> dict[str, pd.DataFrame]:
     return cells
 
 
+def under_conditions(comparison: Comparison) -> Iterator[Table]:
+    """For each group that has conditions, every arm's verdict under each, and under all."""
+    for each in holding.repeats(comparison.rankings):
+        rows = [[name, *each.verdicts(name), each.summary(name)] for name in each.rivals]
+        headers = ["arm", *(f"under {condition}" for condition in each.rankings), "all conditions"]
+        title = f"Verdicts against {each.first.baseline.name}{each.group and ' in '}{each.group}"
+        notes = [
+            f"{condition}: these runs cannot rank {'cache ' if r.blind_to_cache else ''}designs."
+            for condition, r in each.known.items()
+            if r.blind
+        ]
+        if rows:
+            yield Table(f"{title}, by condition", pd.DataFrame(rows, columns=headers), notes)
+
+
 def rounded(comparison: Comparison, wide: bool) -> Iterator[Table]:
     """Unless `wide`, they fit a terminal: costs get a table of their own, or are cut short."""
+    yield from under_conditions(comparison)
     for ranking in comparison.rankings:
         arms = tables.arms([ranking])
         quality = _quality(ranking, arms)

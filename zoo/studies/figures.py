@@ -14,7 +14,7 @@ from matplotlib.layout_engine import ConstrainedLayoutEngine
 from matplotlib.lines import Line2D
 from matplotlib.transforms import offset_copy
 
-from zoo.studies import spending, style
+from zoo.studies import by_size, spending, style
 from zoo.studies.comparison import Comparison
 from zoo.studies.layout import Panel
 from zoo.studies.panels import Canvas, say
@@ -23,7 +23,10 @@ from zoo.studies.ranking import STANDING_IN, Ranking
 COLUMNS = 3
 MOST_SETS = 6  # of default figures
 OPENING = "differences"
-_BLIND = "cannot rank designs: a control is not shown to be worse."
+_BLIND = {
+    False: "cannot rank designs: a control is not shown to be worse.",
+    True: "cannot rank cache designs: a starved cache is not shown to be worse.",
+}
 _WIDTH, _HEIGHT, _ROW = 4.8, 3.6, 0.17  # inches of a panel, and of a line in a legend or caption
 FORMATS: dict[str, Any] = {  # without dates, so that the same runs give the same files
     "png": {"dpi": 150},
@@ -70,6 +73,10 @@ def _chosen(comparison: Comparison) -> dict[str, Parts]:
         figures[name] = [(p, main.get(p.group or first_group)) for p in panels]
     for n, ranking in enumerate([] if figures else comparison.rankings[:MOST_SETS]):
         figures[f"overview-{n + 1}" if n else "overview"] = _overview(ranking)
+    sizes = "by-size"
+    while sizes in figures:
+        sizes += "-all"
+    figures[sizes] = by_size.panels(comparison.rankings)
     return figures
 
 
@@ -103,7 +110,7 @@ def _figure(parts: Parts, comparison: Comparison, looks: style.Looks) -> Figure:
             say(ax, "No results to draw")
         else:
             _draw(Canvas(ax, panel, comparison, shown, looks))
-    spans_groups = any(panel.kind == "scaling" for panel, _ in parts)
+    spans_groups = any(panel.kind in ("scaling", "sizes") for panel, _ in parts)
     main = [ranking for ranking in comparison.rankings if not ranking.apart]
     drawn = main if spans_groups else [shown for _, shown in parts if shown]
     caption = textwrap.wrap(_caption(drawn), 80 * columns)
@@ -169,9 +176,12 @@ def _rendered(figure: Figure, suffix: str) -> bytes:
 def _caption(drawn: Collection[Ranking]) -> str:
     """A figure travels without its report."""
     sentences = []
-    if blind := dict.fromkeys(ranking.group for ranking in drawn if ranking.blind):
-        whose = f"The runs of {', '.join(blind)}" if any(blind) else "These runs"
-        sentences.append(f"{whose} {_BLIND}")
+    for to_cache, what in _BLIND.items():
+        if blind := dict.fromkeys(
+            r.group for r in drawn if r.blind and r.blind_to_cache == to_cache
+        ):
+            whose = f"The runs of {'; '.join(blind)}" if any(blind) else "These runs"
+            sentences.append(f"{whose} {what}")
     if any(ranking.retrofits for ranking in drawn):
         sentences.append(STANDING_IN)
     if failed := dict.fromkeys(name for ranking in drawn for name in ranking.failed):

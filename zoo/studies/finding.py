@@ -1,28 +1,32 @@
 """What a comparison found, in one sentence that claims no more than its verdicts."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from zoo.studies import intervals
+from zoo.studies import holding, intervals
 from zoo.studies.comparison import Comparison
-from zoo.studies.ranking import Arm, Ranking
+from zoo.studies.ranking import RESOLVED, Ranking
 from zoo.studies.results import Result
+from zoo.studies.statistics import Difference
 
 MOST_NAMES = 3
-_RESOLVED = "better", "equivalent", "worse"
+_CANNOT_RANK = {
+    False: "the designs, because the baseline is not shown to beat a control",
+    True: "cache designs, because the baseline is not shown to beat a starved cache",
+}
 _OPEN = "unresolved", "no interval"
 
 
 class _Rival(NamedTuple):
     name: str
-    arm: Arm
+    gap: Difference | None
 
 
 def of_report(comparison: Comparison) -> str:
     """Runs that are ranked apart are only counted."""
     main = [ranking for ranking in comparison.rankings if not ranking.apart]
-    clauses = _clauses(main, comparison.runs)
+    clauses = _clauses(main, comparison.runs, holding.repeats(main))
     apart = [r for r in comparison.rankings if r.apart]
     if count := sum(len(arm.runs) for ranking in apart for arm in ranking.arms):
         clauses.append(f"{count} {'run is' if count == 1 else 'runs are'} ranked apart")
@@ -34,17 +38,17 @@ def of_ranking(ranking: Ranking) -> str:
     return _sentence(_clauses([ranking], runs + ranking.absent))
 
 
-def _clauses(rankings: Sequence[Ranking], runs: Sequence[Result]) -> list[str]:
+def _clauses(
+    rankings: Sequence[Ranking], runs: Sequence[Result], repeats: Sequence[holding.Repeats] = ()
+) -> list[str]:
     """What limits the finding comes first. No clause starts with a name, which has no capital."""
-    several, clauses = len(rankings) > 1, []
+    several, clauses = len(rankings) > 1 or bool(repeats), []
     blind = [ranking for ranking in rankings if ranking.blind]
-    if blind:
-        some = len(blind) < len(rankings)
-        whose = f"the runs of {_listed((r.group for r in blind), 'groups')}"
-        clauses.append(
-            f"{whose if some else 'these runs'} cannot rank the designs, because the baseline is "
-            "not shown to beat a control"
-        )
+    for to_cache, what in _CANNOT_RANK.items():
+        if groups := [r.group for r in blind if r.blind_to_cache == to_cache]:
+            some = len(groups) < len(rankings)
+            whose = f"the runs of {_listed(map(_quoted, groups), 'groups')}"
+            clauses.append(f"{whose if some else 'these runs'} cannot rank {what}")
     if failures := sum(bool(run.failure) for run in runs):
         names = [_named(name, r, several) for r in rankings for name in r.failed]
         unjudged = f", so {_are(names, 'arms')} not judged" if names else ""
@@ -52,25 +56,46 @@ def _clauses(rankings: Sequence[Ranking], runs: Sequence[Result]) -> list[str]:
     if not rankings:
         clauses.append("no run has a score")
     elif seeing := [ranking for ranking in rankings if not ranking.blind]:
-        clauses.append(("elsewhere, " if blind else "") + _verdicts(seeing, several))
+        if held := _held(repeats):
+            clauses.append(held)
+        rest = [a for r in seeing for a in r.arms if a.difference and not a.is_control]
+        if not held or any(arm.under_all not in RESOLVED for arm in rest):
+            lead = "otherwise, " if held else "elsewhere, " if blind else ""
+            clauses.append(lead + _verdicts(seeing, several, others=bool(held)))
+        if repeats and not held:
+            clauses.append("no verdict holds under all conditions")
     if left := sum(run.status != "finished" and not run.failure for run in runs):
         clauses.append(f"{left} of {len(runs)} runs {'has' if left == 1 else 'have'} not finished")
     return clauses
 
 
-def _verdicts(rankings: Sequence[Ranking], several: bool) -> str:
+def _held(repeats: Sequence[holding.Repeats]) -> str:
+    """The verdicts that are the same under every condition. Empty if none is."""
+    rivals = defaultdict(list)
+    for each in repeats:
+        for arm in each.first.arms:
+            if arm.under_all in RESOLVED and not arm.is_control:
+                where = f" in {_quoted(each.group)}" if each.group else ""
+                rivals[arm.under_all].append(_Rival(_quoted(arm.name) + where, None))
+    if not rivals:
+        return ""
+    baseline, metric = _terms([each.first for each in repeats])
+    return f"under all conditions, against {baseline} in {metric}, {_all_told(rivals, 'arms')}"
+
+
+def _verdicts(rankings: Sequence[Ranking], several: bool, others: bool) -> str:
+    """With `others`, only of the arms whose verdict does not hold under all conditions."""
     rivals = defaultdict(list)
     for ranking in rankings:
         for arm in ranking.arms:
-            if not arm.is_control:
-                rival = _Rival(_named(arm.name, ranking, several), arm)
+            if not arm.is_control and not (others and arm.under_all in RESOLVED):
+                rival = _Rival(_named(arm.name, ranking, several), arm.difference)
                 rivals[ranking.verdict(arm)].append(rival)
-    baseline = _one((ranking.baseline.name for ranking in rankings), "each group's baseline")
-    metric = _one((ranking.metric.replace("/", " ") for ranking in rankings), "score")
-    if any(rivals[verdict] for verdict in _RESOLVED):
-        noun = "comparisons" if several else "arms"
-        parts = [_told(v, rivals[v], noun) for v in (*_RESOLVED, *_OPEN) if rivals[v]]
-        return f"against {baseline} in {metric}, {_joined(parts, ', and ')}"
+    (baseline, metric), noun = _terms(rankings), "comparisons" if several else "arms"
+    if others and len({ranking.baseline.name for ranking in rankings}) == 1:  # named already
+        return _all_told(rivals, noun)
+    if others or any(rivals[verdict] for verdict in RESOLVED):
+        return f"against {baseline} in {metric}, {_all_told(rivals, noun)}"
     if rivals["unresolved"]:
         return f"nothing is resolved: no design is shown to differ from {baseline} in {metric}"
     if rivals["no interval"]:
@@ -78,18 +103,32 @@ def _verdicts(rankings: Sequence[Ranking], several: bool) -> str:
     return f"no design can be compared with {baseline}"
 
 
+def _terms(rankings: Sequence[Ranking]) -> tuple[str, str]:
+    """The baseline and the metric."""
+    baseline = _one((ranking.baseline.name for ranking in rankings), "each group's baseline")
+    return baseline, _one((ranking.metric.replace("/", " ") for ranking in rankings), "score")
+
+
+def _all_told(rivals: Mapping[str, Sequence[_Rival]], noun: str) -> str:
+    parts = [_told(v, rivals[v], noun) for v in (*RESOLVED, *_OPEN) if rivals.get(v)]
+    return _joined(parts, ", and ")
+
+
 def _told(verdict: str, rivals: Sequence[_Rival], noun: str) -> str:
     state = "without an interval" if verdict == "no interval" else verdict
-    gap = rivals[0].arm.difference
+    gap = rivals[0].gap
     if gap and verdict == "better" and len(rivals) == 1:
         state += f" ({intervals.text(gap).replace('-', '−')})"
     return f"{_are([rival.name for rival in rivals], noun)} {state}"
 
 
 def _named(name: str, ranking: Ranking, several: bool) -> str:
+    return _quoted(name) + (f" in {_quoted(ranking.group)}" if several and ranking.group else "")
+
+
+def _quoted(name: str) -> str:
     """A name with a comma would read as two."""
-    name = f"“{name}”" if "," in name else name
-    return f"{name} in {ranking.group}" if several and ranking.group else name
+    return f"“{name}”" if "," in name else name
 
 
 def _one(values: Iterable[str], otherwise: str) -> str:

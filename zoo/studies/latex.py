@@ -38,7 +38,7 @@ def escaped(text: str) -> str:
 
 def arms(comparison: Comparison) -> str:
     """A table travels without its report, so it carries the finding and the notes."""
-    tables = []
+    tables = list(display.under_conditions(comparison))
     for ranking in comparison.rankings:
         caption = finding.of_ranking(ranking)
         if ranking.title:

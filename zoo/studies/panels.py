@@ -8,14 +8,13 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 
-from zoo.studies import scaling, spending, statistics, style
+from zoo.studies import by_size, scaling, spending, statistics, style
 from zoo.studies.comparison import Comparison
 from zoo.studies.layout import Panel
-from zoo.studies.ranking import Arm, Ranking, better
+from zoo.studies.ranking import RESOLVED, Arm, Ranking, better
 from zoo.studies.results import Result
 
 MOST_POINTS = 100
-_DECIDED = "better", "worse", "equivalent"
 _BOX = {"boxstyle": "round,pad=0.2", "color": "0.88"}
 _LINE: dict[str, Any] = {"marker": "none"}
 _MARK: dict[str, Any] = {"linestyle": "none"}
@@ -106,16 +105,24 @@ class Canvas:
             if gap:
                 ax.plot([gap.low, gap.high], [row, row], color=look["color"], lw=1.6)
             ax.plot([gap.mean if gap else 0.0], [row], ms=7, **look | _MARK)
-            stressed = verdict in _DECIDED and not ranking.blind
+            stressed = verdict in RESOLVED and not ranking.blind
             font: Any = {"color": "black", "bbox": _BOX} if stressed else {"color": "0.4"}
             ax.text(1.03, row, verdict, va="center", transform=ax.get_yaxis_transform(), **font)
         ax.axvline(0, color="0.4", lw=0.8, zorder=1)
         ax.set_yticks(range(len(arms)), [textwrap.fill(a.name, 26, max_lines=2) for a in arms])
         ax.set_ylim(max(len(arms), 1) - 0.4, -0.6)
+        return self._difference_label(), ""
+
+    def sizes(self) -> tuple[str, str]:
+        by_size.draw(self.ax, self.comparison.rankings, self.ranking, self.panel.arms[0])
+        return "Parameters of the baseline", self._difference_label()
+
+    def _difference_label(self) -> str:
+        ranking = self.ranking
         side = "lower" if better(ranking.metric) > 0 else "higher"
         baseline = textwrap.shorten(ranking.baseline.name, 32, placeholder="…")
         key = f"{statistics.CONFIDENCE:.0%} intervals; {side} is better"
-        return f"{_label(ranking.metric)} − {baseline}\n{key}", ""
+        return f"{_label(ranking.metric)} − {baseline}\n{key}"
 
     def scaling(self) -> tuple[str, str]:
         panel, span = self.panel, ""

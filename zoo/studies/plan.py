@@ -18,9 +18,9 @@ from zoo.model.cost import Cost
 from zoo.model.soundness import require_for_scores
 from zoo.registered import entries_of
 from zoo.storage.records import RECORD, read_record
-from zoo.studies import values
+from zoo.studies import conditions, controls, equal_cache, values
 from zoo.studies.names import as_folder
-from zoo.studies.results import depends_on_seed, reported_design, training_flops
+from zoo.studies.results import CONTROL, STARVED, depends_on_seed, reported_design, training_flops
 from zoo.studies.study import Group, Study
 from zoo.training import code, converted, identity, machine, recipes, resolving, scoring
 from zoo.training.experiment import Experiment
@@ -70,6 +70,11 @@ class Trial:
         return training_flops(asdict(self.cost), self.recipe["model"]["routing"], self.tokens)
 
     @property
+    def cache_bytes(self) -> float:
+        """Per token."""
+        return self.cost.sequence_cache_bytes / self.recipe["data"]["seq_len"]
+
+    @property
     def device(self) -> str:
         return machine.device_type(self.recipe["trainer"]["accelerator"])
 
@@ -107,6 +112,10 @@ def trials(
         raise ZooError("trainer.default_root_dir must be the same for all of a study's runs.")
     if len({trial.device for trial in planned}) > 1:
         raise ZooError("trainer.accelerator must be the same for all of a study's runs.")
+    conditions.require_distinct(planned, study.origins)
+    for group in (group for group in study.groups if group.starved):
+        arms = {trial.arm: trial for trial in planned if trial.group == group.name}
+        controls.require_starved(arms, group.baseline)
     values.require_known(study, *values.offered([Experiment(t.recipe) for t in planned], dry))
     return [
         trial.with_seed(seed)
@@ -146,7 +155,8 @@ class _Planner:
 
     def group(self, group: Group) -> Iterator[Trial]:
         seen: dict[str, str] = {}
-        baseline, stacks = None, _with_base_options(group)
+        baseline: Trial | None = None
+        stacks = _with_base_options(group)
         for arm in sorted(group.arms, key=lambda arm: arm != group.baseline):
             for rate in [{"optimizer.lr": lr} for lr in self.study.learning_rates] or [{}]:
                 parts = [self.study.name, group.name, arm, *(f"lr={lr}" for lr in rate.values())]
@@ -154,6 +164,8 @@ class _Planner:
                 try:
                     layers = [self.lowest, *stacks[arm], rate, *self.overrides]
                     recipe = _resolved(layers, self.flags) | {"name": f"{name}/seed-0"}
+                    if self.study.match == "cache" and baseline and arm not in (CONTROL, STARVED):
+                        recipe = equal_cache.matched(recipe, baseline.cache_bytes)
                     trial = self._costed(group.name, arm, recipe)
                     baseline = baseline or trial
                     if patch := _matching(self.study.match, trial, baseline):
@@ -312,7 +324,7 @@ def _matching(match: str | None, trial: Trial, baseline: Trial) -> Recipe:
     model, steps = trial.recipe["model"], trial.recipe["trainer"]["max_steps"]
     if match == "flops" and trial is not baseline:
         return {"trainer.max_steps": max(1, round(steps * baseline.flops / trial.flops))}
-    if match == "parameters" and trial is not baseline:
+    if match in ("parameters", "cache") and trial is not baseline:
         missing = baseline.cost.parameters - trial.cost.parameters
         width = Experiment(trial.recipe).sized(256).ffn_dim
         matched = int(width) + missing / (3 * model["d_model"] * model["n_layers"])

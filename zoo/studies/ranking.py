@@ -17,6 +17,7 @@ STANDING_IN = (
     "These runs start from a trained model. They measure how well a design can stand in for that "
     "model's attention, which favours designs like it."
 )
+RESOLVED = "better", "equivalent", "worse"
 _REVERSED = {"better": "worse", "worse": "better"}
 
 
@@ -31,6 +32,7 @@ class Arm:
         on_front: Whether it is shown to be worth its cache, against every arm with no more.
         may_be_on_front: Whether none of those is shown to be the better choice.
         by_rate: In a search, the validation score of each rate and seed. NaN for a failed run.
+        under_all: In a study with conditions, its verdict under all of them, or why it has none.
     """
 
     name: str
@@ -41,6 +43,7 @@ class Arm:
     on_front: bool = False
     may_be_on_front: bool = False
     by_rate: dict[float, dict[int, float]] = field(default_factory=dict)
+    under_all: str = ""
 
     def mean(self, key: str) -> float:
         return fmean(run.number(key) for run in self.runs)
@@ -100,7 +103,7 @@ class Ranking:
 
     @property
     def controls(self) -> dict[str, bool]:
-        """For each block-local arm, whether the baseline is shown to beat it."""
+        """For each control, whether the baseline is shown to beat it."""
         if self.baseline.is_control:
             return {}
         absent = {run.arm: False for run in self.absent if run.is_control and len(self.arms) > 1}
@@ -108,8 +111,20 @@ class Ranking:
 
     @property
     def blind(self) -> bool:
-        """Whether the runs fail to show that distant context helps at all."""
+        """Whether the runs fail to show that distant context, or a cache, helps at all."""
         return not all(self.controls.values())
+
+    @property
+    def starved(self) -> set[str]:
+        """The name of the control with a starved cache, if there is one."""
+        runs = [*self.absent, *(arm.runs[0] for arm in self.arms)]
+        return {run.arm for run in runs if run.is_starved}
+
+    @property
+    def blind_to_cache(self) -> bool:
+        """Whether that control is the only one that the baseline is not shown to beat."""
+        unbeaten = {name for name, beaten in self.controls.items() if not beaten}
+        return self.blind and unbeaten <= self.starved
 
     @property
     def retrofits(self) -> bool:
@@ -191,7 +206,8 @@ def _contest(ranking: Ranking, samples: list[Sample]) -> Contest:
 
 def _mark_the_front(ranking: Ranking, samples: dict[Arm, Sample], pairwise: Judge) -> None:
     """An unresolved difference neither wins a place on it nor loses one."""
-    cache = {arm: size for arm in samples if math.isfinite(size := arm.mean("cache_bytes"))}
+    choices = (arm for arm in samples if not arm.runs[0].is_starved)  # or its size would crown it
+    cache = {arm: size for arm in choices if math.isfinite(size := arm.mean("cache_bytes"))}
 
     def against(arm: Arm, other: Arm) -> str:
         if other is ranking.baseline:

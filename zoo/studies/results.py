@@ -16,7 +16,7 @@ from zoo.storage.records import RECORD, read_metrics, read_record
 from zoo.training import recipes
 
 MANIFEST, ERROR, SERVING = "study.json", "error.txt", "serving.json"
-CONTROL = "block-local"
+CONTROL, STARVED = "block-local", "starved-cache"
 CACHE_BYTES = 2  # per number, as served in half precision
 PFLOPS_DAY = 1e15 * 86_400
 
@@ -30,6 +30,8 @@ class Design:
         kept: For each run that was kept although out of date, the code that it stands in for.
         earlier: The design that this one replaces, which is reported until these runs have ended.
         waiting: In that earlier design, what to say of this one.
+        conditions: For each group that repeats another under a condition, the names of both.
+        starved: Whether it adds the control with a starved cache.
     """
 
     name: str = "Comparison"
@@ -45,6 +47,8 @@ class Design:
     notes: list[str] = field(default_factory=list)
     earlier: dict[str, Any] | None = None
     waiting: str = ""
+    conditions: dict[str, list[str]] = field(default_factory=dict)
+    starved: bool = False
 
     @property
     def ranked_by(self) -> str:
@@ -123,6 +127,15 @@ class Result:
 
     @property
     def is_control(self) -> bool:
+        return self.is_starved or self.is_block_local
+
+    @property
+    def is_starved(self) -> bool:
+        """Its study's control for caches. A report may add to an arm's name, after a comma."""
+        return self.design.starved and self.arm.partition(", ")[0] == STARVED
+
+    @property
+    def is_block_local(self) -> bool:
         """Block-local throughout, so it shows what a model scores without distant context."""
         if not self.record:
             return self.arm == CONTROL
@@ -245,7 +258,11 @@ def find(folders: Iterable[str | Path]) -> list[Result]:
 def _name_after_study(run: Result, study: Path) -> None:
     """So that the groups of several studies stay apart."""
     baselines = {(study / group).as_posix(): arm for group, arm in run.design.baselines.items()}
-    run.design = replace(run.design, baselines=baselines)
+    conditions = {
+        (study / name).as_posix(): [(study / group).as_posix(), condition]
+        for name, (group, condition) in run.design.conditions.items()
+    }
+    run.design = replace(run.design, baselines=baselines, conditions=conditions)
     run.name, run.group = (study / run.name).as_posix(), (study / run.group).as_posix()
 
 

@@ -107,7 +107,7 @@ def listing(schedule: Schedule, options: Options) -> pd.DataFrame:
                 "changed": changed,
                 "parameters": trial.cost.parameters + trial.cost.table_parameters,
                 "cache_per_token": trial.cost.cache_per_token,
-                "cache_bytes": trial.cost.sequence_cache_bytes / trial.recipe["data"]["seq_len"],
+                "cache_bytes": trial.cache_bytes,
                 "tokens": trial.tokens,
                 "flops": trial.flops,
                 "device_seconds": trial.device_seconds,

@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from zoo.errors import ZooError, require_positive, suggest
-from zoo.registered import entries_of
+from zoo.studies import conditions, controls
 from zoo.studies.layout import checked_figures
-from zoo.studies.results import CONTROL, require_smallest_difference
+from zoo.studies.results import CONTROL, STARVED, require_smallest_difference
 from zoo.training import recipes
 from zoo.training.recipes import Recipe
 
@@ -22,9 +22,12 @@ _GROUP_KEYS = {
     "grid": (dict,),
     "baseline": (str,),
     "control": (int,),
+    "starved": (int, str, dict, list),
 }
+_CONDITION_KEYS = {key: _GROUP_KEYS[key] for key in ("base", "arms", "control", "starved")}
 _SCALE_KEYS = _GROUP_KEYS | {
     "groups": (dict,),
+    "conditions": (dict,),
     "seeds": (int, list),
     "axes": (list,),
     "learning_rates": (list,),
@@ -45,6 +48,7 @@ class Group:
     arms: dict[str, list[Recipe]]
     baseline: str
     base: list[Recipe]
+    starved: bool = False
 
 
 @dataclass
@@ -60,6 +64,7 @@ class Study:
     smallest_difference: float | None = None
     max_runs: int | None = None
     figures: dict[str, Any] = field(default_factory=dict)
+    origins: dict[str, list[str]] = field(default_factory=dict)  # as `Design.conditions`
 
     def __post_init__(self) -> None:
         if not self.seeds or not _distinct(self.seeds, int) or min(self.seeds) < 0:
@@ -68,8 +73,10 @@ class Study:
             raise ZooError("learning_rates must be a list of different numbers.")
         if not all(isinstance(axis, str) for axis in self.axes):
             raise ZooError("axes must be a list of settings, such as [model.n_heads].")
-        if self.match not in (None, "parameters", "flops"):
-            raise ZooError(f"match must be parameters or flops, not '{self.match}'.")
+        if self.match not in (None, "parameters", "flops", "cache"):
+            raise ZooError(f"match must be parameters, flops or cache, not '{self.match}'.")
+        if len({group.starved for group in self.groups if STARVED in group.arms}) > 1:
+            raise ZooError(f"starved adds an arm named {STARVED}, and there is one already.")
         require_smallest_difference(self.smallest_difference)
         if self.max_runs is not None and self.max_runs not in range(1, MAX_RUNS + 1):
             raise ZooError(f"max_runs must be from 1 to {MAX_RUNS:,}, not {self.max_runs!r}.")
@@ -102,6 +109,7 @@ def _load(path: Path, scale: str | None, seed_count: int | None) -> Study:
         name: reduce(partial(_patched, allowed=_GROUP_KEYS), patches, spec)
         for name, patches in (spec.get("groups") or {"": []}).items()
     }
+    groups, origins = _under_conditions(groups, spec.get("conditions", {}))
 
     seeds = spec.get("seeds", 3) if seed_count is None else seed_count
     repeats = max(1, seeds if isinstance(seeds, int) else len(seeds))
@@ -117,7 +125,31 @@ def _load(path: Path, scale: str | None, seed_count: int | None) -> Study:
         "seeds": list(range(seeds)) if isinstance(seeds, int) else seeds,
         "axes": [*spec.get("axes", []), *dict.fromkeys(gridded)],
     }
-    return Study(**given)
+    if origins:
+        arms = {group.name: group.arms for group in given["groups"]}
+        given["figures"] = conditions.repeated_figures(spec.get("figures", {}), arms, origins)
+    return Study(**given, origins=origins)
+
+
+def _under_conditions(
+    groups: dict[str, Recipe], patches: dict[str, list[Any]]
+) -> tuple[dict[str, Recipe], dict[str, list[str]]]:
+    """Each group under each condition, and the two names that it comes from."""
+    if not patches:
+        return groups, {}
+    if len(patches) < 2 or "" in patches:
+        raise ZooError("conditions takes two or more, each with a name.")
+    if (count := len(groups) * len(patches)) > MAX_RUNS:
+        raise ZooError(f"this is {count:,} groups, and a study may have {MAX_RUNS:,} runs.")
+    repeats, origins = {}, {}
+    for (group, spec), condition in itertools.product(groups.items(), patches):
+        if (name := conditions.name_of(group, condition)) in repeats:
+            raise ZooError(f"two groups and conditions are both named '{name}'.")
+        repeats[name] = reduce(partial(_patched, allowed=_CONDITION_KEYS), patches[condition], spec)
+        origins[name], arms = [group, condition], spec.get("arms", {})
+        for arm in repeats[name].get("arms", {}).keys() - arms.keys():
+            raise ZooError(f"conditions: {name}: '{arm}' is not an arm. {suggest(arm, arms)}")
+    return repeats, origins
 
 
 def _load_plugins(files: list[Any], folder: Path) -> None:
@@ -142,7 +174,7 @@ def _patched(spec: Recipe, patch: Any, allowed: Mapping[str, tuple[type, ...]]) 
             raise ZooError(f"{key} must be {kinds}, not {value!r}.")
         if key == "base":
             value = spec.get(key, []) + _listed(value)
-        elif key in ("arms", "groups"):
+        elif key in ("arms", "groups", "conditions"):
             named = value.items() if isinstance(value, dict) else [(v, v) for v in value]
             value = dict(spec.get(key, {}))
             for name, layers in named:
@@ -157,7 +189,8 @@ def _arm_count(spec: Recipe) -> int:
             raise ZooError(f"grid: {key} takes a list of values, not {values!r}.")
     if not grid and not spec.get("arms"):
         raise ZooError("there is nothing to compare. Give arms or a grid.")
-    return len(spec.get("arms") or [0]) * math.prod(map(len, grid.values())) + ("control" in spec)
+    added = len(spec.keys() & {"control", "starved"})
+    return len(spec.get("arms") or [0]) * math.prod(map(len, grid.values())) + added
 
 
 def _group(name: str, spec: Recipe, folder: Path) -> Group:
@@ -179,19 +212,14 @@ def _group(name: str, spec: Recipe, folder: Path) -> Group:
     if "control" in spec:
         if CONTROL in arms:
             raise ZooError(f"control adds an arm named {CONTROL}, and there is one already.")
-        plain = _one_plain_design(recipes.layer([*base, *arms[baseline]])["model"])
-        local = {"model.routing": {"block_size": spec["control"], "top_k": 1}}
-        arms[CONTROL] = [*arms[baseline], plain, local]
-    return Group(name, arms, baseline, base)
-
-
-def _one_plain_design(model: Recipe) -> Recipe:
-    """Of a pattern, the last entry's, which by custom is the full attention."""
-    if model.get("init_from") and not model.get("layers"):  # stored weights need their own layers
-        return {"model": dict.fromkeys(("routing", "window"))}
-    last = (entries_of(model) or [{}])[-1]
-    design = {key: value for key, value in last.items() if key != "routing"}
-    return {"model": design | dict.fromkeys(("routing", "window", "layers"))}
+        arms[CONTROL] = controls.block_local(base, arms[baseline], spec["control"])
+    if (design := spec.get("starved")) is not None:
+        if STARVED in arms:
+            raise ZooError(f"starved adds an arm named {STARVED}, and there is one already.")
+        if not isinstance(design, int):
+            design = [_layer(each, folder) for each in _listed(design)]
+        arms[STARVED] = controls.starved(arms[baseline], design)
+    return Group(name, arms, baseline, base, starved=design is not None)
 
 
 def _layer(given: Any, folder: Path) -> Recipe:

@@ -18,7 +18,11 @@ from zoo.studies.study import Study
 from zoo.studies.worker import Task
 from zoo.training import identity
 
-_SET_BY_MATCHING = {"flops": ["trainer.max_steps"], "parameters": ["model.ffn_dim"]}
+_SET_BY_MATCHING = {
+    "flops": ["trainer.max_steps"],
+    "parameters": ["model.ffn_dim"],
+    "cache": ["model.ffn_dim"],
+}
 
 
 class Found(NamedTuple):
@@ -152,6 +156,8 @@ def _design(study: Study, runs: dict[str, list[str]]) -> Design:
         smallest_difference=study.smallest_difference,
         figures=study.figures,
         runs=runs,
+        conditions=study.origins,
+        starved=any(group.starved for group in study.groups),
     )
 
 

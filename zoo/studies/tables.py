@@ -27,6 +27,7 @@ _ARMS = {
     **dict.fromkeys(_MEANS, float),
     **{"kernel": str, "runs": str},
     **dict.fromkeys(_BYTES, float),
+    "under_all": str,
 }
 _RUN = {"run": str, "group": str, "arm": str}
 
@@ -48,6 +49,7 @@ def arms(rankings: Iterable[Ranking]) -> pd.DataFrame:
             "high": arm.difference.high if arm.difference else None,
             "more_seeds": arm.more_seeds,
             "may_be_on_front": arm.may_be_on_front,
+            "under_all": arm.under_all,
             **{key: arm.mean(key) for key in (*_MEANS, *_BYTES)},
             "kernel": ", ".join(dict.fromkeys(kernel_names(run.record) for run in arm.runs)),
             "runs": "; ".join(run.name for run in arm.runs),
