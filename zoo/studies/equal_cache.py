@@ -32,22 +32,22 @@ def matched(recipe: Recipe, target: float) -> Recipe:
     model, own = recipe["model"], _bytes(recipe)
     if abs(own - target) <= TOLERANCE * target:
         return recipe
+    cannot = f"its cache of {own:,.0f} bytes a token cannot match the baseline's {target:,.0f}"
+    # In these, the first option that changes the cache need not be the one that sizes it.
+    if model["layers"] or _bytes(recipe, times=2) == own / 2:
+        what = "a pattern of layers" if model["layers"] else "a cache of fixed size"
+        raise ZooError(f"{cannot}: for {what}, give one of its options the value `{MARK}`.")
     given = model.get("attention_args") or {}
-    why = f"{model['attention']} has no option that changes it"
-    if model["layers"]:
-        why = f"it has several designs. In model.layers, give an option the value `{MARK}`"
-    for option in [] if model["layers"] else _whole_numbers(model["attention"]):
-        marked = copy.deepcopy(recipe)
-        marked["model"]["attention_args"] = given | {option: MARK}
-        if not set((sizes := _search(marked, target)).values()) - {own}:
-            continue
-        if given.get(option) is None:
+    for option in _whole_numbers(model["attention"]):
+        marked = recipe | {"model": model | {"attention_args": given | {option: MARK}}}
+        if set((sizes := _search(marked, target)).values()) - {own}:
+            if given.get(option) is not None:
+                raise ZooError(
+                    f"{cannot}: the study sets its {option}. Give that option, or another, the "
+                    f"value `{MARK}`."
+                )
             return _nearest(marked, sizes, target)
-        why = f"the study sets its {option}. Give that option, or another, the value `{MARK}`"
-        break
-    raise ZooError(
-        f"its cache of {own:,.0f} bytes a token cannot match the baseline's {target:,.0f}: {why}."
-    )
+    raise ZooError(f"{cannot}: {model['attention']} has no option that changes it.")
 
 
 def _nearest(marked: Recipe, sizes: Sizes, target: float) -> Recipe:
@@ -125,11 +125,12 @@ def _bytes_with(marked: Recipe, value: int) -> float | None:
     return None
 
 
-def _bytes(recipe: Recipe) -> float:
+def _bytes(recipe: Recipe, times: int = 1) -> float:
+    """Per token, of a sequence so many times the training length."""
     # The feed-forward layer caches nothing, and might have no width that matches.
     settings, length = ModelSettings(**recipe["model"] | {"ffn_dim": 8}), recipe["data"]["seq_len"]
     architecture = settings.architecture().resolved(length)
     with torch.device("meta"):  # a refusal would otherwise be tried again, with real weights
         for layer in architecture.all_layers():
             layer.build_attention()
-    return measure(architecture, length).sequence_cache_bytes / length
+    return measure(architecture, times * length).sequence_cache_bytes / (times * length)

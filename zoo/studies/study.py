@@ -168,7 +168,11 @@ def _patched(spec: Recipe, patch: Any, allowed: Mapping[str, tuple[type, ...]]) 
     spec = dict(spec)
     for key, value in patch.items():
         if key not in allowed:
-            raise ZooError(f"'{key}' is not a study's key here. {suggest(str(key), allowed)}")
+            is_setting = str(key).partition(".")[0] in recipes.SECTIONS
+            hint = (
+                "A recipe's settings go under `base`." if is_setting else suggest(str(key), allowed)
+            )
+            raise ZooError(f"'{key}' is not a study's key here. {hint}")
         if type(value) not in allowed[key]:
             kinds = " or ".join(kind.__name__ for kind in allowed[key])
             raise ZooError(f"{key} must be {kinds}, not {value!r}.")

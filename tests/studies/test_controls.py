@@ -1,0 +1,75 @@
+from pathlib import Path
+
+import pytest
+
+import zoo
+from tests.studies.simulated import write_study
+from tests.studies.test_finding import BAD, BASE, GOOD, LOCAL, SAME, found
+from tests.studies.test_plan import planned
+from zoo.errors import ZooError
+from zoo.studies import display, figures, latex, results
+from zoo.studies.comparison import compare
+
+STARVED = "starved-cache"
+
+
+def compared(folder, starved, local=BAD, asked_for=True):
+    losses = {"mha": BASE, "x": GOOD, "block-local": local, STARVED: starved}
+    write_study(folder, losses, {"block-local": LOCAL}, starved=asked_for)
+    return compare(results.find([folder]))
+
+
+def test_the_starved_control_lacks_cache_and_nothing_else(lab):
+    trials = planned("arms: [mha, gqa]\nstarved: 2", "--model.conv", "2")
+    control, baseline = trials[STARVED], trials["mha"]
+    assert control.cost.cache_per_token < trials["gqa"].cost.cache_per_token / 2
+    assert control.cost.parameters == pytest.approx(baseline.cost.parameters, rel=0.03)
+    assert (control.cost.attended_share, control.recipe["model"]["conv"]) == (1, 2)
+
+
+@pytest.mark.parametrize(
+    ("text", "flags", "message"),
+    [
+        ("arms: [mha, mqa]\nstarved: 6", [], "48 bytes a token is over half of mqa's 64"),
+        ("arms: [mha]\nstarved: {model.window: 4}", [], "the whole context"),
+        ("arms: [mha]\nstarved: 2", ["--model.ffn_dim", "64"], "match: parameters"),
+        ("arms: [mha]\nstarved: 3", [], "an even number"),
+        (f"arms: {{{STARVED}: mha}}\nstarved: 2", [], "there is one already"),
+    ],
+)
+def test_an_unfair_control_is_refused(lab, text, flags, message):
+    with pytest.raises(ZooError, match=message):
+        planned(text, *flags)
+    assert not Path("logs").exists()
+
+
+@pytest.mark.parametrize("starved", [SAME, GOOD, [None] * 3, [*BAD[:2], "boom"]])
+def test_unless_it_is_beaten_every_part_of_the_report_says_so(tmp_path, starved):
+    comparison = compared(tmp_path, starved)
+    (ranking,) = comparison.rankings
+    assert found(tmp_path).startswith("These runs cannot rank cache designs")
+    assert {ranking.verdict(a) for a in ranking.arms if a.name == "x"} == {"cannot rank"}
+    assert not any(arm.may_be_on_front for arm in ranking.arms)
+    assert ranking.comparisons == 3 - ("boom" in starved)
+    notes = " ".join(next(display.rounded(comparison, wide=True)).notes)
+    assert "mha beats block-local" in notes
+    for text in (notes, latex.arms(comparison), figures._caption([ranking])):
+        assert "cannot rank cache designs" in text
+
+
+def test_once_beaten_it_is_neither_a_finding_nor_on_the_front(tmp_path):
+    compared(tmp_path, BAD)
+    assert found(tmp_path).startswith("Against mha in val loss, x is better")
+    assert STARVED not in found(tmp_path)
+    for logs in (tmp_path / STARVED).glob("*/*/run.json"):
+        logs.write_text(logs.read_text().replace('"cache_per_token": ', '"cache_per_token": 0.'))
+    arms = zoo.compare(tmp_path).arms.set_index("arm")
+    assert arms["cache_bytes"].idxmin() == STARVED
+    assert arms.index[arms["may_be_on_front"]].tolist() == ["x"]
+
+
+def test_a_lack_of_context_comes_first_and_a_mere_name_makes_no_control(tmp_path):
+    compared(tmp_path / "both", SAME, local=SAME)
+    assert found(tmp_path / "both").startswith("These runs cannot rank the designs")
+    compared(tmp_path / "named", SAME, asked_for=False)
+    assert found(tmp_path / "named").endswith(f"{STARVED} is unresolved.")
