@@ -20,9 +20,10 @@ def compared(folder, starved, local=BAD, asked_for=True):
 
 
 def test_the_starved_control_lacks_cache_and_nothing_else(lab):
-    trials = planned("arms: [mha, gqa]\nstarved: 2", "--model.conv", "2")
+    trials = planned("arms: [mha, gqa]\nstarved: 8", "--model.conv", "2")
     control, baseline = trials[STARVED], trials["mha"]
-    assert control.cost.cache_per_token < trials["gqa"].cost.cache_per_token / 2
+    assert control.recipe["model"]["attention_args"] == {"width": 2}
+    assert control.cache_bytes < trials["gqa"].cache_bytes / 2
     assert control.cost.parameters == pytest.approx(baseline.cost.parameters, rel=0.03)
     assert (control.cost.attended_share, control.recipe["model"]["conv"]) == (1, 2)
 
@@ -30,7 +31,7 @@ def test_the_starved_control_lacks_cache_and_nothing_else(lab):
 @pytest.mark.parametrize(
     ("text", "flags", "message"),
     [
-        ("arms: [mha, mqa]\nstarved: 6", [], "48 bytes a token is over half of mqa's 64"),
+        ("arms: [mha, gqa]\nstarved: mqa", [], "64 bytes a token is over half of gqa's 64"),
         ("arms: [mha]\nstarved: {model.window: 4}", [], "the whole context"),
         ("arms: [mha]\nstarved: 2", ["--model.ffn_dim", "64"], "match: parameters"),
         ("arms: [mha]\nstarved: 3", [], "an even number"),

@@ -32,7 +32,8 @@ def draw(ax: Axes, rankings: Sequence[Ranking], first: Ranking, name: str) -> No
     for condition, size in sorted(sizes.items(), key=lambda pair: pair[1]):
         shift, before = shift * step if size < LEAST_RATIO * before else 1.0, size
         if condition in arms and (gap := arms[condition].difference):
-            look = style.look(1 + list(repeats.rankings).index(condition)) | {"linestyle": "none"}
+            look = style.look(1 + list(repeats.rankings).index(condition))
+            look["linestyle"] = "none"
             if repeats.known[condition].blind:
                 look |= {"mfc": "white", "markeredgecolor": look["color"], "markeredgewidth": 1.2}
             ax.plot([size * shift] * 2, [gap.low, gap.high], color=look["color"], lw=1.6)

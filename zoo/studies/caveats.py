@@ -40,10 +40,12 @@ def _on_controls(ranking: Ranking) -> list[str]:
     for names, designs, lack, used in kinds:
         if not all(controls[name] for name in names):
             measured = {arm.name for arm in ranking.arms if arm.difference} >= {*names}
-            advice = "Train longer, or add seeds." if measured else "The runs of both must finish."
+            task = ", use a task that needs more cache" if designs == "cache" else ""
+            advice = f"Train longer{task}, or add seeds."
             notes.append(
                 f"These runs cannot rank {designs} designs: {baseline} is not shown to beat "
-                f"{_list(names)}, which {lack}. {advice}"
+                f"{_list(names)}, which {lack}. "
+                + (advice if measured else "The runs of both must finish.")
             )
         elif names:
             notes.append(f"{baseline} beats {_list(names)}, so the runs use {used}.")

@@ -1,6 +1,6 @@
 """The arms that a study adds to find out whether its runs can rank designs at all."""
 
-from collections.abc import Mapping
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from zoo.errors import ZooError
@@ -33,28 +33,39 @@ def starved(baseline: list[Recipe], design: int | list[Recipe]) -> list[Recipe]:
     return [own, *design]
 
 
-def require_starved(trials: Mapping[str, "Trial"], baseline: str) -> None:
-    """It must lack cache and nothing else, or beating it would say nothing about caches."""
-    control, theirs = trials[STARVED], trials[baseline].cost.parameters
-    designs = (trial for arm, trial in trials.items() if arm not in (CONTROL, STARVED))
-    smallest = min(designs, key=lambda trial: trial.cache_bytes)
+def narrower(control: "Trial", others: Sequence["Trial"]) -> Recipe:
+    """Half the width, if its cache is too large beside the designs'. Empty if it is to stay."""
     model = control.recipe["model"]
+    width = model.get("attention_args", {}).get("width", 0) if model["attention"] == "mfa" else 0
+    if width <= 2 or control.cache_bytes <= MOST_CACHE * _smallest(others).cache_bytes:
+        return {}
+    return {"model.attention_args.width": max(2, width // 4 * 2)}
+
+
+def require_starved(control: "Trial", others: Sequence["Trial"], baseline: "Trial") -> None:
+    """It must lack cache and nothing else, or beating it would say nothing about caches."""
+    model, smallest, theirs = control.recipe["model"], _smallest(others), baseline.cost.parameters
     rounding = 8 * 3 * model["d_model"] * model["n_layers"]  # one step of ffn_dim
     if control.cache_bytes > MOST_CACHE * smallest.cache_bytes:
         problem = (
             f"its cache of {control.cache_bytes:,.0f} bytes a token is over half of "
-            f"{smallest.arm}'s {smallest.cache_bytes:,.0f}. Make `starved` smaller"
+            f"{smallest.arm}'s {smallest.cache_bytes:,.0f}. Give `starved` a smaller design"
         )
     elif control.cost.attended_share < 1 - 1e-9:
         problem = "it must read the whole context. Give it no window and no routing"
     elif control.cost.parameters < 0.98 * theirs - rounding and not model["init_from"]:
         problem = (
-            f"it has {control.cost.parameters:,} parameters, and {baseline} has {theirs:,}. "
+            f"it has {control.cost.parameters:,} parameters, and {baseline.arm} has {theirs:,}. "
             "Set `match: parameters`"
         )
     else:
         return
-    raise ZooError(f"{control.recipe['name'].rpartition('/')[0]}: {problem}.")
+    raise ZooError(f"{problem}.")
+
+
+def _smallest(trials: Sequence["Trial"]) -> "Trial":
+    designs = (trial for trial in trials if trial.arm not in (CONTROL, STARVED))
+    return min(designs, key=lambda trial: trial.cache_bytes)
 
 
 def _one_plain_design(model: Recipe) -> Recipe:

@@ -113,9 +113,6 @@ def trials(
     if len({trial.device for trial in planned}) > 1:
         raise ZooError("trainer.accelerator must be the same for all of a study's runs.")
     conditions.require_distinct(planned, study.origins)
-    for group in (group for group in study.groups if group.starved):
-        arms = {trial.arm: trial for trial in planned if trial.group == group.name}
-        controls.require_starved(arms, group.baseline)
     values.require_known(study, *values.offered([Experiment(t.recipe) for t in planned], dry))
     return [
         trial.with_seed(seed)
@@ -156,7 +153,7 @@ class _Planner:
     def group(self, group: Group) -> Iterator[Trial]:
         seen: dict[str, str] = {}
         baseline: Trial | None = None
-        stacks = _with_base_options(group)
+        stacks, planned = _with_base_options(group), list[Trial]()
         for arm in sorted(group.arms, key=lambda arm: arm != group.baseline):
             for rate in [{"optimizer.lr": lr} for lr in self.study.learning_rates] or [{}]:
                 parts = [self.study.name, group.name, arm, *(f"lr={lr}" for lr in rate.values())]
@@ -167,9 +164,13 @@ class _Planner:
                     if self.study.match == "cache" and baseline and arm not in (CONTROL, STARVED):
                         recipe = equal_cache.matched(recipe, baseline.cache_bytes)
                     trial = self._costed(group.name, arm, recipe)
-                    baseline = baseline or trial
+                    baseline, starved = baseline or trial, group.starved and arm == STARVED
+                    while starved and (patch := controls.narrower(trial, planned)):
+                        trial = self._costed(group.name, arm, recipes.layer([trial.recipe, patch]))
                     if patch := _matching(self.study.match, trial, baseline):
                         trial = self._costed(group.name, arm, recipes.layer([trial.recipe, patch]))
+                    if starved:  # the last arm, so all the designs are known
+                        controls.require_starved(trial, planned, baseline)
                 except ZooError as error:
                     raise ZooError(f"{name}: {error}") from error
                 settings = json.dumps(identity.settings(trial.recipe), sort_keys=True)
@@ -177,6 +178,7 @@ class _Planner:
                     raise ZooError(
                         f"{twin} and {name} are the same run. Does a flag override both?"
                     )
+                planned.append(trial)
                 yield trial
 
     def _costed(self, group: str, arm: str, recipe: Recipe) -> Trial:
