@@ -18,9 +18,9 @@ from zoo.model.cost import Cost
 from zoo.model.soundness import require_for_scores
 from zoo.registered import entries_of
 from zoo.storage.records import RECORD, read_record
-from zoo.studies import values
+from zoo.studies import conditions, controls, equal_cache, values
 from zoo.studies.names import as_folder
-from zoo.studies.results import depends_on_seed, reported_design, training_flops
+from zoo.studies.results import CONTROL, STARVED, depends_on_seed, reported_design, training_flops
 from zoo.studies.study import Group, Study
 from zoo.training import code, converted, identity, machine, recipes, resolving, scoring
 from zoo.training.experiment import Experiment
@@ -70,6 +70,11 @@ class Trial:
         return training_flops(asdict(self.cost), self.recipe["model"]["routing"], self.tokens)
 
     @property
+    def cache_bytes(self) -> float:
+        """Per token."""
+        return self.cost.sequence_cache_bytes / self.recipe["data"]["seq_len"]
+
+    @property
     def device(self) -> str:
         return machine.device_type(self.recipe["trainer"]["accelerator"])
 
@@ -107,6 +112,7 @@ def trials(
         raise ZooError("trainer.default_root_dir must be the same for all of a study's runs.")
     if len({trial.device for trial in planned}) > 1:
         raise ZooError("trainer.accelerator must be the same for all of a study's runs.")
+    conditions.require_distinct(planned, study.origins)
     values.require_known(study, *values.offered([Experiment(t.recipe) for t in planned], dry))
     return [
         trial.with_seed(seed)
@@ -146,7 +152,8 @@ class _Planner:
 
     def group(self, group: Group) -> Iterator[Trial]:
         seen: dict[str, str] = {}
-        baseline, stacks = None, _with_base_options(group)
+        baseline: Trial | None = None
+        stacks, planned = _with_base_options(group), list[Trial]()
         for arm in sorted(group.arms, key=lambda arm: arm != group.baseline):
             for rate in [{"optimizer.lr": lr} for lr in self.study.learning_rates] or [{}]:
                 parts = [self.study.name, group.name, arm, *(f"lr={lr}" for lr in rate.values())]
@@ -154,10 +161,16 @@ class _Planner:
                 try:
                     layers = [self.lowest, *stacks[arm], rate, *self.overrides]
                     recipe = _resolved(layers, self.flags) | {"name": f"{name}/seed-0"}
+                    if self.study.match == "cache" and baseline and arm not in (CONTROL, STARVED):
+                        recipe = equal_cache.matched(recipe, baseline.cache_bytes)
                     trial = self._costed(group.name, arm, recipe)
-                    baseline = baseline or trial
+                    baseline, starved = baseline or trial, group.starved and arm == STARVED
+                    while starved and (patch := controls.narrower(trial, planned)):
+                        trial = self._costed(group.name, arm, recipes.layer([trial.recipe, patch]))
                     if patch := _matching(self.study.match, trial, baseline):
                         trial = self._costed(group.name, arm, recipes.layer([trial.recipe, patch]))
+                    if starved:  # the last arm, so all the designs are known
+                        controls.require_starved(trial, planned, baseline)
                 except ZooError as error:
                     raise ZooError(f"{name}: {error}") from error
                 settings = json.dumps(identity.settings(trial.recipe), sort_keys=True)
@@ -165,6 +178,7 @@ class _Planner:
                     raise ZooError(
                         f"{twin} and {name} are the same run. Does a flag override both?"
                     )
+                planned.append(trial)
                 yield trial
 
     def _costed(self, group: str, arm: str, recipe: Recipe) -> Trial:
@@ -312,7 +326,7 @@ def _matching(match: str | None, trial: Trial, baseline: Trial) -> Recipe:
     model, steps = trial.recipe["model"], trial.recipe["trainer"]["max_steps"]
     if match == "flops" and trial is not baseline:
         return {"trainer.max_steps": max(1, round(steps * baseline.flops / trial.flops))}
-    if match == "parameters" and trial is not baseline:
+    if match in ("parameters", "cache") and trial is not baseline:
         missing = baseline.cost.parameters - trial.cost.parameters
         width = Experiment(trial.recipe).sized(256).ffn_dim
         matched = int(width) + missing / (3 * model["d_model"] * model["n_layers"])
