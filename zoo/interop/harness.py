@@ -2,7 +2,9 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from difflib import get_close_matches
+from functools import cache
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -47,27 +49,43 @@ def run_tasks(
     if num_fewshot is not None and num_fewshot < 0:
         raise ZooError(f"num_fewshot must be at least 0, not {num_fewshot}.")
     adapter = HarnessModel(model, seq_len, batch_size)
+    with in_our_words(tasks):
+        report = simple_evaluate(
+            adapter,
+            tasks=list(tasks),
+            task_manager=manager_of(tasks),
+            num_fewshot=num_fewshot,
+            limit=limit,
+            log_samples=False,
+        )
+    return report["results"]
+
+
+def manager_of(tasks: Sequence[str]) -> TaskManager:
+    """One that can load them all."""
     names = [task for task in tasks if not Path(task).is_file()]
-    manager = TaskManager(include_defaults=bool(names))  # its index takes seconds to build
+    manager = _manager(with_index=bool(names))
     for name in names:
         if name not in manager.all_tasks:
             near = get_close_matches(name, manager.all_tasks, n=1)
             hint = suggest(name, near) if near else "`lm-eval ls tasks` lists them."
             raise ZooError(f"'{name}' is neither a task nor a file. {hint}")
+    return manager
+
+
+@cache
+def _manager(with_index: bool) -> TaskManager:
+    return TaskManager(include_defaults=with_index)  # its index takes seconds to build
+
+
+@contextmanager
+def in_our_words(tasks: Sequence[str]) -> Iterator[None]:
     try:
-        report = simple_evaluate(
-            adapter,
-            tasks=list(tasks),
-            task_manager=manager,
-            num_fewshot=num_fewshot,
-            limit=limit,
-            log_samples=False,
-        )
+        yield
     except ZooError:
         raise
     except (OSError, KeyError, ValueError) as error:  # a task's data is out of reach, or invalid
         raise ZooError(f"The harness cannot run {', '.join(tasks)}: {error}") from error
-    return report["results"]
 
 
 class HarnessModel(TemplateLM):

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from zoo.errors import ZooError, suggest
 from zoo.storage.records import RECORD, kernel_names
-from zoo.studies import caveats, fairness
+from zoo.studies import caveats, fairness, further
 from zoo.studies.ranking import Arm, Ranking, better, judge, rank
 from zoo.studies.results import Design, Result, on_split, require_smallest_difference
 
@@ -62,6 +62,7 @@ def compare(
     alone = studies and all(design == studies[0] for design in studies)
     notes = [*dict.fromkeys(note for d in studies for note in (d.waiting, *d.notes) if note)]
     notes += _on_unscored(runs, set(scored)) + _on_conditions(scored, rankings)
+    notes += further.notes(rankings)
     return Comparison(studies[0] if alone else Design(), list(runs), rankings, notes)
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import pandas as pd
 
 from zoo import terminal
-from zoo.studies import finding, intervals, names, tables
+from zoo.studies import finding, further, intervals, names, tables
 from zoo.studies.comparison import Comparison
 from zoo.studies.ranking import Ranking
 
@@ -96,6 +96,19 @@ def rounded(comparison: Comparison, wide: bool) -> Iterator[Table]:
             yield Table("", pd.DataFrame({"arm": arms["arm"]} | main | more), ranking.notes)
         else:
             yield Table(ranking.title, pd.DataFrame(quality | main), ranking.notes)
+    yield from further_scores(comparison)
+
+
+def further_scores(comparison: Comparison) -> Iterator[Table]:
+    for ranking, scores in further.scores(comparison.rankings):
+        rows = []
+        for score in scores:
+            arm, gap = score.arm, score.difference
+            instead = "baseline" if arm.name == ranking.baseline.name else "–"
+            told = "failed" if arm.failed else intervals.text(gap) if gap else instead
+            rows.append([score.tag, arm.name, f"{score.mean:.4f}", told, str(len(arm.runs))])
+        cells = pd.DataFrame(rows, columns=["score", "arm", ">mean", ">difference", ">seeds"])
+        yield Table(": ".join(filter(None, ("Further scores", ranking.title))), cells, [])
 
 
 def _quality(ranking: Ranking, arms: pd.DataFrame) -> Columns:

@@ -14,7 +14,7 @@ from matplotlib.layout_engine import ConstrainedLayoutEngine
 from matplotlib.lines import Line2D
 from matplotlib.transforms import offset_copy
 
-from zoo.studies import spending, style
+from zoo.studies import exams, spending, style
 from zoo.studies.comparison import Comparison
 from zoo.studies.layout import Panel
 from zoo.studies.panels import Canvas, say
@@ -23,6 +23,7 @@ from zoo.studies.ranking import STANDING_IN, Ranking
 COLUMNS = 3
 MOST_SETS = 6  # of default figures
 OPENING = "differences"
+UNASKED = "lengths", "rates"  # kinds of panel that get a figure unless the study draws them
 _BLIND = "cannot rank designs: a control is not shown to be worse."
 _WIDTH, _HEIGHT, _ROW = 4.8, 3.6, 0.17  # inches of a panel, and of a line in a legend or caption
 FORMATS: dict[str, Any] = {  # without dates, so that the same runs give the same files
@@ -70,7 +71,22 @@ def _chosen(comparison: Comparison) -> dict[str, Parts]:
         figures[name] = [(p, main.get(p.group or first_group)) for p in panels]
     for n, ranking in enumerate([] if figures else comparison.rankings[:MOST_SETS]):
         figures[f"overview-{n + 1}" if n else "overview"] = _overview(ranking)
+    drawn = {panel.kind for parts in figures.values() for panel, _ in parts}
+    for kind in UNASKED:
+        if kind not in drawn:
+            figures[f"{kind}-all" if kind in figures else kind] = _unasked(kind, main.values())
     return figures
+
+
+def _unasked(kind: str, rankings: Collection[Ranking]) -> Parts:
+    if kind == "rates":
+        return [(Panel(kind, r.group), r) for r in rankings if r.design.learning_rates]
+    return [
+        (Panel(kind, ranking.group, relative=relative), ranking)
+        for ranking in rankings
+        for relative in ((False, True) if len(ranking.arms) > 1 else (False,))
+        if ranking.design.lengths
+    ]
 
 
 def _differences(rankings: Sequence[Ranking]) -> Parts:
@@ -87,7 +103,8 @@ def _overview(ranking: Ranking) -> Parts:
     if len(arms) > 1 and not spending.why_incomparable(run for arm in arms for run in arm.runs):
         spent.append("seconds")
     title = f"Ranked apart: {ranking.apart}" if ranking.apart else ranking.group
-    panels = [Panel("curves", title, x, ranking.design.metric, skip=0.1) for x in spent]
+    logged = "val/loss" if exams.is_further(ranking.design.metric) else ranking.design.metric
+    panels = [Panel("curves", title, x, logged, skip=0.1) for x in spent]
     panels.append(Panel("points", title, y=ranking.design.metric, front=True, log="x"))
     return [(panel, ranking) for panel in panels]
 
@@ -193,7 +210,7 @@ def _draw(canvas: Canvas) -> None:
     if "x" in log:
         ax.set_xscale("log")
         style.log_ticks(ax.xaxis, *ax.get_xlim())
-    elif ax.xaxis.units is None:
+    elif ax.xaxis.units is None and ax.get_xscale() == "linear":
         ax.xaxis.set_major_formatter(style.SHORT)
         ax.locator_params(axis="x", nbins=6)
     if panel.x.endswith("flops"):

@@ -49,6 +49,11 @@ def arms(comparison: Comparison) -> str:
     return _file(tables)
 
 
+def scores(comparison: Comparison) -> str:
+    tables = display.further_scores(comparison)
+    return _file(table._replace(notes=comparison.all_notes) for table in tables)
+
+
 def fits(comparison: Comparison) -> str:
     caption = "Power laws of loss against {} compute, with factor a and exponent −b."
     notes = [f"Intervals are {CONFIDENCE:.0%}.", scaling.COUNTING]

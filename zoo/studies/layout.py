@@ -14,6 +14,8 @@ KEYS = {
     "points": (*_TEXT, "log", "group", "arms", "x", "y", "join", "front", "levels"),
     "differences": (*_TEXT, "group", "arms"),  # a logarithm would hide all that are below zero
     "positions": (*_TEXT, "log", "group", "arms", "relative"),
+    "lengths": (*_TEXT, "group", "arms", "relative"),
+    "rates": (*_TEXT, "group", "arms"),
     "scaling": (*_TEXT, "log", "arms", "sixteenth", "dense", "skip"),
     "published": (*_TEXT, "log", "y", "source", "values", "laws"),
 }

@@ -8,18 +8,17 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 
-from zoo.studies import scaling, spending, statistics, style
+from zoo.studies import further, scaling, spending, statistics, style, trends
 from zoo.studies.comparison import Comparison
 from zoo.studies.layout import Panel
 from zoo.studies.ranking import Arm, Ranking, better
-from zoo.studies.results import Result
+from zoo.studies.results import Result, on_split
 
 MOST_POINTS = 100
 _DECIDED = "better", "worse", "equivalent"
 _BOX = {"boxstyle": "round,pad=0.2", "color": "0.88"}
 _LINE: dict[str, Any] = {"marker": "none"}
 _MARK: dict[str, Any] = {"linestyle": "none"}
-_RING: dict[str, Any] = {"marker": "o", "ms": 13, "mfc": "none", "mec": "0.45", "mew": 0.8}
 
 
 @dataclass
@@ -92,7 +91,7 @@ class Canvas:
             self.ax.plot(*np.transpose(sorted(spots.values())), label=series, zorder=1, **line)
         if panel.front and (panel.x, tag) == ("cache_bytes", self.ranking.metric):
             if ringed := [(aside[arm], y) for arm, (_, y) in spots.items() if arm.on_front]:
-                self.ax.plot(*np.transpose(ringed), label="front", zorder=1, **_RING | _MARK)
+                self.ax.plot(*np.transpose(ringed), label="front", zorder=1, **style.RING | _MARK)
         elif panel.front and spots:
             self._best_means(sorted(spots.values()), better(panel.x), better(tag))
         return _label(panel.x), _label(tag)
@@ -116,6 +115,21 @@ class Canvas:
         baseline = textwrap.shorten(ranking.baseline.name, 32, placeholder="…")
         key = f"{statistics.CONFIDENCE:.0%} intervals; {side} is better"
         return f"{_label(ranking.metric)} − {baseline}\n{key}", ""
+
+    def lengths(self) -> tuple[str, str]:
+        names = {arm.name for arm in self._arms()}
+        found = further.scores(self.comparison.rankings)
+        scores = [s for r, own in found if r is self.ranking for s in own if s.arm.name in names]
+        label = _label(next(iter(further.tags(self.ranking)), "val/loss"))
+        trends.by_length(self.ax, scores, self.ranking.baseline, self.looks, self.panel.relative)
+        if self.panel.relative:
+            label += f" − {self.ranking.baseline.name}\n{statistics.CONFIDENCE:.0%} intervals"
+        return "Sequence length (dotted: as in training)", label
+
+    def rates(self) -> tuple[str, str]:
+        trends.by_rate(self.ax, self._arms(), self.looks)
+        key = "ringed: chosen; hollow: fewer seeds; × at the top: failed"
+        return f"Learning rate\n{key}", _label(on_split("val", self.ranking.design.metric))
 
     def scaling(self) -> tuple[str, str]:
         panel, span = self.panel, ""

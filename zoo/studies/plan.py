@@ -18,7 +18,8 @@ from zoo.model.cost import Cost
 from zoo.model.soundness import require_for_scores
 from zoo.registered import entries_of
 from zoo.storage.records import RECORD, read_record
-from zoo.studies import values
+from zoo.studies import examining, values
+from zoo.studies.exams import Exam
 from zoo.studies.names import as_folder
 from zoo.studies.results import depends_on_seed, reported_design, training_flops
 from zoo.studies.study import Group, Study
@@ -42,6 +43,8 @@ class Trial:
     cost: Cost
     facts: Recipe
     plugins: Parcel
+    exams: tuple[Exam, ...] = ()
+    metric: str = "val/loss"
 
     @property
     def root(self) -> Path:
@@ -107,7 +110,10 @@ def trials(
         raise ZooError("trainer.default_root_dir must be the same for all of a study's runs.")
     if len({trial.device for trial in planned}) > 1:
         raise ZooError("trainer.accelerator must be the same for all of a study's runs.")
-    values.require_known(study, *values.offered([Experiment(t.recipe) for t in planned], dry))
+    exams = examining.planned(study, [trial.recipe for trial in planned], dry)
+    planned = [replace(trial, exams=exams, metric=study.metric) for trial in planned]
+    offered = values.offered([Experiment(t.recipe) for t in planned], dry)
+    values.require_known(study, *offered, exams)
     return [
         trial.with_seed(seed)
         for seed in study.seeds

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any
 
-from zoo.studies import differences
+from zoo.studies import differences, exams
 from zoo.studies.clusters import Clusters
 from zoo.studies.differences import Contest, Judge, Sample
 from zoo.studies.results import Design, Result, depends_on_seed
@@ -128,6 +128,8 @@ class Ranking:
 
 def better(value: str) -> int:
     """The sign that makes lower better."""
+    if value.startswith(exams.TASKS):
+        return 1 if exams.is_task_loss(value) else -1
     is_loss = value.endswith(("/loss", "/perplexity", "/bits_per_byte"))  # whatever its set's name
     return -1 if re.search("accuracy|per_s$|utilisation", value) and not is_loss else 1
 
@@ -184,7 +186,8 @@ def _sample(arm: Arm, metric: str) -> Sample:
 def _contest(ranking: Ranking, samples: list[Sample]) -> Contest:
     """Arms that are still to come count already, so that an early look takes no more risk."""
     shares = all(0 <= score <= 1 for sample in samples for score in sample.scores.values())
-    is_accuracy = "accuracy" in ranking.metric and better(ranking.metric) < 0 and shares
+    named_so = "accuracy" in ranking.metric or exams.is_task_accuracy(ranking.metric)
+    is_accuracy = named_so and better(ranking.metric) < 0 and shares
     awaited = set() if ranking.apart else {run.arm for run in ranking.absent if not run.failure}
     return Contest(samples, is_accuracy, ranking.smallest_difference, len(awaited))
 

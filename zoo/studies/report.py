@@ -32,6 +32,7 @@ def write(comparison: Comparison, folder: Path) -> Path:
         "arms": tables.arms(comparison.rankings),
         "runs": tables.runs(comparison),
         "fits": tables.fits(comparison),
+        "scores": tables.scores(comparison),
     }
     whole: dict[str, Any] = {"name": comparison.design.name, "notes": comparison.all_notes}
     whole["finding"] = finding.of_report(comparison)
@@ -43,8 +44,10 @@ def write(comparison: Comparison, folder: Path) -> Path:
         (folder / "report.json").write_text(json.dumps(whole, indent=2))
         _write_text(folder / "arms.tex", latex.arms(comparison))
         _write_text(folder / "fits.tex", latex.fits(comparison))
+        _write_text(folder / "scores.tex", latex.scores(comparison))
         for suffix in figures.FORMATS:  # these runs may have none to replace an earlier report's
-            (folder / f"{figures.OPENING}.{suffix}").unlink(missing_ok=True)
+            for name in (figures.OPENING, *figures.UNASKED):
+                (folder / f"{name}.{suffix}").unlink(missing_ok=True)
         for picture in pictures:
             for suffix, content in picture.files.items():
                 (folder / f"{as_folder(picture.name)}.{suffix}").write_bytes(content)

@@ -13,6 +13,7 @@ from typing import Any
 from zoo.errors import ZooError
 from zoo.registered import entries_of, used_by
 from zoo.storage.records import RECORD, read_metrics, read_record
+from zoo.studies import exams
 from zoo.training import recipes
 
 MANIFEST, ERROR, SERVING = "study.json", "error.txt", "serving.json"
@@ -30,6 +31,7 @@ class Design:
         kept: For each run that was kept although out of date, the code that it stands in for.
         earlier: The design that this one replaces, which is reported until these runs have ended.
         waiting: In that earlier design, what to say of this one.
+        tasks: For each harness task's key, the tags that a report shows.
     """
 
     name: str = "Comparison"
@@ -45,11 +47,23 @@ class Design:
     notes: list[str] = field(default_factory=list)
     earlier: dict[str, Any] | None = None
     waiting: str = ""
+    lengths: list[int] = field(default_factory=list)
+    tasks: dict[str, list[str]] = field(default_factory=dict)
 
     @property
     def ranked_by(self) -> str:
         """A search flatters the validation scores that chose its rates."""
         return on_split("test", self.metric) if self.learning_rates else self.metric
+
+    @property
+    def exam_keys(self) -> list[str]:
+        at_lengths = exams.at_lengths(self.lengths, searches=bool(self.learning_rates))
+        return [*(exam.key for exam in at_lengths), *self.tasks]
+
+    def exam_of(self, tag: str) -> str:
+        """The key of the exam that gives a further score."""
+        tasks = (key for key, shown in self.tasks.items() if tag in shown)
+        return next(tasks, tag.partition("/")[0])
 
 
 def require_smallest_difference(value: float | None) -> None:
@@ -59,7 +73,7 @@ def require_smallest_difference(value: float | None) -> None:
 
 def on_split(split: str, tag: str) -> str:
     """The same score, of the `val` or the `test` text."""
-    return re.sub(r"^(val|test)(?=/|_by_position/)", split, tag)
+    return re.sub(r"^(val|test)(?=/|_by_position/|_at_\d+/)", split, tag)
 
 
 def depends_on_seed(recipe: Mapping[str, Any]) -> bool:
@@ -174,6 +188,11 @@ class Result:
         return training_flops(record["cost"], record["architecture"]["routing"], tokens, planned)
 
     @cached_property
+    def exams(self) -> dict[str, dict[str, Any]]:
+        """By key, its outcome in each of those that its study now asks for."""
+        return {key: exams.read(self.folder, self.record, key) for key in self.design.exam_keys}
+
+    @cached_property
     def facts(self) -> dict[str, Any]:
         """Every setting, cost and latest scalar, by the name that tables and figures use."""
         record, cost = self.record, self.record["cost"]
@@ -199,6 +218,7 @@ class Result:
             **cost,
             **record["results"],
             **served,
+            **{k: v for exam in self.exams.values() for k, v in exam.get("scores", {}).items()},
             "tokens": tokens,
             "total_parameters": cost["parameters"] + cost["table_parameters"],
             **cache,

@@ -98,8 +98,10 @@ def listing(schedule: Schedule, options: Options) -> pd.DataFrame:
             state = "diverged"
         elif changed:
             state = "kept" if keepable and options.keep_stale else "stale"
+        elif run and (task := Task(trial, run, tested, whole)).done_but_for_exams():
+            state = "to score" if task.exams_left() else "done"
         else:
-            state = "done" if run and Task(trial, run, tested, whole).done() else "to do"
+            state = "to do"
         rows.append(
             {
                 "run": trial.recipe["name"].partition("/")[2],
@@ -143,6 +145,8 @@ def carry_out(schedule: Schedule, options: Options) -> tuple[Standings, int]:
             print(f"{folder}: {total - len(left)} of {total} runs are done.", flush=True)
             if not tasks:
                 break
+            if trained := sum(task.done_but_for_exams() for task in tasks):
+                print(f"{trained} have trained, and need only further scores.", flush=True)
             if sharing > 1 and not tried:
                 print(f"Up to {sharing} runs share each GPU, so their speeds are left out.")
             if options.slurm is not None:

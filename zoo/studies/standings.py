@@ -36,6 +36,11 @@ class Standings:
         """A row for each scaling law, if the study draws any."""
         return tables.fits(self._comparison)
 
+    @cached_property
+    def scores(self) -> pd.DataFrame:
+        """A row for each arm and further score, if the study has `lengths` or `tasks`."""
+        return tables.scores(self._comparison)
+
     @property
     def notes(self) -> list[str]:
         """All that the report says beside its tables."""

@@ -10,6 +10,7 @@ from typing import Any
 
 from zoo.errors import ZooError, require_positive, suggest
 from zoo.registered import entries_of
+from zoo.studies.exams import HarnessTask, checked_tasks
 from zoo.studies.layout import checked_figures
 from zoo.studies.results import CONTROL, require_smallest_difference
 from zoo.training import recipes
@@ -34,6 +35,8 @@ _SCALE_KEYS = _GROUP_KEYS | {
     "max_runs": (int,),
     "figures": (dict,),
     "plugins": (str, list),
+    "lengths": (list,),
+    "tasks": (list,),
 }
 
 
@@ -60,12 +63,16 @@ class Study:
     smallest_difference: float | None = None
     max_runs: int | None = None
     figures: dict[str, Any] = field(default_factory=dict)
+    lengths: list[int] = field(default_factory=list)
+    tasks: list[HarnessTask] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         if not self.seeds or not _distinct(self.seeds, int) or min(self.seeds) < 0:
             raise ZooError("seeds must be a count, or a list of different whole numbers.")
         if not _distinct(self.learning_rates, int, float):
             raise ZooError("learning_rates must be a list of different numbers.")
+        if not _distinct(self.lengths, int) or min(self.lengths, default=2) < 2:
+            raise ZooError("lengths must be a list of different whole numbers, from 2.")
         if not all(isinstance(axis, str) for axis in self.axes):
             raise ZooError("axes must be a list of settings, such as [model.n_heads].")
         if self.match not in (None, "parameters", "flops"):
@@ -116,6 +123,7 @@ def _load(path: Path, scale: str | None, seed_count: int | None) -> Study:
         "groups": [_group(name, group, path.parent) for name, group in groups.items()],
         "seeds": list(range(seeds)) if isinstance(seeds, int) else seeds,
         "axes": [*spec.get("axes", []), *dict.fromkeys(gridded)],
+        "tasks": checked_tasks(spec.get("tasks", []), path.parent),
     }
     return Study(**given)
 

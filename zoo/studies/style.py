@@ -57,6 +57,7 @@ _CONTROLS: list[Look] = [
     {"color": "#8c8c8c", "marker": "x", "linestyle": ":"},
     {"color": "#8c8c8c", "marker": "+", "linestyle": (0, (1, 4))},
 ]
+RING: Look = {"marker": "o", "ms": 13, "mfc": "none", "mec": "0.45", "mew": 0.8}
 SHORT = FuncFormatter(lambda x, _: _tick(x).replace("-", "−"))
 POWERS = FuncFormatter(lambda x, _: f"{x:.3g}".replace("e+0", "e").replace("e+", "e"))  # of FLOPs
 

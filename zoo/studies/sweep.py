@@ -12,6 +12,7 @@ from zoo.files import atomic
 from zoo.storage.history import UNKNOWN
 from zoo.storage.records import Run, claim
 from zoo.studies import results
+from zoo.studies.exams import Exam, HarnessTask
 from zoo.studies.plan import Trial, folder_of
 from zoo.studies.results import ERROR, MANIFEST, Design, Result
 from zoo.studies.study import Study
@@ -78,10 +79,11 @@ def outcome(study: Study, trial: Trial, keep_stale: bool) -> Result | None:
         return None
     task = Task(trial, run, bool(study.learning_rates), keep_optimizer=True)
     kept = run is found.run and bool(found.changed)
-    if not (kept or task.done() or (run.logs / ERROR).exists()):
+    scored = (kept or task.done_but_for_exams()) and not any(map(task.decides, task.exams_left()))
+    if not (scored or (run.logs / ERROR).exists()):
         return None
     record = (run.record() or {}) | (_vouched_for(trial) if kept else {})
-    design = _design(study, {run.name: [trial.group, trial.arm]})
+    design = _design(study, {run.name: [trial.group, trial.arm]}, trial.exams)
     return Result(run.logs, run.name, record, trial.group, trial.arm, design)
 
 
@@ -105,7 +107,7 @@ def claimed(
         spared = [each for each in found if each.keepable and keep_stale]
         notes = [*notes, *(f"Kept although out of date: {line}" for line in on_stale(spared))]
         _write_manifest(_manifest(study, tasks, kept, notes, folder), folder)
-        yield [task for task in tasks if task not in kept and not task.done()], found
+        yield [t for t in tasks if (t.exams_left() if t in kept else not t.done())], found
 
 
 def _usable(trial: Trial, found: Found, keep_stale: bool) -> Run | None:
@@ -134,13 +136,17 @@ def _manifest(
         (run, t) for _, t in runs if t.seed == study.seeds[0] for run in _diverged(t, study.seeds)
     ]
     return replace(
-        _design(study, {place(run): [trial.group, trial.arm] for run, trial in runs}),
+        _design(
+            study,
+            {place(run): [trial.group, trial.arm] for run, trial in runs},
+            tasks[0].trial.exams,
+        ),
         kept={place(task.run): _vouched_for(task.trial) for task in kept},
         notes=notes,
     )
 
 
-def _design(study: Study, runs: dict[str, list[str]]) -> Design:
+def _design(study: Study, runs: dict[str, list[str]], exams: Sequence[Exam]) -> Design:
     searched = ["optimizer.lr"] if study.learning_rates else []
     return Design(
         name=study.name,
@@ -152,6 +158,8 @@ def _design(study: Study, runs: dict[str, list[str]]) -> Design:
         smallest_difference=study.smallest_difference,
         figures=study.figures,
         runs=runs,
+        lengths=study.lengths,
+        tasks={exam.key: list(exam.shown) for exam in exams if isinstance(exam, HarnessTask)},
     )
 
 

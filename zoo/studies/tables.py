@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from zoo.storage.records import kernel_names
-from zoo.studies import scaling, spending
+from zoo.studies import further, scaling, spending
 from zoo.studies.comparison import Comparison
 from zoo.studies.ranking import Ranking
 from zoo.studies.results import Result
@@ -58,10 +58,29 @@ def arms(rankings: Iterable[Ranking]) -> pd.DataFrame:
     return _frame(rows, _ARMS)
 
 
+def scores(comparison: Comparison) -> pd.DataFrame:
+    rows = [
+        {"group": ranking.group, "apart": ranking.apart, "arm": score.arm.name}
+        | {"metric": score.tag, "length": score.length, "seeds": len(score.arm.runs)}
+        | {"score": score.mean, "failed": bool(score.arm.failed)}
+        | (
+            {"difference": gap.mean, "low": gap.low, "high": gap.high}
+            if (gap := score.difference)
+            else {}
+        )
+        for ranking, found in further.scores(comparison.rankings)
+        for score in found
+    ]
+    names = dict.fromkeys(("group", "apart", "arm", "metric"), str)
+    numbers = dict.fromkeys(("score", "difference", "low", "high"), float)
+    return _frame(rows, {**names, "length": "Int64", "seeds": int, **numbers, "failed": bool})
+
+
 def runs(comparison: Comparison) -> pd.DataFrame:
     # Int64 has room for a gap: a run that has not started has neither seed nor tokens.
     numbers = {"seed_everything": "Int64", "optimizer.lr": float, "tokens": "Int64"}
     numbers |= dict.fromkeys(["val/loss", *(each.metric for each in comparison.rankings)], float)
+    numbers |= {tag: float for ranking in comparison.rankings for tag in further.tags(ranking)}
     rows = [
         {"run": run.name, "group": run.group, "arm": run.arm, "status": run.status}
         | {key: run.number(key) for key in numbers}

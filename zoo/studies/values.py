@@ -8,6 +8,7 @@ import numpy as np
 
 from zoo.errors import ZooError, suggest
 from zoo.storage.records import POSITION_RANGES
+from zoo.studies.exams import AtLength, Exam, is_further
 from zoo.studies.layout import Panel
 from zoo.studies.results import on_split
 from zoo.studies.study import Study
@@ -28,7 +29,9 @@ _TRAINING_TAGS = (
 )
 
 
-def require_known(study: Study, tags: Collection[str], settings: Collection[str]) -> None:
+def require_known(
+    study: Study, tags: Collection[str], settings: Collection[str], exams: Iterable[Exam] = ()
+) -> None:
     """Refuse a metric or a panel's value that no run of the study will have.
 
     Args:
@@ -36,9 +39,16 @@ def require_known(study: Study, tags: Collection[str], settings: Collection[str]
         tags: The scalars that the runs will log, and those that testing them would give.
             `*` stands for any text that cannot be known yet.
         settings: The runs' numeric settings.
+        exams: They give further scores, which have no curves.
     """
     curves = [tag for tag in tags if not _is_of_test(tag)]
-    scores = tags if study.learning_rates else curves  # only a search scores the test text
+    scores = [*(tags if study.learning_rates else curves)]  # only a search scores the test text
+    for exam in exams:
+        scores += (
+            exam.renamed(dict.fromkeys(tags))
+            if isinstance(exam, AtLength)
+            else exam.higher_is_better
+        )
     if study.learning_rates:
         for split in ("val", "test"):
             _require("metric", on_split(split, study.metric), scores)
@@ -53,7 +63,11 @@ def require_known(study: Study, tags: Collection[str], settings: Collection[str]
                 _require(f"{where}: x", panel.x, scores, [*COSTS, *settings])
                 _require(f"{where}: y", panel.y, scores, [*COSTS, *settings])
             elif panel.kind == "published":
-                _require(f"{where}: y", panel.y, tags, [*COSTS, *settings])
+                _require(f"{where}: y", panel.y, {*tags, *scores}, [*COSTS, *settings])
+            elif panel.kind == "lengths" and not study.lengths:
+                raise ZooError(f"{where}: a lengths panel needs the study's lengths.")
+            elif panel.kind == "rates" and not study.learning_rates:
+                raise ZooError(f"{where}: a rates panel needs the study's learning_rates.")
 
 
 def offered(experiments: Iterable["Experiment"], dry: bool) -> tuple[set[str], set[str]]:
@@ -92,15 +106,17 @@ def _held_out_tags(experiment: "Experiment", split: str, dry: bool) -> set[str]:
 def _require(where: str, name: str, tags: Collection[str], others: Collection[str] = ()) -> None:
     if name in tags or name in others:
         return
-    patterns = [tag for tag in tags if "*" in tag]
+    patterns = [tag for tag in tags if "*" in tag and is_further(tag) == is_further(name)]
     could_be_logged = name not in COSTS and name.partition(".")[0] not in recipes.SECTIONS
     if could_be_logged and any(fnmatchcase(name, pattern) for pattern in patterns):
         return
     what = "a number that the runs have" if others else "a scalar that the runs log"
-    known = {*tags, *others} - set(patterns)
+    known = {each for each in (*tags, *others) if "*" not in each}
     hint = suggest(name, known)
     if _is_of_test(name) and not any(map(_is_of_test, tags)):
         hint = "Only a study with learning_rates scores the test text, and only at the end."
+    elif is_further(name) and not any(map(is_further, tags)):
+        hint = "Such scores come from a study's lengths and tasks, and have no curves."
     raise ZooError(f"{where}: '{name}' is not {what}. {hint}")
 
 

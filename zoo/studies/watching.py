@@ -44,9 +44,10 @@ class Watcher:
         self._ended += 1
         if task.run.name in self._bars:
             self._bar.remove_task(self._bars.pop(task.run.name))
-        if task.done():
+        if task.done_but_for_exams():
             self._shares[task.run] = 1.0
             outcome = f"done, val/loss {task.run.results['val/loss']:.4f}"
+            outcome += ", but A FURTHER SCORE FAILED" if task.exams_left() else ""
         else:
             self._weights[task.run] *= self._shares[task.run]  # what it skipped took no time
             self._shares[task.run] = 1.0

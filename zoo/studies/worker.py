@@ -24,8 +24,10 @@ from zoo.errors import ZooError
 from zoo.storage import checkpoints
 from zoo.storage.checkpoints import Checkpoint
 from zoo.storage.records import Run
+from zoo.studies import examining, exams
+from zoo.studies.exams import Exam
 from zoo.studies.plan import Trial
-from zoo.studies.results import ERROR
+from zoo.studies.results import ERROR, on_split
 from zoo.training import identity, launch
 from zoo.training.experiment import Experiment
 
@@ -36,7 +38,7 @@ _SHARED_MEMORY = 0.9  # of a GPU's: each process's CUDA context lies outside PyT
 
 @dataclass(frozen=True, eq=False)
 class Task:
-    """Calling it does what is left: training, scoring the test split, trimming the checkpoint."""
+    """Calling it does what is left: training, the test split, exams, trimming the checkpoint."""
 
     trial: Trial
     run: Run
@@ -45,8 +47,25 @@ class Task:
     runs_per_gpu: int = 1
 
     def done(self) -> bool:
+        return self.done_but_for_exams() and not self.exams_left()
+
+    def done_but_for_exams(self) -> bool:
         failed = (self.run.logs / ERROR).exists()
         return self._trained() and not (failed or self._needs_test() or self._needs_trimming())
+
+    def exams_left(self) -> list[Exam]:
+        """One that failed is taken again."""
+        asked = self.trial.exams
+        record = self.run.record() if asked and self._trained() else None
+        return [
+            e
+            for e in asked
+            if not (record and "scores" in exams.read(self.run.logs, record, e.key))
+        ]
+
+    def decides(self, exam: Exam) -> bool:
+        """Whether it gives the study's metric."""
+        return any(exam.gives(on_split(split, self.trial.metric)) for split in ("val", "test"))
 
     def __call__(self) -> None:
         with self.recording_failure():
@@ -73,7 +92,8 @@ class Task:
             experiment.initial_weights = self.trial.facts["initial_weights"]
         if changed := identity.between(*map(identity.of, (self.trial.facts, experiment.facts))):
             raise ZooError(f"Since the sweep began, {identity.describe(changed)}.")
-        needs_test = self._needs_test()  # all ranks must agree, so ask before one of them writes
+        # All ranks must agree, so ask before one of them writes.
+        needs_test, exams_left = self._needs_test(), self.exams_left()
         if not self._trained():
             try:
                 launch.train(experiment, Checkpoint(last) if last.exists() else None, self.run)
@@ -84,6 +104,8 @@ class Task:
         scores = launch.score("test", experiment, Checkpoint(last)) if needs_test else {}
         if scores and (record := self.run.record()):
             self.run.write_record(record | {"results": record["results"] | scores})
+        for exam in exams_left:  # tasks come last, as only the first rank takes them
+            examining.take(exam, self.run, self.trial.recipe, self.decides(exam))
         self._trim()
         # No sooner, or an arm would be judged by its other seeds meanwhile.
         (self.run.logs / ERROR).unlink(missing_ok=True)
