@@ -84,7 +84,7 @@ def in_our_words(tasks: Sequence[str]) -> Iterator[None]:
         yield
     except ZooError:
         raise
-    except (OSError, KeyError, ValueError) as error:  # a task's data is out of reach, or invalid
+    except (OSError, KeyError, TypeError, ValueError) as error:  # data out of reach, or invalid
         raise ZooError(f"The harness cannot run {', '.join(tasks)}: {error}") from error
 
 

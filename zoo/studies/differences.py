@@ -25,12 +25,14 @@ class Sample:
     Attributes:
         kind: Only arms of one kind share their noise. A fixed one has nothing random in it.
         documents: By seed, the nats and the tokens of each held-out document, if they are known.
+        step: The least by which two scores can differ, as with the accuracy on a few examples.
     """
 
     scores: Scores
     kind: Literal["trained", "converted", "fixed"] = "trained"
     is_control: bool = False
     documents: Mapping[int, Sequence[Sequence[float]] | None] = field(default_factory=dict)
+    step: float = 0.0
 
 
 class Contest(NamedTuple):
@@ -132,9 +134,13 @@ class Judge:
 
         def reach(pairs: int) -> tuple[float, float]:
             margin = math.hypot(noise.margin(spreads, len(ours), pairs), of_documents)
+            risk = RISK * statistics.share_of_risk(pairs) / self.family.comparisons
+            if step := max(arm.step, baseline.step):
+                # Such scores tie by luck, and then show no noise. They have at least rounding's.
+                rounding = step / math.sqrt(6 * pairs)
+                margin = max(margin, statistics.student(pairs - 1, risk) * rounding)
             if at_stake is None:
                 return margin, margin
-            risk = RISK * statistics.share_of_risk(pairs) / self.family.comparisons
             down, up = at_stake.reach(ours.values(), theirs.values(), pairs, risk)
             return margin + down, margin + up
 

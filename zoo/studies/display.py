@@ -26,6 +26,7 @@ def as_text(comparison: Comparison) -> str:
     lines = [terminal.wrapped(finding.of_report(comparison)), "", *_differences(comparison)]
     for title, cells, notes in rounded(comparison, wide=False):
         if title:
+            lines += [""] if lines[-1] else []
             lines.append(terminal.wrapped(title))
         lines += [terminal.table(cells.columns, cells.values), "", *map(terminal.wrapped, notes)]
         if notes and len(comparison.rankings) > 1:

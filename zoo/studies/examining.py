@@ -139,4 +139,6 @@ def _on_task(task: HarnessTask, run: Run, recipe: Recipe) -> dict[str, float]:
     results = run_tasks(model, [task.task], length, num_fewshot=task.num_fewshot, limit=task.limit)
     found = {_tag(name, key): value for name, own in results.items() for key, value in own.items()}
     # One that the harness promised and did not give must not pass for one that is still to come.
-    return {tag: float(found.get(tag, "nan")) for tag in task.higher_is_better}
+    scores = {tag: float(found.get(tag, "nan")) for tag in task.higher_is_better}
+    counts = {name: own["sample_len"] for name, own in results.items() if "sample_len" in own}
+    return scores | {exams.examples_tag(_tag(name, "")): count for name, count in counts.items()}

@@ -110,6 +110,17 @@ def is_task_accuracy(tag: str) -> bool:
     return bool(re.fullmatch(rf"{TASKS}.*/(acc\w*|exact_match|em|f1)(,.*)?", tag))
 
 
+def examples_tag(tag: str) -> str:
+    """That of the number of examples behind a task's score."""
+    return f"{tag.rpartition('/')[0]}/examples"
+
+
+def step_of(tag: str, scores: Mapping[str, Any]) -> float:
+    """What one example adds to a task's accuracy. Any other score has no steps."""
+    examples = scores.get(examples_tag(tag)) if is_task_accuracy(tag) else None
+    return 1 / examples if examples else 0.0
+
+
 def training_of(record: Mapping[str, Any]) -> list[Any]:
     """What tells a run's final weights from any others that its folder has held."""
     return [record.get("id"), record["step"], repr(record["results"].get("val/loss"))]

@@ -180,6 +180,7 @@ def _sample(arm: Arm, metric: str) -> Sample:
         "trained" if first.trained else "converted" if is_random else "fixed",
         arm.is_control,
         documents if metric == "val/loss" else {},
+        step=exams.step_of(metric, first.facts),
     )
 
 
