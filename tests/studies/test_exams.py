@@ -100,3 +100,14 @@ def test_what_cannot_be_scored_is_refused_before_training(lab, tasks, text, said
     write(ONE + text)
     with pytest.raises(ZooError, match=said):
         plan.trials(study.load("s.yaml"))
+
+
+def test_a_run_of_no_steps_is_scored_as_it_was_validated(lab):
+    lab.fit("start", "--trainer.max_steps=1")
+    arm = {"model.init_from": str(lab.checkpoint("start")), "trainer.max_steps": 0}
+    arm |= {"trainer.limit_val_batches": 1, "data.batch_size": 2}
+    write(f"arms: {json.dumps({'start': arm})}\nlengths: [64]")
+    (task,) = pending()
+    task()
+    got = zoo.compare("logs/s").scores.set_index("metric")["score"]
+    assert got["val_at_64/loss"] == pytest.approx(got["val/loss"], abs=1e-6)

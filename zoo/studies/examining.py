@@ -22,8 +22,10 @@ from zoo.training import launch, machine, recipes, resolving
 from zoo.training.recipes import Recipe
 from zoo.training.settings import recipe_parser
 
-# A run may be scored on another machine than it trained on.
-_OF_THE_MACHINE = (
+# Taken from the study, not the checkpoint: a run may be scored on another machine than it trained
+# on, and one of no steps saves none of its trainer's settings.
+_FROM_THE_STUDY = (
+    *("trainer.precision", "trainer.limit_val_batches", "trainer.limit_test_batches"),
     *("trainer.accelerator", "trainer.devices", "trainer.num_nodes", "trainer.strategy"),
     *("trainer.enable_progress_bar", "data.micro_batch_size", "data.num_workers", "data.cache_dir"),
 )
@@ -51,8 +53,9 @@ def planned(study: Study, runs: Sequence[Recipe], dry: bool) -> tuple[Exam, ...]
 
 def _require_text(settings: Recipe, exam: AtLength) -> None:
     """A set that is too short would be scored at a length that it does not reach."""
+    settings = settings | {"seq_len": exam.length}
     try:
-        data = TextData(**settings | {"seq_len": exam.length})
+        data = TextData(**settings)
         for name, split in data.prepared.splits.items():
             if name.startswith(f"{exam.split}/") and split.tokens <= exam.length:
                 raise ZooError(f"the held-out set {name} has only {split.tokens:,} tokens.")
@@ -112,15 +115,16 @@ def take(exam: Exam, run: Run, recipe: Recipe, decides: bool) -> None:
 
 def _require_own_weights(run: Run) -> None:
     checkpoint, record = Checkpoint(run.last), run.record() or {}
-    stored = checkpoint.header["record"] or {}
-    if (stored.get("id"), checkpoint.step) != (record.get("id"), record["step"]):
+    stored = checkpoint.header["record"]  # a run of no steps saves none
+    same_run = stored["id"] == record["id"] if stored else not record["step"]
+    if not same_run or checkpoint.step != record["step"]:
         raise ZooError(f"{run.last} does not hold the weights that this run ended with.")
 
 
 def _at_length(exam: AtLength, run: Run, recipe: Recipe) -> dict[str, float]:
     """As `zoo validate` or `zoo test` does."""
     command = "validate" if exam.split == "val" else "test"
-    settings = {key: value for key, value in recipes.leaves(recipe) if key in _OF_THE_MACHINE}
+    settings = {key: value for key, value in recipes.leaves(recipe) if key in _FROM_THE_STUDY}
     settings |= {"ckpt_path": str(run.last), "data.seq_len": exam.length}
     request = resolving.resolve(command, recipe_parser().layers([recipes.literal(settings)]))
     return exam.renamed(launch.score_request(command, request))

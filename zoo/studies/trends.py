@@ -60,8 +60,8 @@ def by_rate(ax: Axes, arms: Sequence[Arm], looks: style.Looks) -> None:
             if rate == chosen:
                 ax.plot(rate, means[rate], **style.RING)
             elif len(seeds) < len(arm.runs):
-                hollow = {"markerfacecolor": "white", "markeredgecolor": look["color"]}
-                ax.plot(rate, means[rate], **look | hollow | {"markeredgewidth": 1})
+                hollow: style.Look = {"mfc": "white", "markeredgewidth": 1}
+                ax.plot(rate, means[rate], **look | hollow | {"markeredgecolor": look["color"]})
     _logarithmic(ax, {rate for arm in arms for rate in arm.by_rate})
 
 
