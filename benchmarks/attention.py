@@ -17,7 +17,7 @@ import torch.nn.functional as F
 from matplotlib.figure import Figure
 from torch import Tensor
 
-from benchmarks.race import DEVICE, main, race
+from benchmarks.race import DEVICE, DTYPE, DTYPES, PRECISION, main, race
 from zoo.kernels import Call, Routing, ScoreMod, attention, mask
 from zoo.kernels.call import Operands
 from zoo.kernels.trials import sample
@@ -25,8 +25,7 @@ from zoo.model.timing import Work
 from zoo.studies.style import RC, log_ticks, look
 from zoo.training.machine import device_name
 
-CALL = Call(DEVICE, torch.bfloat16, heads=4, kv_heads=4, k_dim=64, shared_dim=0, v_dim=64)
-DTYPES = {"bf16": torch.bfloat16, "float32": torch.float32}
+CALL = Call(DEVICE, DTYPE, heads=4, kv_heads=4, k_dim=64, shared_dim=0, v_dim=64)
 
 
 def passes(
@@ -75,7 +74,9 @@ def moba(given: Namespace) -> None:
     for dtype in DTYPES:
         for length in (8192, 32_768):
             routed(given, length, Routing(512, 3), dtype)
-    routed(given, 11_111, Routing(96, 6), "bf16", k_dim=48, v_dim=48)  # nothing was tuned on this
+    routed(
+        given, 11_111, Routing(96, 6), PRECISION, k_dim=48, v_dim=48
+    )  # nothing was tuned on this
 
 
 def fine(given: Namespace) -> None:
@@ -115,7 +116,7 @@ def crossover(given: Namespace) -> None:
         axes.set(
             xlabel="Tokens",
             ylabel="Forward and backward (ms)",
-            title=f"4 heads of 64, bf16, {device_name(DEVICE)}",
+            title=f"4 heads of 64, {PRECISION}, {device_name(DEVICE)}",
         )
         axes.set_xticks(lengths, [f"{length:,}" for length in lengths])
         axes.set_xticks([], minor=True)
@@ -143,11 +144,11 @@ def documents(given: Namespace) -> None:
         "zoo": passes(zoo, x),
         "PyTorch, with a mask": passes(partial(pytorch, visible=visible), x),
     }
-    race("Documents of 700 and 1,500 tokens in 2 × 4,096, bf16", contenders, given)
+    race(f"Documents of 700 and 1,500 tokens in 2 × 4,096, {PRECISION}", contenders, given)
 
 
 def window(given: Namespace) -> None:
-    shapes = [(name, 16_384, 512) for name in DTYPES] + [("bf16", 11_111, 300)]  # one untuned
+    shapes = [(name, 16_384, 512) for name in DTYPES] + [(PRECISION, 11_111, 300)]  # one untuned
     for name, length, size in shapes:
         x = sample(CALL._replace(dtype=DTYPES[name]), 1, length)
         contenders = {

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.race import DEVICE, main, race
+from benchmarks.race import DEVICE, DTYPES, INFERENCE, main, race
 from zoo.attention import Attention, plugin_files
 from zoo.model import Architecture, RoutingPolicy, Transformer
 from zoo.model.timing import Work, decoding_step
@@ -26,7 +26,6 @@ RANKS = {
     "rope_dim": 64,
 }  # DeepSeek-V3's latent, with its heads of 128
 MLA = replace(GQA, attention="mla", attention_args=RANKS, head_dim=128)
-DTYPES = {"bf16": torch.bfloat16} | ({} if DEVICE.type == "cuda" else {"float32": torch.float32})
 
 
 def ours(shape: Architecture, batch: int, context: int, dtype: torch.dtype) -> Work:
@@ -113,20 +112,20 @@ def shortcuts(given: Namespace) -> None:
         shape = replace(
             layer, attention=name, vocab_size=layer.vocab_size if name == "eg_mla" else 256
         )
-        plain = Transformer(shape).to(DEVICE, torch.bfloat16).eval()
+        plain = Transformer(shape).to(DEVICE, INFERENCE).eval()
         plain.blocks[0].attention.decode = partial(rebuilding, plain.blocks[0].attention)
         contenders = {
-            "zoo": ours(shape, 1, context, torch.bfloat16),
+            "zoo": ours(shape, 1, context, INFERENCE),
             "rebuilding all keys": decoding_step(plain, 1, context)[0],
         }
-        race(f"{name} layer, {context:,} tokens, bf16", contenders, given)
+        race(f"{name} layer, {context:,} tokens", contenders, given)
     dense = replace(layer, vocab_size=256)
     routed = replace(dense, routing=RoutingPolicy(512, 3))
     contenders = {
-        "zoo, routed": ours(routed, 1, context, torch.bfloat16),
-        "zoo, dense": ours(dense, 1, context, torch.bfloat16),
+        "zoo, routed": ours(routed, 1, context, INFERENCE),
+        "zoo, dense": ours(dense, 1, context, INFERENCE),
     }
-    race(f"moba layer, block 512, top-k 3, {context:,} tokens, bf16", contenders, given)
+    race(f"moba layer, block 512, top-k 3, {context:,} tokens", contenders, given)
 
 
 def designs(given: Namespace) -> None:
@@ -147,12 +146,11 @@ def designs(given: Namespace) -> None:
         **{name: {"attention": name} for name in ("csa", "hca")},
     }
     for context in [40] if given.tiny else [1024, 16_384]:
-        dtype = list(DTYPES.values())[-1]
         contenders = {
-            name: ours(GQA.overridden(each).resolved(16_384), 1, context, dtype)
+            name: ours(GQA.overridden(each).resolved(16_384), 1, context, INFERENCE)
             for name, each in changes.items()
         }
-        race(f"{context:,} tokens, {dtype}", contenders, given)
+        race(f"{context:,} tokens", contenders, given)
 
 
 def ragged(given: Namespace) -> None:

@@ -1,6 +1,6 @@
 """The delta-rule variants against transformers' Qwen3.5 and Kimi Linear, without experts.
 
-python -m benchmarks.delta gdn kda untuned    # training steps: bf16 autocast, clipped, fused AdamW
+python -m benchmarks.delta gdn kda untuned    # training steps: clipped, fused AdamW
 python -m benchmarks.delta decoding           # a step's time and memory, as the context grows
 """
 
@@ -12,7 +12,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from benchmarks.race import DEVICE, main, race
+from benchmarks.race import DEVICE, main, mixed_precision, race
 from benchmarks.training import SMALL, zoo_step
 from zoo.model import Architecture, Transformer
 from zoo.model.timing import Work, decoding_step
@@ -70,7 +70,7 @@ def their_step(shape: Architecture, batch: int, length: int, compiled: bool) -> 
             layer.compile(dynamic=False)
 
     def step() -> None:
-        with torch.autocast(DEVICE.type, torch.bfloat16):
+        with mixed_precision():
             loss = F.cross_entropy(model(tokens).logits.flatten(0, 1), targets.flatten())
         loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0, foreach=True)

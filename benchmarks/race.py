@@ -11,9 +11,18 @@ import torch
 
 from zoo.model.memory import retain_freed_memory
 from zoo.model.timing import Work, extra_memory, now
-from zoo.training.machine import device_name
+from zoo.training.machine import default_precision, device_name
 
 DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
+DTYPES = {"bf16": torch.bfloat16, "float32": torch.float32}
+if default_precision(DEVICE.type) != "bf16-mixed":  # emulated, it is up to 100 times as slow
+    del DTYPES["bf16"]
+PRECISION, DTYPE = next(iter(DTYPES.items()))  # in which `zoo fit` trains here
+INFERENCE = DTYPE if DEVICE.type == "cuda" else torch.float32
+
+
+def mixed_precision() -> torch.autocast:
+    return torch.autocast(DEVICE.type, torch.bfloat16, enabled=PRECISION == "bf16")
 
 
 def main(about: str | None, parts: Mapping[str, Callable[[Namespace], object]]) -> None:

@@ -9,7 +9,7 @@ from functools import partial
 
 import torch
 
-from benchmarks.race import DEVICE, main, race
+from benchmarks.race import DEVICE, DTYPES, main, race
 from zoo.model import Architecture, Transformer, timing
 
 RANKS = {"kv_rank": 128, "q_rank": 128, "rope_dim": 32}
@@ -31,7 +31,7 @@ def prefill(heads: int, length: int, top_k: int, given: Namespace) -> None:
         **{"index_n_heads": 4, "index_head_dim": 64, "index_topk": top_k},
     )
     tokens = torch.randint(256, (1, length), device=DEVICE)
-    for dtype in (torch.float32, torch.bfloat16):
+    for dtype in DTYPES.values():
         ours = Transformer(design).to(DEVICE, dtype).eval()
         theirs = (
             transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).to(DEVICE).eval()
@@ -57,7 +57,7 @@ def routers(given: Namespace) -> None:
     }
     sizes = {"d_model": 256, "n_heads": 4, "n_layers": 1, "ffn_dim": 8}
     designs = {name: Architecture("gqa", routing=each, **sizes) for name, each in policies.items()}
-    for dtype in (torch.bfloat16, torch.float32):
+    for dtype in DTYPES.values():
         steps, prefills = {}, {}
         for name, design in designs.items():
             steps[name] = timing.training_step(Transformer(design).to(DEVICE), 1, length, dtype)

@@ -1,4 +1,4 @@
-"""Whole training steps against litgpt's model: bf16 autocast, compiled, clipped, fused AdamW.
+"""Whole training steps against litgpt's model: default precision, compiled, clipped, fused AdamW.
 
 pip install --no-deps litgpt
 python -m benchmarks.training mha mla vocabulary untuned
@@ -13,7 +13,7 @@ from functools import partial
 
 import torch
 
-from benchmarks.race import DEVICE, main, race
+from benchmarks.race import DEVICE, DTYPE, main, mixed_precision, race
 from zoo import kernels
 from zoo.model import Architecture, Transformer
 from zoo.model.cost import measure
@@ -74,7 +74,7 @@ def litgpt_step(shape: Architecture, batch: int, length: int, chunk: int) -> Wor
     compiled = torch.compile(loss, dynamic=False)
 
     def step() -> None:
-        with torch.autocast(DEVICE.type, torch.bfloat16):
+        with mixed_precision():
             value = compiled()
         value.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0, foreach=True)
@@ -88,7 +88,7 @@ def zoo_step(shape: Architecture, batch: int, length: int, compiled: bool) -> Wo
     model = Transformer(shape).to(DEVICE)
     if compiled:
         model.compile_blocks()
-    return training_step(model, batch, length, torch.bfloat16)
+    return training_step(model, batch, length, DTYPE)
 
 
 def steps(part: str, given: Namespace) -> None:
@@ -112,11 +112,11 @@ def study(given: Namespace) -> None:
     """A study's step, as a share of the matrix peak. Give it one thread, as a study does."""
     shape, batch, length = Architecture(d_model=96, n_layers=2, n_heads=8), 16, 128
     model = Transformer(shape).to(DEVICE)
-    optimizer = Optimization(name="muon").build(model, torch.bfloat16)
+    optimizer = Optimization(name="muon").build(model, DTYPE)
     tokens, targets = torch.randint(model.vocab_size, (2, batch, length), device=DEVICE)
 
     def step() -> None:
-        with torch.autocast(DEVICE.type, torch.bfloat16):
+        with mixed_precision():
             total = model(tokens, None, targets).total
         (total / targets.numel()).backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0, foreach=True)
@@ -124,7 +124,7 @@ def study(given: Namespace) -> None:
         optimizer.zero_grad()
 
     flops = measure(shape, length).flops_per_token * batch * length
-    share = 100 * flops / peak_flops(DEVICE, torch.bfloat16)
+    share = 100 * flops / peak_flops(DEVICE, DTYPE)
     race("2 × 96, 8 heads, 16 × 128 tokens", {"zoo": step}, given, rates={"% of peak": share})
 
 
@@ -158,7 +158,7 @@ def layer_passes(
     layer = torch.compile(model.blocks[0].attention, dynamic=False)
 
     def both_passes(ctx: object) -> None:
-        with torch.autocast(DEVICE.type, torch.bfloat16):
+        with mixed_precision():
             layer(x, ctx)[0].sum().backward()
 
     yield "zoo", partial(both_passes, ctx)

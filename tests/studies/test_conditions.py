@@ -34,7 +34,7 @@ def test_groups_and_their_figures_are_repeated_under_each_condition(lab):
     }
     drawn = {name: panel["group"] for name, (panel,) in loaded.figures.items()}
     assert drawn == {"f-plain": "h, plain", "f-conv": "h, conv", "one": "g, conv"}
-    assert sweep._design(loaded, {}).conditions["h, conv"] == ["h", "conv"]
+    assert sweep._design(loaded, {}, ()).conditions["h, conv"] == ["h", "conv"]
 
 
 @pytest.mark.parametrize(
