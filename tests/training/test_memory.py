@@ -75,8 +75,10 @@ def test_the_estimate_has_room_for_an_indexers_loss(router):
     shape = Architecture("gqa", routing={"router": router}, d_model=32, n_layers=1).resolved(256)
     estimate = Footprint(shape, 256, 2, CPU, torch.float32, torch.float32).passes(2)
     model, tokens = Transformer(shape), torch.zeros(2, 256, dtype=torch.long)
-    real = allocated_at_most(lambda: model(tokens, targets=tokens).total.backward())
-    assert 1 < estimate / real < 4
+    real = []
+    for model.progress in 0.0, 1.0:  # the warm-up's loss covers all keys, and takes the most
+        real += [allocated_at_most(lambda: model(tokens, targets=tokens).total.backward())]
+    assert 1 < estimate / max(real) < 4
 
 
 @pytest.mark.parametrize("name", ["mlra4", "tpa"])

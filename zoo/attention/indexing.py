@@ -93,27 +93,38 @@ def loss(index: Index, read: Read, places: Places) -> Tensor:
     rows = torch.arange(batch, device=first.device)[:, None, None]
     query = (places.starts + places.positions).expand(batch, -1)
 
+    def keys_read(now: slice, end: int) -> tuple[Tensor, Tensor]:
+        """`[batch, queries, 1 or groups, slots]`: places on the time axis, and which are read."""
+        if chosen is None:
+            key = torch.arange(end, device=rows.device)
+            return key, _between(first[:, now], count[:, now], end)[:, :, None]
+        if isinstance(chosen, Tokens):
+            key = chosen.of_queries(now).indices(first[:, now], count[:, now])[:, :, None]
+        else:
+            key = _tokens_of(chosen, places, now)
+        return key.clamp(min=0).long(), key >= 0
+
     def of_all_keys(now: slice, end: int) -> Tensor:
-        seen = _between(first[:, now], count[:, now], end)[:, :, None]
-        if chosen is not None:
-            seen = seen & kept(chosen, places, now, end, index.pooled)
+        """Only the products are dense: the softmaxes are over the keys that are read."""
+        key, seen = keys_read(now, end)
         scores = index.scores(index.keys[:, :end], *(x[:, now] for x in index.queries))
         target = products(q[:, now], k[:, :end], None if k_shared is None else k_shared[:, :end])
-        return divergence(scores, target, seen, now, torch.arange(end, device=rows.device))
+        if chosen is not None:
+            scores, target = _picked(scores, key), _picked(target, key)
+        return divergence(scores, target, seen, now, key)
 
     def of_chosen_keys(now: slice, end: int) -> Tensor:
         """Each query becomes a row of the batch, with its own keys."""
-        assert isinstance(chosen, Tokens)
-        key = chosen.of_queries(now).indices(first[:, now], count[:, now])
+        key, seen = keys_read(now, end)
 
         def take(x: Tensor) -> Tensor:
-            return x[rows, key.clamp(min=0)].flatten(0, 1)
+            return x[rows, key[:, :, 0]].flatten(0, 1)
 
         theirs, *ours = (x[:, now].flatten(0, 1)[:, None] for x in (q, *index.queries))
         scores = index.scores(take(index.keys), *ours)
         target = products(theirs, take(k), None if k_shared is None else take(k_shared))
         scores, target = (x[:, 0].unflatten(0, (batch, -1)) for x in (scores, target))
-        return divergence(scores, target, key[:, :, None] >= 0, now, key[:, :, None].clamp(min=0))
+        return divergence(scores, target, seen, now, key)
 
     def divergence(scores: Tensor, target: Tensor, seen: Tensor, now: slice, key: Tensor) -> Tensor:
         # Adding a mask, or multiplying by one, is several times as fast as selecting by it.
@@ -123,6 +134,8 @@ def loss(index: Index, read: Read, places: Places) -> Tensor:
             target = target.to(scores.dtype) * read.scale
             if read.score_mod is not None:
                 head = torch.arange(heads, device=key.device)[:, None]
+                if isinstance(chosen, Blocks):
+                    key = key.repeat_interleave(heads // key.size(2), dim=2)
                 target = read.score_mod(
                     target, rows[..., None], head, query[:, now, None, None], key
                 )
@@ -166,6 +179,25 @@ def kept(
     numbers = torch.cat([numbers.where((numbers >= 0) & (numbers < own), -1), own], dim=3)
     block = (places.key_positions(length) // size)[:, None, None]
     return _marked(numbers, length // size + 1).gather(3, block.expand(*numbers.shape[:3], -1))
+
+
+def _tokens_of(chosen: Blocks, places: Places, now: slice) -> Tensor:
+    """`[batch, queries, groups, slots]`: those of the chosen blocks and of the own one, or -1."""
+    starts, positions = (x[:, now] for x in places)
+    numbers, size = chosen.numbers[:, now], chosen.size
+    theirs = Blocks(numbers, size, numbers if chosen.numbers is chosen.checked else None)
+    firsts = theirs.first_tokens(starts, positions, heads=numbers.size(2))
+    query = (starts + positions)[:, :, None, None]
+    own = (query - positions[:, :, None, None] % size).expand(*firsts.shape[:3], 1)
+    firsts = torch.cat([firsts, own], dim=3)[..., None]
+    tokens = firsts + torch.arange(size, device=firsts.device)
+    return tokens.where((firsts >= 0) & (tokens <= query[..., None]), -1).flatten(3)
+
+
+def _picked(scores: Tensor, key: Tensor) -> Tensor:
+    """Of `[batch, queries, heads, keys]`, each head's at the keys of its group."""
+    by_group = scores.unflatten(2, (key.size(2), -1))
+    return by_group.gather(4, key[:, :, :, None].expand(*by_group.shape[:4], -1)).flatten(2, 3)
 
 
 def _marked(numbers: Tensor, length: int) -> Tensor:

@@ -25,12 +25,14 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         return F.linear(x, weight, bias)
     # The default would copy the weights as it goes, and in float32 read them on one thread.
     rows = x.reshape(-1, inputs).T
-    if wide:
-        slices = math.gcd(outputs, 2 * torch.get_num_threads())
-        out = torch.bmm(weight.view(slices, -1, inputs), rows.expand(slices, -1, -1))
-    else:
+    slices = math.gcd(outputs, 2 * torch.get_num_threads())
+    if not wide:
         out = weight @ rows.squeeze(1)
-    out = out.view(outputs, -1).T.contiguous().view(*x.shape[:-1], outputs)
+    elif aten.ONEDNN_LEADS:
+        out = torch.bmm(weight.view(slices, -1, inputs), rows.expand(slices, -1, -1))
+    else:  # on AMD's processors without AVX-512, this order reads two fifths faster
+        out = torch.bmm(rows.T.expand(slices, -1, -1), weight.view(slices, -1, inputs).mT).mT
+    out = out.reshape(outputs, -1).T.contiguous().view(*x.shape[:-1], outputs)
     return out if bias is None else out.add_(bias)
 
 
