@@ -12,7 +12,7 @@ from lightning.pytorch import Trainer
 
 import zoo
 from benchmarks.optimizers import fit
-from zoo.lightning.module import DTYPES
+from benchmarks.race import DTYPE
 from zoo.model import Architecture, Transformer
 from zoo.model.timing import training_step
 from zoo.training.speed import Speed
@@ -30,9 +30,9 @@ SIZES = {
 
 
 def bare_speed(record: dict[str, Any], steps: int) -> float:
-    data, dtype = record["recipe"]["data"], DTYPES[record["precision"].partition("-")[0]]
+    data = record["recipe"]["data"]
     model = Transformer(Architecture.from_dict(record["architecture"])).to(record["device_type"])
-    step = training_step(model, data["batch_size"], data["seq_len"], dtype)
+    step = training_step(model, data["batch_size"], data["seq_len"], DTYPE)
     step()
     began = time.perf_counter()
     for _ in range(steps):

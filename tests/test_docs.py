@@ -1,3 +1,4 @@
+import importlib
 import re
 import shlex
 
@@ -117,3 +118,8 @@ def test_links_and_fit_commands(page):
             r"ckpt_path|init_from|print_config|--plugin|\\$", line
         ):
             Experiment(parse("fit", shlex.split(line, comments=True)[2:]).recipe).require_sparse()
+
+
+@pytest.mark.parametrize("name", sorted(file.stem for file in (ROOT / "benchmarks").glob("*.py")))
+def test_the_benchmarks_import_only_what_exists(name):
+    assert importlib.import_module(f"benchmarks.{name}").__doc__
