@@ -2,7 +2,6 @@
 
 python -m benchmarks.decoding llama deepseek untuned    # against transformers
 python -m benchmarks.decoding shortcuts                 # against our own plain paths
-python -m benchmarks.decoding designs                   # plugins and sparse designs, against GQA
 python -m benchmarks.decoding ragged                    # unequal prompts, against the longest alone
 """
 
@@ -10,12 +9,11 @@ from argparse import Namespace
 from dataclasses import replace
 from functools import partial
 from itertools import product
-from pathlib import Path
 
 import torch
 
 from benchmarks.race import DEVICE, DTYPES, INFERENCE, main, race
-from zoo.attention import Attention, plugin_files
+from zoo.attention import Attention
 from zoo.model import Architecture, RoutingPolicy, Transformer
 from zoo.model.timing import Work, decoding_step
 
@@ -128,31 +126,6 @@ def shortcuts(given: Namespace) -> None:
     race(f"moba layer, block 512, top-k 3, {context:,} tokens", contenders, given)
 
 
-def designs(given: Namespace) -> None:
-    """The one-file examples and the newer designs, against plain GQA of the same size."""
-    for file in (Path(__file__).parents[1] / "examples/one_file").glob("*.py"):
-        plugin_files.load(file)
-    blocks = {"block_size": 256, "top_k": 3}
-    changes = {
-        **{
-            name: {"attention": name} for name in ("gqa", "forgetting", "conv_kv", "value_residual")
-        },
-        **{
-            name: {"routing": blocks | {"router": name}}
-            for name in ("narrow_router", "moba", "msa")
-        },
-        "dsa": {"routing": {"router": "dsa", "top_k": 640}},
-        "window of 512, sink": {"window": 512, "sink": True},
-        **{name: {"attention": name} for name in ("csa", "hca")},
-    }
-    for context in [40] if given.tiny else [1024, 16_384]:
-        contenders = {
-            name: ours(GQA.overridden(each).resolved(16_384), 1, context, INFERENCE)
-            for name, each in changes.items()
-        }
-        race(f"{context:,} tokens", contenders, given)
-
-
 def ragged(given: Namespace) -> None:
     """Whole calls of `generate`: for one token, which is the prefill, and for 32."""
     long = torch.randint(256, (200 if given.tiny else 6000,)).tolist()
@@ -182,7 +155,6 @@ if __name__ == "__main__":
             [(replace(GQA, **other), 5, 3000), (replace(MLA, **other, **narrow), 3, 1500)],
         ),
         "shortcuts": shortcuts,
-        "designs": designs,
         "ragged": ragged,
     }
     main(__doc__, parts)
