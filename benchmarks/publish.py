@@ -91,7 +91,7 @@ def _arms(comparison: Comparison) -> list[dict[str, str]]:
     rows = []
     for ranking in comparison.rankings:
         for arm in ranking.arms:
-            gap, score = arm.difference, arm.mean(ranking.metric)
+            gap, score = arm.difference, ranking.score(arm)
             rows.append(
                 {
                     "Group": ranking.group,

@@ -46,11 +46,12 @@ def test_groups_and_their_figures_are_repeated_under_each_condition(lab):
         ("conditions: {a: {}, b: {arms: [mla]}}", "'mla' is not an arm"),
         (f"{TWO}\ngroups: {{g: , h: }}\nfigures: {{f: {{kind: scaling}}}}", "one scaling law"),
         (TWO, "plain and conv give the same runs"),
+        ("conditions: {a: {}, b: {arms: {gta: {model.window: 4}}}}", "same runs of mqa"),
     ],
 )
 def test_wrong_conditions_are_refused(lab, text, message):
     with pytest.raises(ZooError, match=message):
-        planned(f"arms: [mha]\n{text}", "--model.conv", "4")
+        planned(f"arms: [mha, mqa, gta]\n{text}", "--model.conv", "4")
 
 
 def test_a_verdict_holds_only_if_every_condition_gives_it(tmp_path):

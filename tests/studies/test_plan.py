@@ -1,7 +1,10 @@
 from pathlib import Path
 
 import pytest
+import torch
 
+import zoo
+from zoo.attention.grouped import MQA
 from zoo.studies import plan, study
 from zoo.training import recipes
 from zoo.training.settings import recipe_parser
@@ -75,3 +78,23 @@ def test_a_wrong_study_is_refused_before_any_run(lab, text, message):
     Path("study.yaml").write_text(f"base: small.yaml\n{text}")
     assert message in lab.error("sweep", "study.yaml")
     assert not Path("logs").exists()
+
+
+def test_matching_leaves_the_baseline_alone_at_every_rate(lab):
+    trials = planned("arms: [mha, mqa]\nmatch: parameters\nlearning_rates: [1e-3, 2e-3]")
+    assert trials["mha"].rate == 2e-3
+    assert trials["mha"].recipe["model"]["ffn_dim"] == "match"
+
+
+def test_muon_must_take_all_arms_by_head_or_none(lab):
+    class Silent(MQA):
+        def __init__(self, site):
+            super().__init__(site)
+            self.q = torch.nn.Linear(site.d_model, site.n_heads * site.head_dim, bias=False)
+
+    zoo.register("silent", Silent)
+    study_text, muon = "arms: [silent, mha]", "--optimizer.name=muon"
+    with pytest.raises(zoo.ZooError, match="silent does not say which heads are in q"):
+        planned(study_text, muon)
+    assert len(planned(study_text, muon, "--optimizer.by_head=false")) == 2
+    assert len(planned("arms: [silent]\ncontrol: 8", muon)) == 2

@@ -189,10 +189,46 @@ def test_a_search_goes_only_so_far_and_slurm_gets_the_listed_rates_at_once(machi
     assert "at the edge" in notes
 
 
+def far_apart(trial):
+    """The baseline is the better design, but at a rate that the study does not list."""
+    best, floor = (0.016, 1.9) if trial.arm == "mha" else (0.002, 2)
+    return floor + 0.05 * math.log2(trial.rate / best) ** 2
+
+
+def test_no_arm_is_judged_until_the_search_has_ended(machine):
+    write("arms: [mha, mqa]\nlearning_rates: [1e-3, 2e-3, 4e-3]")
+    machine.loss, schedule, seen, unfinished = far_apart, scheduled(), [], 1
+    while unfinished:
+        arms, _, unfinished = swept(schedule, slurm={})
+        seen.append(arms["verdict"]["mqa"])
+    assert seen == ["searching"] * (len(seen) - 1) + ["worse"]
+    assert len(seen) > 2
+
+
+def test_a_budget_that_ends_a_search_gives_no_verdict(machine):
+    write(SEARCHING)
+    machine.loss, schedule = far_apart, scheduled(max_runs=19)
+    for _ in range(3):
+        standings, _ = running.carry_out(schedule, running.Options(slurm={}))
+    assert len(machine.ran) == 19
+    assert set(standings.arms["verdict"]) == {"baseline", "searching"}
+    assert not standings.arms["may_be_on_front"].any()
+    assert "no room to end the search" in " ".join(standings.notes)
+    assert str(standings).count("A search for learning rates has not ended") == 1
+
+
+def test_slurms_whole_grid_counts_against_the_budget(machine):
+    write(SEARCHING)
+    machine.loss = lambda trial: 2 + 0.3 * math.log2(trial.rate / 0.002) ** 2
+    while swept(scheduled(max_runs=20), slurm={})[2]:
+        pass
+    assert len(machine.ran) == 20
+
+
 def test_further_seeds_are_run_at_the_chosen_rate_alone(machine):
     write(SEARCHING)
     machine.loss = lambda trial: 2 + 0.02 * math.log2(trial.rate / 0.002) ** 2
-    arms, *_ = swept(scheduled(max_runs=20))
+    arms, *_ = swept(scheduled(max_runs=30))
     further = {name.rpartition("/")[0] for name in machine.ran if int(name.rpartition("-")[2]) > 2}
     assert further == {f"{arm}/lr={lr}" for arm, lr in arms["optimizer.lr"].items()}
 
@@ -203,7 +239,7 @@ def test_dropping_rates_seldom_changes_the_one_that_is_chosen():
     for _ in range(100):
         scores = np.array([20, 3, 0, 0.5, 12])[:, None] + random.normal(size=(4, 5, 3))
         arms = {a: {lr: {0: scores[a, n, 0]} for n, lr in enumerate(rates)} for a in range(4)}
-        while more := search.next_runs(arms, spare_rates=0):
+        while more := search.next_runs(arms):
             for arm, lr, seed in more:
                 arms[arm][lr][seed] = scores[arm, rates.index(lr), seed]
         for arm, tried in arms.items():

@@ -63,7 +63,8 @@ def test_loose_runs_neither_replace_nor_outnumber_a_studys(tmp_path):
     arms = table(tmp_path)
     columns = ["apart", "score", "verdict", "runs"]
     assert arms.loc[alone.index, columns].equals(alone[columns])
-    assert arms["score"]["gqa, outside the study"] == pytest.approx(1.6505)
+    assert arms["seeds"]["gqa, outside the study"] == 4
+    assert arms["difference"]["gqa, outside the study"] == pytest.approx(-0.5, abs=1e-3)
 
 
 def test_a_later_version_in_a_studys_folder_is_loose(tmp_path):
@@ -249,3 +250,34 @@ def test_a_study_can_rank_by_what_a_callback_logs(tmp_path):
             file.write(json.dumps({"step": 1000, "mine/error": error}) + "\n")
             file.write(json.dumps({"step": 1001, "mine/error": 0}) + "\n")  # beyond its `tokens`
     assert table(tmp_path)["score"].to_dict() == {"gqa": 0.25, "mha": 0.5}
+
+
+def test_picking_arms_by_folder_does_not_shed_the_control(tmp_path):
+    losses = {"mha": BASE, "mqa": GOOD, "block-local": GOOD}
+    write_study(tmp_path, losses, {"block-local": LOCAL})
+    assert verdicts(tmp_path / "mha", tmp_path / "mqa") == verdicts(tmp_path)
+    assert verdicts(tmp_path)["mqa"] == "cannot rank"
+    assert verdicts(tmp_path / "mqa") == {"mqa": "baseline"}
+
+
+def test_a_control_does_not_stand_in_for_a_baseline_that_crashed(tmp_path):
+    losses = {"mha": [CRASHED] * 4, "moba": GOOD, "starved-cache": BAD}
+    routed = {"model.routing": {"block_size": 4, "top_k": 2}}
+    write_study(tmp_path, losses, {"moba": routed}, starved=True)
+    assert verdicts(tmp_path) == {"moba": "baseline", "starved-cache": "worse"}
+
+
+def test_luckier_seeds_do_not_put_the_baseline_above_an_arm_that_beats_it(tmp_path):
+    write_study(tmp_path, {"mha": [*BASE, 1.0, 1.0], "mqa": [x + 0.4 for x in GOOD]})
+    arms = table(tmp_path)
+    assert arms["verdict"].to_dict() == {"mqa": "better", "mha": "baseline"}
+    assert list(arms.index) == ["mqa", "mha"]
+    assert arms["score"]["mqa"] - arms["score"]["mha"] == pytest.approx(arms["difference"]["mqa"])
+
+
+def test_a_rate_that_diverges_at_a_further_seed_gives_way_to_one_with_fewer(tmp_path):
+    losses = {"mha": [BASE[:3], [*GOOD, DIVERGED]], "mqa": [BAD[:3], BAD[:3]]}
+    write_study(tmp_path, losses, learning_rates=[1e-3, 2e-3])
+    assert table(tmp_path)["optimizer.lr"]["mha"] == 1e-3
+    assert verdicts(tmp_path)["mqa"] == "worse"
+    assert "the best learning rate of mha and mqa may not" in str(zoo.compare(tmp_path))

@@ -62,7 +62,7 @@ def measure(
     architecture = architecture.resolved(seq_len)
     key = architecture.identity, seq_len, repr(trainable)
     if key not in _measured:  # a sweep asks for every run
-        _measured[key] = _without_weights(architecture, lambda m: _measure(m, seq_len, trainable))
+        _measured[key] = without_weights(architecture, lambda m: _measure(m, seq_len, trainable))
     return _measured[key]
 
 
@@ -87,10 +87,10 @@ def _first_ranks(architecture: Architecture, ranks: int) -> list[LayerFacts] | N
             return None
         return survey(model)
 
-    return _without_weights(architecture, examine)
+    return without_weights(architecture, examine)
 
 
-def _without_weights[T](architecture: Architecture, examine: Callable[[Network], T]) -> T:
+def without_weights[T](architecture: Architecture, examine: Callable[[Network], T]) -> T:
     try:
         with torch.device("meta"):
             model = Network(architecture)

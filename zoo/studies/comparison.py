@@ -226,12 +226,13 @@ def _at_best_rate(
         lr: {run.seed: math.nan if run.failure else run.number(tag) for run in tried}
         for lr, tried in sorted(_by([*runs, *(run for run in failed if run.record)], _rate).items())
     }
-    most = max(len(arm.runs) for arm in arms.values())
+    sound = [arm for arm in arms.values() if not arm.failed]
+    most = max(len(arm.runs) for arm in sound or arms.values())
     kept = [lr for lr, arm in arms.items() if len(arm.runs) + len(arm.failed) >= most]
     best = min(kept, key=lambda lr: (len(arms[lr].failed), better(tag) * arms[lr].mean(tag)))
-    if best in (min(by_rate), max(by_rate)):
-        notes.append(f"{name}: the best learning rate, {best:g}, is at the edge of those tried.")
     arms[best].by_rate = by_rate
+    if arms[best].at_an_edge:
+        notes.append(f"{name}: the best learning rate, {best:g}, is at the edge of those tried.")
     return arms[best]
 
 

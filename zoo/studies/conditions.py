@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from zoo.errors import ZooError
 from zoo.studies.layout import KEYS, Groups, checked_figures
+from zoo.studies.results import CONTROL, STARVED
 from zoo.training import identity
 
 if TYPE_CHECKING:
@@ -42,15 +43,19 @@ def _under(condition: str, panel: dict[str, Any], groups: list[str]) -> dict[str
     return panel | {"group": name_of(group, condition), "title": title}
 
 
-def require_distinct(trials: Sequence["Trial"], origins: Origins) -> None:
+def require_distinct(
+    trials: Sequence["Trial"], origins: Origins, baselines: Mapping[str, str]
+) -> None:
     """Or a verdict would seem to hold under two conditions, and have been tried under one."""
-    settings, seen = defaultdict(list), dict[tuple[str, str], str]()
+    settings, seen = defaultdict(list), dict[tuple[str, str, str], str]()
     for trial in trials:
-        settings[trial.group].append(identity.settings(trial.recipe))
-    for name, (group, condition) in origins.items():
-        key = group, json.dumps(settings[name], sort_keys=True)
-        if (twin := seen.setdefault(key, condition)) != condition:
-            raise ZooError(
-                f"The conditions {twin} and {condition} give the same runs. "
-                "Does a flag or an arm override both?"
-            )
+        settings[trial.group, trial.arm].append(identity.settings(trial.recipe))
+    for (name, arm), own in settings.items():
+        if name in origins and arm not in (baselines[name], CONTROL, STARVED):
+            group, condition = origins[name]
+            key = group, arm, json.dumps([own, settings[name, baselines[name]]], sort_keys=True)
+            if (twin := seen.setdefault(key, condition)) != condition:
+                raise ZooError(
+                    f"The conditions {twin} and {condition} give the same runs of {arm} and of "
+                    "its baseline. Does a flag or an arm override both?"
+                )

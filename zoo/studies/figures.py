@@ -22,7 +22,7 @@ from zoo.studies.ranking import STANDING_IN, Ranking
 
 COLUMNS = 3
 MOST_SETS = 6  # of default figures
-OPENING = "differences"
+OPENING, BY_SIZE = "differences", "by-size"
 _BLIND = {
     False: "cannot rank designs: a control is not shown to be worse.",
     True: "cannot rank cache designs: a starved cache is not shown to be worse.",
@@ -74,7 +74,7 @@ def _chosen(comparison: Comparison) -> dict[str, Parts]:
         figures[name] = [(p, main.get(p.group or first_group)) for p in panels]
     for n, ranking in enumerate([] if figures else comparison.rankings[:MOST_SETS]):
         figures[f"overview-{n + 1}" if n else "overview"] = _overview(ranking)
-    sizes = "by-size"
+    sizes = BY_SIZE
     while sizes in figures:
         sizes += "-all"
     figures[sizes] = by_size.panels(comparison.rankings)

@@ -53,9 +53,14 @@ def _clauses(
         names = [_named(name, r, several) for r in rankings for name in r.failed]
         unjudged = f", so {_are(names, 'arms')} not judged" if names else ""
         clauses.append(f"{failures} of {len(runs)} runs failed{unjudged}")
+    judged = [ranking for ranking in rankings if not ranking.design.searching]
+    if len(judged) < len(rankings):
+        clauses.append("a search for learning rates has not ended, so its arms are not judged")
+    if edgy := [_named(a.name, r, several) for r in judged for a in r.arms if a.at_an_edge]:
+        clauses.append(f"the best learning rate of {_listed(edgy, 'arms')} may not have been tried")
     if not rankings:
         clauses.append("no run has a score")
-    elif seeing := [ranking for ranking in rankings if not ranking.blind]:
+    elif seeing := [ranking for ranking in judged if not ranking.blind]:
         if held := _held(repeats):
             clauses.append(held)
         rest = [a for r in seeing for a in r.arms if a.difference and not a.is_control]

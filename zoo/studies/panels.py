@@ -74,7 +74,9 @@ class Canvas:
         variant, *others = {"-".join(arm.runs[0].variants) for arm in places} or {""}
         series = variant if panel.join and not others else None
         for arm in arms:
-            values = np.array(list(arm.by_seed(tag).values()))
+            values = np.array(list(arm.by_seed(tag).values()), float)
+            if tag == self.ranking.metric:  # as the table has it
+                values += self.ranking.score(arm) - arm.mean(tag)
             x, y = arm.mean(panel.x), float(values.mean())
             if arm.name in panel.levels and np.isfinite(y):
                 look = self.looks[arm.name]

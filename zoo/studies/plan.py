@@ -14,7 +14,8 @@ from zoo.attention import registry
 from zoo.attention.sizes import multiple_of_8
 from zoo.data.datamodule import TextData
 from zoo.errors import ZooError
-from zoo.model.cost import Cost
+from zoo.model.cost import Cost, without_weights
+from zoo.model.optimizers import unsaid_divisions
 from zoo.model.soundness import require_for_scores
 from zoo.registered import entries_of
 from zoo.storage.records import RECORD, read_record
@@ -115,7 +116,7 @@ def trials(
         raise ZooError("trainer.default_root_dir must be the same for all of a study's runs.")
     if len({trial.device for trial in planned}) > 1:
         raise ZooError("trainer.accelerator must be the same for all of a study's runs.")
-    conditions.require_distinct(planned, study.origins)
+    conditions.require_distinct(planned, study.origins, {g.name: g.baseline for g in study.groups})
     exams = examining.planned(study, [trial.recipe for trial in planned], dry)
     planned = [replace(trial, exams=exams, metric=study.metric) for trial in planned]
     offered = values.offered([Experiment(t.recipe) for t in planned], dry)
@@ -167,7 +168,8 @@ class _Planner:
                 try:
                     layers = [self.lowest, *stacks[arm], rate, *self.overrides]
                     recipe = _resolved(layers, self.flags) | {"name": f"{name}/seed-0"}
-                    if self.study.match == "cache" and baseline and arm not in (CONTROL, STARVED):
+                    rival = arm not in (group.baseline, CONTROL, STARVED)
+                    if self.study.match == "cache" and baseline and rival:
                         recipe = equal_cache.matched(recipe, baseline.cache_bytes)
                     trial = self._costed(group.name, arm, recipe)
                     baseline, starved = baseline or trial, group.starved and arm == STARVED
@@ -186,6 +188,7 @@ class _Planner:
                     )
                 planned.append(trial)
                 yield trial
+        _require_equal_muon(planned)
 
     def _costed(self, group: str, arm: str, recipe: Recipe) -> Trial:
         experiment, searched = Experiment(recipe), self.study.learning_rates
@@ -268,6 +271,18 @@ def _require_sound(experiment: Experiment) -> None:
         return
 
 
+def _require_equal_muon(trials: Sequence[Trial]) -> None:
+    """A design that Muon takes whole would be handicapped against one that it takes by head."""
+    unsaid = set[tuple[str, ...]]()
+    for trial in {trial.arm: trial for trial in trials}.values():
+        optimizer = trial.recipe["optimizer"]
+        if optimizer["name"] == "muon" and optimizer["by_head"] and trial.tokens:
+            shape = Experiment(trial.recipe).sized(256)
+            unsaid.add(tuple(without_weights(shape, unsaid_divisions)))
+    if len(unsaid) > 1:
+        raise ZooError(f"{max(unsaid)[0]} Or set optimizer.by_head to false for all arms.")
+
+
 def _with_base_options(group: Group) -> dict[str, list[Recipe]]:
     """Each arm's layers, with those of the base's `attention_args` that its variant takes."""
     base = recipes.layer(group.base)
@@ -330,9 +345,11 @@ def known_vocabulary(recipe: Recipe) -> int | None:
 def _matching(match: str | None, trial: Trial, baseline: Trial) -> Recipe:
     """The setting that gives an arm its baseline's training FLOPs or parameters."""
     model, steps = trial.recipe["model"], trial.recipe["trainer"]["max_steps"]
-    if match == "flops" and trial is not baseline:
+    if trial.arm == baseline.arm:
+        return {}
+    if match == "flops":
         return {"trainer.max_steps": max(1, round(steps * baseline.flops / trial.flops))}
-    if match in ("parameters", "cache") and trial is not baseline:
+    if match in ("parameters", "cache"):
         missing = baseline.cost.parameters - trial.cost.parameters
         width = Experiment(trial.recipe).sized(256).ffn_dim
         matched = int(width) + missing / (3 * model["d_model"] * model["n_layers"])

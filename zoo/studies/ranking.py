@@ -56,6 +56,12 @@ class Arm:
         return self.runs[0].record["architecture"]
 
     @property
+    def at_an_edge(self) -> bool:
+        """Whether a search chose the lowest or the highest rate that it tried."""
+        rates = sorted(self.by_rate)
+        return self.runs[0].number("optimizer.lr") in rates[:1] + rates[-1:]
+
+    @property
     def is_control(self) -> bool:
         return self.runs[0].is_control
 
@@ -104,7 +110,7 @@ class Ranking:
     @property
     def controls(self) -> dict[str, bool]:
         """For each control, whether the baseline is shown to beat it."""
-        if self.baseline.is_control:
+        if self.baseline.is_control or self.design.searching:
             return {}
         absent = {run.arm: False for run in self.absent if run.is_control and len(self.arms) > 1}
         return absent | {a.name: self.verdict(a) == "worse" for a in self.arms if a.is_control}
@@ -133,11 +139,20 @@ class Ranking:
         designs = {run.record["label"] for run in runs if run.record["initial_weights"]}
         return len(designs) > 1 or any(r.facts["convert.tokens"] is not None for r in runs)
 
+    def score(self, arm: Arm) -> float:
+        """Its mean, less any luck of having other seeds than the baseline."""
+        gap, baseline = arm.difference, self.baseline
+        if gap is None or not gap.pairs or gap.pairs == len(arm.runs) == len(baseline.runs):
+            return arm.mean(self.metric)
+        return baseline.mean(self.metric) + gap.mean
+
     def verdict(self, arm: Arm) -> str:
         if arm is self.baseline:
             return "baseline"
         if (gap := arm.difference) is None:
             return "failed" if arm.failed else "baseline failed"
+        if self.design.searching:  # the next rate may turn any difference round
+            return "searching"
         return "cannot rank" if not arm.is_control and self.blind else _verdict(gap, self.metric)
 
 
@@ -153,12 +168,11 @@ def rank(
     design: Design, arms: list[Arm], absent: list[Result], wanted: Sequence[str], apart: str
 ) -> Ranking:
     """Not yet judged. The baseline is the first of the `wanted` that is among the arms."""
-    metric, named, notes = design.ranked_by, {arm.name: arm for arm in arms}, []
+    named, notes = {arm.name: arm for arm in arms}, []
     baseline = next((named[name] for name in wanted if name in named), None)
     baseline = baseline or max(arms, key=_as_baseline)
     if wanted and wanted[0] != baseline.name and not apart:
         notes.append(f"{wanted[0]} has no result here, so {baseline.name} is the baseline.")
-    arms = sorted(arms, key=lambda arm: (bool(arm.failed), better(metric) * arm.mean(metric)))
     group = baseline.runs[0].group
     return Ranking(design, group, apart, arms, baseline, absent, notes, design.smallest_difference)
 
@@ -166,11 +180,11 @@ def rank(
 def _as_baseline(arm: Arm) -> tuple[bool, bool, float]:
     """The one that reads the most. Never by score, which would bias every difference."""
     reads_all = not (arm.architecture["routing"] or arm.mean("attended_share") < 1 - 1e-9)
-    return reads_all, not arm.is_control, arm.mean("cache_bytes")
+    return not arm.is_control, reads_all, arm.mean("cache_bytes")
 
 
 def judge(rankings: Sequence[Ranking]) -> None:
-    """Give a report's arms their differences and their places on the front."""
+    """Give a report's arms their differences, their order and their places on the front."""
     samples = [{arm: _sample(arm, r.metric) for arm in r.sound_arms} for r in rankings]
     contests = [_contest(r, list(s.values())) for r, s in zip(rankings, samples, strict=True)]
     for ranking, of, each in zip(rankings, samples, differences.judges(contests), strict=True):
@@ -182,7 +196,9 @@ def judge(rankings: Sequence[Ranking]) -> None:
         for arm in rivals:  # only now, as a design's verdict waits for those of the controls
             if ranking.verdict(arm) in ("unresolved", "no interval"):
                 arm.more_seeds = each.more_seeds(of[arm], of[baseline])
-        if not ranking.blind:
+        sign = better(ranking.metric)
+        ranking.arms.sort(key=lambda arm: (bool(arm.failed), sign * ranking.score(arm)))
+        if not (ranking.blind or ranking.design.searching):
             _mark_the_front(ranking, of, each.among_all_pairs())
 
 

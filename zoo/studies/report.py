@@ -46,7 +46,7 @@ def write(comparison: Comparison, folder: Path) -> Path:
         _write_text(folder / "fits.tex", latex.fits(comparison))
         _write_text(folder / "scores.tex", latex.scores(comparison))
         for suffix in figures.FORMATS:  # these runs may have none to replace an earlier report's
-            for name in (figures.OPENING, *figures.UNASKED):
+            for name in (figures.OPENING, figures.BY_SIZE, *figures.UNASKED):
                 (folder / f"{name}.{suffix}").unlink(missing_ok=True)
         for picture in pictures:
             for suffix, content in picture.files.items():

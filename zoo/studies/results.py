@@ -4,6 +4,7 @@ import json
 import math
 import os
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -34,6 +35,7 @@ class Design:
         conditions: For each group that repeats another under a condition, the names of both.
         starved: Whether it adds the control with a starved cache.
         tasks: For each harness task's key, the tags that a report shows.
+        searching: Whether the search for learning rates has yet to end.
     """
 
     name: str = "Comparison"
@@ -53,6 +55,7 @@ class Design:
     starved: bool = False
     lengths: list[int] = field(default_factory=list)
     tasks: dict[str, list[str]] = field(default_factory=dict)
+    searching: bool = False
 
     @property
     def ranked_by(self) -> str:
@@ -268,11 +271,31 @@ def find(folders: Iterable[str | Path]) -> list[Result]:
         if not here:
             raise ZooError(f"There is no run in {given}. Runs are under logs/.")
         found |= here
+    for logs, home, run in _controls_left_out(found, homes):
+        found[logs], homes[logs] = run, home
     if len(set(homes.values())) > 1:
         common = os.path.commonpath([home.parent for home in homes.values()])
         for logs, home in homes.items():
             _name_after_study(found[logs], home.relative_to(common))
     return list(found.values())
+
+
+def _controls_left_out(
+    found: Mapping[Path, Result], homes: Mapping[Path, Path]
+) -> list[tuple[Path, Path, Result]]:
+    """Of each group from which several arms were picked. They could not be judged without."""
+    picked: dict[tuple[Path, str], dict[str, Design]] = defaultdict(dict)
+    for logs, home in homes.items():
+        picked[home, found[logs].group][found[logs].arm] = found[logs].design
+    controls = []
+    for (home, group), arms in picked.items():
+        design, *others = arms.values()
+        for name, place in design.runs.items() if others else ():
+            if place in ([group, CONTROL], [group, STARVED]) and (logs := home / name) not in found:
+                started = (logs / RECORD).exists()
+                record = read_record(logs) | design.kept.get(name, {}) if started else {}
+                controls.append((logs, home, Result(logs, name, record, group, place[1], design)))
+    return controls
 
 
 def _name_after_study(run: Result, study: Path) -> None:

@@ -133,7 +133,7 @@ def carry_out(schedule: Schedule, options: Options) -> tuple[Standings, int]:
     tried, said = set[str](), list[Found]()
     while True:
         now = schedule.now(whole_grid=options.slurm is not None)
-        with claimed(study, now.trials, *keep, now.notes) as (left, found):
+        with claimed(study, now.trials, *keep, now.notes, now.searching) as (left, found):
             left = [task for task in left if not schedule.overshot(task.trial)]
             tasks = [task for task in left if task.run.name not in tried]  # a failure, once each
             if tried and not tasks:

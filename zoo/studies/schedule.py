@@ -6,7 +6,7 @@ a sweep decides the same however often it is stopped, and in whatever order its 
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import chain, count, islice
 from typing import NamedTuple
@@ -60,18 +60,17 @@ class Schedule:
         """With `whole_grid`, a search's listed runs wait for no round, and none is dropped."""
         if not self.adapts:
             return Round(self.grid, False, [])
-        trials, searching, notes = self._replay()
-        names = {trial.recipe["name"] for trial in trials}
-        others = (trial for trial in self.grid if trial.recipe["name"] not in names)
-        extra = [trial for trial in others if whole_grid or self._outcome(trial)]
-        return Round(trials + extra, searching, notes)
+        listed = _by_name(trial for trial in self.grid if whole_grid or self._outcome(trial))
+        trials, searching, notes = self._replay(set(listed))
+        return Round(list((_by_name(trials) | listed).values()), searching, notes)
 
     def overshot(self, trial: Trial) -> bool:
         """Whether it diverged at a rate that the search added, which is an answer and no fault."""
         added = self._searches and trial.rate not in self.study.learning_rates
         return added and (result := self._outcome(trial)) is not None and result.diverged
 
-    def _replay(self) -> Round:
+    def _replay(self, paid_for: set[str]) -> Round:
+        """The runs that are `paid_for` count against the budget, whether or not a round asks."""
         ended: list[tuple[Trial, Result]] = []
         searching, first = self._searches, self.study.seeds[0]
         wanted = [trial for trial in self.grid if trial.seed == first or not searching]
@@ -79,14 +78,21 @@ class Schedule:
         while wanted:
             results = [result for trial in wanted if (result := self._outcome(trial))]
             if len(results) < len(wanted):
-                notes = ["The search for learning rates has not ended."] if searching else []
+                notes = []
                 break
             ended += zip(wanted, results, strict=True)
+            paid_for |= _by_name(wanted).keys()
             wanted = self._more_rates(ended) if searching else []
             if not wanted:
                 searching = False
-                wanted, notes = self._more_seeds(ended)
+                wanted, notes = self._more_seeds(ended, paid_for)
+            elif len(paid_for | _by_name(wanted).keys()) > (self.study.max_runs or MAX_RUNS):
+                wanted, notes = [], [self._no_room("to end the search for learning rates")]
         return Round([trial for trial, _ in ended] + wanted, searching, notes)
+
+    def _no_room(self, for_what: str) -> str:
+        budget = self.study.max_runs or MAX_RUNS
+        return f"The budget of {budget} runs has no room {for_what}. Raise max_runs to go on."
 
     def _outcome(self, trial: Trial) -> Result | None:
         return sweep.outcome(self.study, trial, self._keep_stale)
@@ -97,15 +103,12 @@ class Schedule:
         for trial, result in ended:
             by_seed = groups[trial.group].setdefault(trial.arm, {}).setdefault(trial.rate, {})
             by_seed[trial.seed] = math.nan if result.failure else better(tag) * result.number(tag)
-        # Any rate may come to need every seed, so the budget must have room for that.
-        rates = {(trial.group, trial.arm, trial.rate) for trial, _ in ended}
-        room = (study.max_runs or MAX_RUNS) // len(study.seeds)
-        search, trials = Search(study.learning_rates, study.seeds), []
-        for group, arms in groups.items():
-            for arm, rate, seed in search.next_runs(arms, room - len(rates)):
-                rates.add((group, arm, rate))
-                trials.append(self._at(group, arm, rate).with_seed(seed))
-        return trials
+        search = Search(study.learning_rates, study.seeds)
+        return [
+            self._at(group, arm, rate).with_seed(seed)
+            for group, arms in groups.items()
+            for arm, rate, seed in search.next_runs(arms)
+        ]
 
     def _at(self, group: str, arm: str, rate: float) -> Trial:
         if (group, arm, rate) not in self._planned:
@@ -113,12 +116,12 @@ class Schedule:
             self._planned |= {(t.group, t.arm, t.rate): t for t in trials}
         return self._planned[group, arm, rate]
 
-    def _more_seeds(self, ended: Ended) -> tuple[list[Trial], list[str]]:
+    def _more_seeds(self, ended: Ended, paid_for: set[str]) -> tuple[list[Trial], list[str]]:
         """For the open arms and their baselines, nearest to a verdict first, within the budget."""
         if not (budget := self.study.max_runs):
             return [], []
         trial_of = {result: trial for trial, result in ended}
-        known = {trial.recipe["name"]: trial for trial, _ in ended}
+        known = _by_name(trial for trial, _ in ended)
         for result, trial in trial_of.items():
             result.arm = trial.arm  # comparing may have renamed it
         rankings = [ranking for ranking in compare(list(trial_of)).rankings if not ranking.apart]
@@ -127,17 +130,20 @@ class Schedule:
             pair = [trial_of[each.runs[0]] for each in (baseline, arm)]
             for seeds in _seed_counts(arm):
                 trials = (t.with_seed(seed) for seed in self._seeds(seeds) for t in _random(pair))
-                grown = known | {trial.recipe["name"]: trial for trial in trials}
-                if len(grown) <= budget:
+                grown = known | _by_name(trials)
+                if len(paid_for | grown.keys()) <= budget:
                     known = grown
                     break
         more = list(known.values())[len(ended) :]
-        spent = f"The budget of {budget} runs has no room for more seeds. Raise max_runs to go on."
-        return more, [spent] if open_arms and not more else []
+        return more, [self._no_room("for more seeds")] if open_arms and not more else []
 
     def _seeds(self, number: int) -> Iterator[int]:
         listed = self.study.seeds
         return islice(chain(listed, count(max(listed) + 1)), number)
+
+
+def _by_name(trials: Iterable[Trial]) -> dict[str, Trial]:
+    return {trial.recipe["name"]: trial for trial in trials}
 
 
 def _seed_counts(arm: Arm) -> range:

@@ -23,13 +23,13 @@ class Search:
     rates: Sequence[float]
     seeds: Sequence[int]
 
-    def next_runs[K](self, arms: Mapping[K, Tried], spare_rates: int) -> list[tuple[K, float, int]]:
-        """Each one's arm, rate and seed, with at most so many rates that are new to an arm."""
+    def next_runs[K](self, arms: Mapping[K, Tried]) -> list[tuple[K, float, int]]:
+        """Each one's arm, rate and seed."""
         leaders = {
             arm: lr for arm, tried in arms.items() if (lr := self._leader(tried)) is not None
         }
         beyond = {arm: self._past_the_edge(arms[arm], lr) for arm, lr in leaders.items()}
-        extended = [arm for arm, lr in beyond.items() if lr][:spare_rates]
+        extended = [arm for arm, lr in beyond.items() if lr]
         runs = [(arm, lr, self.seeds[0]) for arm in extended if (lr := beyond[arm])]
         margin = self._margin([arms[arm][lr] for arm, lr in leaders.items()])
         for arm, leader in leaders.items():

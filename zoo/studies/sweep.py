@@ -98,6 +98,7 @@ def claimed(
     keep_optimizer: bool,
     keep_stale: bool = False,
     notes: Sequence[str] = (),
+    searching: bool = False,
 ) -> Iterator[tuple[list[Task], list[Found]]]:
     """The tasks that are not yet done, and what was found. No other sweep can take them."""
     folder = folder_of(study, trials[0].recipe)
@@ -110,7 +111,8 @@ def claimed(
             kept += [tasks[-1]] if run is each.run and each.changed else []
         spared = [each for each in found if each.keepable and keep_stale]
         notes = [*notes, *(f"Kept although out of date: {line}" for line in on_stale(spared))]
-        _write_manifest(_manifest(study, tasks, kept, notes, folder), folder)
+        design = _manifest(study, tasks, kept, notes, folder)
+        _write_manifest(replace(design, searching=searching), folder)
         yield [t for t in tasks if (t.exams_left() if t in kept else not t.done())], found
 
 

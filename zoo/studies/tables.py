@@ -40,7 +40,7 @@ def arms(rankings: Iterable[Ranking]) -> pd.DataFrame:
             "arm": arm.name,
             "seeds": len(arm.runs),
             "metric": ranking.metric,
-            "score": arm.mean(ranking.metric),
+            "score": ranking.score(arm),
             "difference": arm.difference.mean if arm.difference else None,
             "margin": arm.difference.margin if arm.difference else None,
             "verdict": ranking.verdict(arm),
