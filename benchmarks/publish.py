@@ -148,7 +148,7 @@ if __name__ == "__main__":
     for archive in archives():
         with opened(archive) as comparison:
             PAGE.write_text(with_tables(PAGE.read_text("utf-8"), comparison), "utf-8")
-            study = comparison.design.name.rpartition("-")[0]
+            study = comparison.design.name.removesuffix("-cpu")
             for picture in figures.draw(comparison, ["png"]):
                 file = DOCS / "figures" / f"{study}-{picture.name}.png"
                 if not picture.opens or file.name in PAGE.read_text("utf-8"):

@@ -1,40 +1,46 @@
 # What does a small cache or sparse routing forget? Associative recall, after arXiv 2312.04927.
 # The pairs fill the first half of each sequence, so the block-local control never sees them.
-base: recall
+base: recall-64
 arms:
   mha: mha
-  gqa: gqa
   mqa: mqa
   mla: mla
-  mfa-16: [mfa, {model.attention_args.width: 16}]
   mfa-8: [mfa, {model.attention_args.width: 8}]
-  mfa-4: [mfa, {model.attention_args.width: 4}]
-  moba-2: [moba, {model.routing: {block_size: 4, top_k: 2}}]
-  moba-3: [moba, {model.routing: {block_size: 4, top_k: 3}}]
-  moba-5: [moba, {model.routing: {block_size: 4, top_k: 5}}]
+  window-64: {model.window: 64}
+  window-128: {model.window: 128}
+  gdn: gdn
+  gdn-32: [gdn, {model.head_dim: 32}]
+  kda: kda
+  gdn-hybrid: {model.layers: [gdn, mqa]}
+  moba: {model.routing: {block_size: 8, top_k: 4}}
+  msa: [msa, {model.routing: {block_size: 8, top_k: 4}}]
+  dsa: [dsa, {model.routing.top_k: 28}]
 baseline: mha
-control: 16
+axes: [model.head_dim]
+match: parameters
+control: 128
 starved: 2
 metric: val/accuracy
+smallest_difference: 0.05
 
 figures:
   accuracy:
-    - {kind: curves, y: val/accuracy, title: Learning to recall}
     - kind: points
-      title: Against the cache
+      title: Against the state
       y: val/accuracy
       log: x
-      arms: [mha, gqa, mqa, mla, mfa-16, mfa-8, mfa-4, starved-cache]
+      arms: [mha, mqa, mla, mfa-8, window-64, window-128, gdn, gdn-32, kda, gdn-hybrid, starved-cache]
       levels: [block-local]
     - kind: points
       title: Against what routing reads
       x: attended_share
       y: val/accuracy
-      arms: [mha, moba-2, moba-3, moba-5]
+      arms: [mha, moba, msa, dsa, window-64]
       levels: [block-local]
+    - {kind: curves, y: val/accuracy, title: Learning to recall}
 
 scales:
   cpu:
     base:
       model: {compile: false}
-      trainer: {max_steps: 1200, accelerator: cpu}
+      trainer: {max_steps: 900, accelerator: cpu}

@@ -34,7 +34,7 @@ scales:
   cpu:
     base:
       - muon
-      - model: {d_model: 96, n_layers: 2, n_heads: 2, compile: false}
+      - model: {d_model: 96, n_layers: 2, n_heads: 2, conv: 4, compile: false}
         data: {path: stdlib, seq_len: 512, batch_size: 4, eval_tokens: 65536}
         trainer: {max_steps: 1800, val_check_interval: 0.2, accelerator: cpu}
     arms:
@@ -44,6 +44,20 @@ scales:
       16-of-64: {model.routing.block_size: 8}
       32-of-128: {model.routing.block_size: 4}
     control: 32
+    smallest_difference: 0.01
+  pretrained:  # routing is switched on in a model that was trained without it
+    base:
+      model: {init_from: HuggingFaceTB/SmolLM2-135M, attention_args: {kv_heads: 3}}
+      data: {seq_len: 2048, batch_size: 1, eval_tokens: 32768}
+      trainer: {max_steps: 0}
+    arms:
+      full: {model.attention: gqa}
+      2-of-8: {model.attention: gqa, model.routing.block_size: 256}
+      4-of-16: {model.attention: gqa, model.routing.block_size: 128}
+      8-of-32: {model.attention: gqa, model.routing.block_size: 64}
+      16-of-64: {model.attention: gqa, model.routing.block_size: 32}
+      32-of-128: {model.attention: gqa, model.routing.block_size: 16}
+    control: 64
   gpu:
     base:
       - 124m

@@ -4,7 +4,6 @@ base: {data.eval_within: document}
 arms:
   full: mha
   moba: moba
-  hybrid: [moba, hybrid]
   last-layers-full: moba
 baseline: full
 
@@ -28,12 +27,28 @@ scales:
   cpu:
     base:
       - muon
-      - model: {d_model: 96, n_layers: 2, n_heads: 2, compile: false}
+      - model: {d_model: 96, n_layers: 2, n_heads: 2, conv: 4, compile: false}
         data: {path: stdlib, seq_len: 512, batch_size: 4, eval_tokens: 262144}
         trainer: {max_steps: 1800, val_check_interval: 0.5, accelerator: cpu}
     arms:
       last-layers-full: {model.routing.full_layers: [-1]}
+      hybrid: [moba, hybrid]
     control: 32
+    smallest_difference: 0.01
+  pretrained:  # nothing trains, so there is no arm that turns full late in training
+    base:
+      model: {init_from: HuggingFaceTB/SmolLM2-135M, attention_args: {kv_heads: 3}}
+      data: {seq_len: 2048, batch_size: 1, eval_tokens: 49152}
+      trainer: {max_steps: 0}
+    arms:
+      full: {model.attention: gqa}
+      moba: {model.attention: gqa}
+      last-layers-full: {model.attention: gqa, model.routing.full_layers: [-3, -2, -1]}
+    control: 128
+    figures:
+      positions:
+        - {kind: positions, title: Loss by position}
+        - {kind: positions, title: Against full attention, relative: true}
   gpu:
     base:
       - 124m
@@ -41,6 +56,7 @@ scales:
         trainer: {accelerator: cuda}
     arms:
       last-layers-full: {model.routing.full_layers: [-2, -1]}
+      hybrid: [moba, hybrid]
     control: 512
   paper:
     base:
@@ -55,5 +71,6 @@ scales:
       trainer: {max_steps: 28610, accelerator: cuda, devices: 8, strategy: fsdp2}
     arms:
       last-layers-full: {model.routing.full_layers: [-3, -2, -1]}  # ours
+      hybrid: [moba, hybrid]
     control: 2048  # ours
     seeds: 1  # ours
