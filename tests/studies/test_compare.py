@@ -56,14 +56,16 @@ def test_a_place_on_the_front_is_won_and_lost_only_by_resolved_differences(lab):
 
 
 def test_the_report_says_when_runs_either_learn_or_do_not(tmp_path):
-    for arm, scores in {"mha": [0.99, 0.98, 0.99], "mfa": [0.97, 0.2, 0.21]}.items():
+    arms = {"mha": [0.99, 0.98, 0.99], "mfa": [0.97, 0.2, 0.21], "gta": [0.58, 0.6, 0.59]}
+    for arm, scores in arms.items():
         for seed, score in enumerate(scores):
             write_run(tmp_path, arm, seed, 2.0, results={"val/accuracy": score})
-    runs = {f"{arm}-{seed}/version_0": ["", arm] for arm in ("mha", "mfa") for seed in range(3)}
+    runs = {f"{arm}-{seed}/version_0": ["", arm] for arm in arms for seed in range(3)}
     manifest = {"runs": runs, "baselines": {"": "mha"}, "metric": "val/accuracy"}
     (tmp_path / "study.json").write_text(json.dumps(manifest))
     printed = " ".join(str(zoo.compare(tmp_path)).split())
     assert "mfa learnt with 1 of 3 seeds" in printed
+    assert "gta learnt" not in printed
     assert "to +0.0133) unresolved" in printed
 
 

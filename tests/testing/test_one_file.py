@@ -259,7 +259,7 @@ def test_a_class_that_cannot_reach_another_process_is_refused_before_any_work(la
 
 
 def test_a_plugin_and_a_recipe_of_one_name_must_be_told_apart(lab):
-    write("mine.py", subclass("Hybrid") + subclass("Recall"))
+    write("mine.py", subclass("Hybrid"))
     write("s.yaml", "plugins: [mine.py]\nbase: small.yaml\narms: [gqa, hybrid]")
     for command in (("fit", "-c", "hybrid", "--plugin=mine.py"), ("sweep", "s.yaml")):
         refusal = lab.error(*command)
@@ -267,7 +267,7 @@ def test_a_plugin_and_a_recipe_of_one_name_must_be_told_apart(lab):
         assert "--model.attention hybrid" in refusal
     model = resolving.parse("fit", ["--model.attention=hybrid", "-c", "zoo:hybrid"]).recipe["model"]
     assert (model["attention"], model["routing"]["full_after"]) == ("hybrid", 0.9)
-    assert recipes.load("zoo:recall") in study.load("associative_recall").groups[0].base
+    assert recipes.load("zoo:hybrid") in study.load("moba_hybrid").groups[0].arms["hybrid"]
     assert "already a recipe" in lab.error("new", "muon")
 
 

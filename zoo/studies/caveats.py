@@ -105,8 +105,8 @@ def _on_clusters(ranking: Ranking) -> list[str]:
         return []
     upper_learns, counts = better(ranking.metric) < 0, []
     for arm in ranking.sound_arms:
-        if found.divide(scores := arm.by_seed(ranking.metric).values()):
-            learnt = sum(found.is_upper(score) == upper_learns for score in scores)
+        if found.split(scores := arm.by_seed(ranking.metric)):
+            learnt = sum(found.is_upper(score) == upper_learns for score in scores.values())
             counts.append(f"{arm.name} learnt with {learnt} of {len(scores)} seeds")
     return [
         f"Runs either learn or do not, and end near {found.lower:.2g} or {found.upper:.2g}: "

@@ -38,12 +38,19 @@ class Clusters(NamedTuple):
         """Whether some of the scores lie in each."""
         return len(set(map(self.is_upper, scores))) > 1
 
+    def split(self, arm: Scores) -> bool:
+        """Whether an arm has seeds in each. Seeds that agree on a score halfway do not count."""
+        scores = arm.values()
+        return self.divide(scores) and max(scores) - min(scores) > self.jump / 2
+
     def suit(self, arms: Sequence[Scores]) -> bool:
         """Whether the arms, which did not show these clusters, leave the gap between them empty."""
         return all(abs(y - self.middle) > self.jump / 4 for arm in arms for y in arm.values())
 
     def levelled(self, scores: Scores) -> Scores:
-        """As if every run had ended in the lower one."""
+        """As if every run had ended in the same one."""
+        if not self.split(scores):
+            return scores
         return {seed: y - self.jump if self.is_upper(y) else y for seed, y in scores.items()}
 
     def reach(
