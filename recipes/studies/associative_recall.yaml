@@ -44,4 +44,4 @@ scales:
     base:
       model: {compile: false}
       trainer: {max_steps: 900, accelerator: cpu}
-    max_runs: 100
+    max_runs: 118

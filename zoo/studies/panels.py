@@ -71,7 +71,7 @@ class Canvas:
         places = {arm: x for arm in marked if np.isfinite(x := arm.mean(panel.x))}
         aside = places if panel.join else _spread(places, "x" in panel.log)
         # A joined series of one variant is told apart by `x`, and keeps that variant's look.
-        variant, *others = {"-".join(arm.runs[0].variants) for arm in places} or {""}
+        variant, *others = set(map(_family, places)) or {""}
         series = variant if panel.join and not others else None
         for arm in arms:
             values = np.array(list(arm.by_seed(tag).values()), float)
@@ -237,6 +237,11 @@ def _spread(places: Mapping[Arm, float], log: bool) -> dict[Arm, float]:
             shift = (n - (len(alike) - 1) / 2) * span / 45
             spread[arm] = x * np.exp(shift) if log else x + shift
     return spread
+
+
+def _family(arm: Arm) -> str:
+    """Its router, or else its variants."""
+    return (arm.architecture["routing"] or {}).get("router") or "-".join(arm.runs[0].variants)
 
 
 def _by_position(run: Result) -> np.ndarray:
