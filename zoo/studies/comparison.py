@@ -217,14 +217,15 @@ def _at_best_rate(
     ended = sorted((run for run in runs if run.seed not in under_way), key=lambda run: run.seed)
     arms = {
         # A crash may have hidden the best rate, so it counts against them all.
-        lr: Arm(name, tried, [run for run in failed if _rate(run) == lr or not run.diverged])
-        for lr, tried in _by(ended, _rate).items()
+        lr: Arm(name, tried, [run for run in failed if run.rate == lr or not run.diverged])
+        for lr, tried in _by(ended, lambda run: run.rate).items()
     }
     if not arms:
         return None
+    recorded = [*runs, *(run for run in failed if run.record)]
     by_rate = {
         lr: {run.seed: math.nan if run.failure else run.number(tag) for run in tried}
-        for lr, tried in sorted(_by([*runs, *(run for run in failed if run.record)], _rate).items())
+        for lr, tried in sorted(_by(recorded, lambda run: run.rate).items())
     }
     sound = [arm for arm in arms.values() if not arm.failed]
     most = max(len(arm.runs) for arm in sound or arms.values())
@@ -234,10 +235,6 @@ def _at_best_rate(
     if arms[best].at_an_edge:
         notes.append(f"{name}: the best learning rate, {best:g}, is at the edge of those tried.")
     return arms[best]
-
-
-def _rate(run: Result) -> float:
-    return run.number("optimizer.lr")
 
 
 def _on_unscored(runs: Sequence[Result], scored: set[Result]) -> list[str]:

@@ -59,7 +59,7 @@ class Arm:
     def at_an_edge(self) -> bool:
         """Whether a search chose the lowest or the highest rate that it tried."""
         rates = sorted(self.by_rate)
-        return self.runs[0].number("optimizer.lr") in rates[:1] + rates[-1:]
+        return self.runs[0].rate in rates[:1] + rates[-1:]
 
     @property
     def is_control(self) -> bool:

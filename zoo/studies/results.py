@@ -118,6 +118,10 @@ class Result:
             return int(self.folder.parent.name.removeprefix("seed-"))
         return self.record["recipe"]["seed_everything"]
 
+    @property
+    def rate(self) -> float:
+        return self.number("optimizer.lr")
+
     @cached_property
     def error(self) -> str:
         file = self.folder / ERROR
@@ -263,8 +267,7 @@ def find(folders: Iterable[str | Path]) -> list[Result]:
                     here[logs], homes[logs] = Result(logs, name, {}, group, arm, design), home
         for logs in sorted(file.parent for file in folder.rglob(RECORD)):
             if logs in here:
-                run = here[logs]
-                run.record = read_record(logs) | run.design.kept.get(run.name, {})
+                _read(here[logs])
             elif logs == folder or studies.keys().isdisjoint(logs.parents):
                 record = read_record(logs)
                 here[logs] = Result(logs, f"{record['name']}/{logs.name}", record)
@@ -280,6 +283,12 @@ def find(folders: Iterable[str | Path]) -> list[Result]:
     return list(found.values())
 
 
+def _read(run: Result) -> None:
+    """Give a study's run its record, if it has started."""
+    if (run.folder / RECORD).exists():
+        run.record = read_record(run.folder) | run.design.kept.get(run.name, {})
+
+
 def _controls_left_out(
     found: Mapping[Path, Result], homes: Mapping[Path, Path]
 ) -> list[tuple[Path, Path, Result]]:
@@ -292,9 +301,8 @@ def _controls_left_out(
         design, *others = arms.values()
         for name, place in design.runs.items() if others else ():
             if place in ([group, CONTROL], [group, STARVED]) and (logs := home / name) not in found:
-                started = (logs / RECORD).exists()
-                record = read_record(logs) | design.kept.get(name, {}) if started else {}
-                controls.append((logs, home, Result(logs, name, record, group, place[1], design)))
+                _read(run := Result(logs, name, {}, group, place[1], design))
+                controls.append((logs, home, run))
     return controls
 
 

@@ -78,7 +78,6 @@ class Schedule:
         while wanted:
             results = [result for trial in wanted if (result := self._outcome(trial))]
             if len(results) < len(wanted):
-                notes = []
                 break
             ended += zip(wanted, results, strict=True)
             paid_for |= _by_name(wanted).keys()

@@ -48,7 +48,7 @@ def by_length(
 def by_rate(ax: Axes, arms: Sequence[Arm], looks: style.Looks) -> None:
     """A rate with a failed seed has no mean, and breaks its arm's line."""
     for n, arm in enumerate(arm for arm in arms if arm.by_rate):
-        look, chosen = looks[arm.name], arm.runs[0].number("optimizer.lr")
+        look, chosen = looks[arm.name], arm.runs[0].rate
         means = {rate: fmean(seeds.values()) for rate, seeds in arm.by_rate.items()}
         ax.plot(list(means), list(means.values()), label=arm.name, **look)
         for rate, seeds in arm.by_rate.items():
