@@ -34,7 +34,7 @@ scales:
         data: {path: stdlib, seq_len: 256, batch_size: 8, eval_tokens: 131072}
         trainer: {val_check_interval: 0.25, accelerator: cpu}
     control: 16
-    groups:
+    conditions:
       33k: {base: {model: {d_model: 32, n_layers: 2, n_heads: 2}, trainer.max_steps: 250}}
       68k: {base: {model: {d_model: 48, n_layers: 2, n_heads: 3}, trainer.max_steps: 500}}
       114k: {base: {model: {d_model: 64, n_layers: 2, n_heads: 4}, trainer.max_steps: 840}}
@@ -46,7 +46,7 @@ scales:
       - data: {seq_len: 8192, batch_size: 64, micro_batch_size: 4}
         trainer: {accelerator: cuda}
     control: 512
-    groups:
+    conditions:
       30m: {base: {model: {d_model: 384, n_layers: 6, n_heads: 6}, trainer.max_steps: 1150}}
       51m: {base: {model: {d_model: 512, n_layers: 8, n_heads: 8}, trainer.max_steps: 1950}}
       81m: {base: {model: {d_model: 640, n_layers: 10, n_heads: 10}, trainer.max_steps: 3100}}
@@ -67,7 +67,7 @@ scales:
       moba: {model.routing: {block_size: 512, top_k: 3}}
     control: 512  # ours
     seeds: 1  # ours
-    groups:  # the paper's shapes, tokens and names; our counts include a 50,304-row embedding
+    conditions:  # the paper's shapes, tokens and names; our counts include a 50,304-row embedding
       545m: {base: {model: {d_model: 1792, n_layers: 14, n_heads: 14}, trainer.max_steps: 10300}}
       822m: {base: {model: {d_model: 2048, n_layers: 16, n_heads: 16}, trainer.max_steps: 14591}}
       1.1b: {base: {model: {d_model: 2304, n_layers: 18, n_heads: 18}, trainer.max_steps: 19646}}
