@@ -81,9 +81,12 @@ def test_the_readmes_plugin_conforms(install):
     zoo.testing.require("decoding", "normed", n_layers=1)
 
 
-def test_the_study_shown_is_valid(lab):
-    (lab.folder / "shown.yaml").write_text("".join(blocks(ROOT / "docs/sweeps.md", "yaml")))
-    assert "48 runs" in lab.zoo("sweep", "shown.yaml", "--dry-run")
+@pytest.mark.parametrize(("name", "counts"), [("sweeps", [9, 48, 18, 9]), ("reports", [9])])
+def test_the_studies_shown_are_valid(lab, name, counts):
+    (lab.folder / "mine.py").write_text(blocks(ROOT / "README.md", "python")[-1])
+    for text, count in zip(blocks(ROOT / f"docs/{name}.md", "yaml"), counts, strict=True):
+        (lab.folder / "shown.yaml").write_text(text)
+        assert f"{count} runs" in lab.zoo("sweep", "shown.yaml", "--dry-run")
 
 
 def test_the_published_tables_follow_from_the_kept_results():
