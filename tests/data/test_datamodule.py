@@ -179,6 +179,7 @@ def test_a_recipe_builds_it_and_the_summary_is_json(text, save, tmp_path):
         ("batch_size", -1),
         ("micro_batch_size", 0),
         ("eval_tokens", 0),
+        ("eval_within", "none"),
         ("num_workers", -1),
         ("val_share", 10),
         ("val_share", float("nan")),

@@ -128,7 +128,7 @@ def test_a_nul_is_text(load, save, documents):
 def test_a_headerless_shard_is_read_at_its_own_width(size, dtype, save, tmp_path):
     ids = np.random.default_rng(0).integers(0, size, 500)
     (file,) = find([save("a.bin", ids.astype(dtype).tobytes())], "data.path", tmp_path)
-    read = formats.Reader("text", size, size - 1).documents(file)
+    read = formats.DocumentReader("text", size, size - 1).documents(file)
     assert [i for document in read for block in document.blocks for i in block] == ids.tolist()
 
 

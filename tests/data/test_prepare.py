@@ -21,7 +21,7 @@ from pathlib import Path
 from zoo.data import corpus, encode, prepare
 
 path, cache, fatal = sys.argv[1:]
-encode.BATCH, encode.SHARD = 1000, 5000
+encode.BATCH, encode.COMMIT_EVERY = 1000, 5000
 batches = encode._batches
 
 def dying(*args):
@@ -104,7 +104,7 @@ def test_a_full_disk_is_reported_and_one_long_file_resumes(
     for module, name, value in (
         (formats, "BLOCK", 999),
         (encode, "BATCH", 1),
-        (encode, "SHARD", 1),
+        (encode, "COMMIT_EVERY", 1),
     ):
         monkeypatch.setattr(module, name, value)
     path, gpt2 = save("a.txt", prose(3000)), {"tokenizer": "openai-community/gpt2"}

@@ -77,7 +77,7 @@ def nearest_value(listed, _, key):
     return min((abs(n - listed.index(key)), x) for n, x in enumerate(listed) if x > 127)[1]
 
 
-# A probe, its length, its solver, chance, and what shortcuts score. docs/probes.md gives the best.
+# A probe, its length, its solver, chance, and what shortcuts score.
 TASKS = [
     ("recall:32", 128, last_value, 1 / 64, {lambda listed, *_: commonest(listed[1::2]): 0.08}),
     ("recall:200", 800, last_value, 1 / 127, {lambda listed, *_: commonest(listed[1::2]): 0.03}),

@@ -53,18 +53,22 @@ def train_bpe(texts: Iterable[str], size: int) -> JsonTokenizer:
 def byte_level_spec(vocab: dict[str, int], merges: list[tuple[str, str]]) -> dict[str, Any]:
     """A `tokenizer.json` for tokens spelt in `byte_letters`, and then an end token."""
     byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False}
-    end = {"id": len(vocab), "content": END_TOKENS[0], "special": True}
-    matching = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
     return {
         "version": "1.0",
-        "added_tokens": [end | matching],
+        "added_tokens": [special_token(len(vocab), END_TOKENS[0])],
         "pre_tokenizer": byte_level,
         "decoder": byte_level,
         "model": {"type": "BPE", "vocab": vocab, "merges": merges},
     }
 
 
+def special_token(token_id: int, content: str) -> dict[str, Any]:
+    """An entry of a `tokenizer.json`'s `added_tokens`."""
+    matching = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+    return {"id": token_id, "content": content, "special": True, **matching}
+
+
 def byte_letters() -> dict[int, int]:
-    """A byte-level vocabulary writes the bytes that print as blanks with letters from U+0100."""
+    """For `str.translate`. A byte-level vocabulary spells blank bytes with letters from U+0100."""
     blanks = [byte for byte in range(256) if byte == 32 or not chr(byte).isprintable()]
     return {byte: 256 + i for i, byte in enumerate(blanks)}

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 from zoo.data import rules_1
 from zoo.data.bpe import bpe_size
 from zoo.data.file import File
-from zoo.data.formats import Reader
+from zoo.data.formats import DocumentReader
 from zoo.data.names import split_by_name
 from zoo.data.sources import find
-from zoo.data.splits import TRAIN, Splitter
+from zoo.data.splits import TRAIN, Splitter, role_of
 from zoo.errors import ZooError
 
 log = logging.getLogger(__name__)
@@ -28,13 +28,13 @@ class Rules(NamedTuple):
 
     find: Callable[[Sequence[str], str, Path], list[File]]
     split_by_name: Callable[[Sequence[File]], dict[str, list[File]]]
-    reader: type[Reader]
+    reader: type[DocumentReader]
     splitter: type[Splitter]
 
 
 RULES = {
-    1: Rules(rules_1.find, rules_1.split_by_name, rules_1.Reader, rules_1.Splitter),
-    2: Rules(find, split_by_name, Reader, Splitter),
+    1: Rules(rules_1.find, rules_1.split_by_name, rules_1.DocumentReader, rules_1.Splitter),
+    2: Rules(find, split_by_name, DocumentReader, Splitter),
 }
 
 
@@ -70,7 +70,7 @@ class Corpus:
         return RULES[self.split_rules]
 
     def settings(self) -> dict[str, Any]:
-        """As they are stored. The first rules are older than the setting that names them."""
+        """For the manifest. Release 0.2.0 had no `split_rules`, so the value 1 is left out."""
         return {k: v for k, v in asdict(self).items() if (k, v) != ("split_rules", 1)}
 
     def files(self, ignore: Path) -> Files:
@@ -82,13 +82,13 @@ class Corpus:
         for split, named in self.rules.split_by_name(files[TRAIN]).items():
             if split == TRAIN:
                 files[TRAIN] = named
-            elif not sets_of(role := split.partition("/")[0], self.paths):
+            elif not sets_of(role := role_of(split), self.paths):
                 log.info("Files named like %s are the %s set.", named[0], role)
                 files[split] = named
         return files
 
     def shares(self, files: Files) -> dict[str, float]:
-        """The held-out sets to take from training files that have none named beside them."""
+        """The share of each held-out set that must be taken out of the training files."""
         shares = {}
         for role, share in zip(HELD_OUT, (self.val_share, self.test_share), strict=True):
             split = f"{role}/{role}"
@@ -119,5 +119,8 @@ def sets_of(role: str, splits: Mapping[str, object]) -> list[str]:
 
 
 def setting_of(split: str) -> str:
+    """The setting that names a split's files, for messages."""
+    if split == TRAIN:
+        return "data.path"
     role, _, name = split.partition("/")
-    return "data.path" if split == TRAIN else f"data.{role}" + f".{name}" * (name != role)
+    return f"data.{role}" if name == role else f"data.{role}.{name}"

@@ -1,4 +1,4 @@
-"""The one datamodule. Its arguments are a recipe's `data:` section."""
+"""`zoo.TextData`, the Lightning datamodule. Its arguments are a recipe's `data:` section."""
 
 import json
 import os
@@ -17,7 +17,7 @@ from zoo.data.corpus import Corpus, paths_by_split, sets_of, setting_of
 from zoo.data.loader import Loader
 from zoo.data.prepare import cache_folder, prepare, setting_for
 from zoo.data.probes import PREFIX, Probe, ProbeWindows
-from zoo.data.splits import TRAIN
+from zoo.data.splits import TRAIN, role_of
 from zoo.data.store import Prepared
 from zoo.data.tokenizer import Tokenizer
 from zoo.data.windows import HeldOutWindows, TrainingOrder, Windows, held_out_batches
@@ -86,6 +86,8 @@ class TextData(LightningDataModule):
         )
         if num_workers < 0:
             raise ZooError(f"data.num_workers must be at least 0, not {num_workers}.")
+        if eval_within not in ("document", None):
+            raise ZooError(f"data.eval_within must be document or null, not {eval_within!r}.")
         paths = paths_by_split(plain["path"], val=plain["val"], test=plain["test"])
         self.corpus = Corpus(
             paths, plain["tokenizer"], text_field, val_share, test_share, split_rules
@@ -93,15 +95,17 @@ class TextData(LightningDataModule):
         first, *others = paths[TRAIN]
         self.probe = Probe.parse(first, seq_len) if first.startswith(PREFIX) else None
         self.cache_dir = cache_folder(cache_dir)
-        if self.probe and (others or len(paths) > 1 or mask_documents or self._other_tokenizer()):
+        if self.probe and (
+            others or len(paths) > 1 or mask_documents or self._has_other_tokenizer()
+        ):
             raise ZooError(f"data.path: {first} takes no other text, tokenizer or document masks.")
         self.seq_len, self.batch_size, self.micro_batch_size = seq_len, batch_size, micro_batch_size
         self.mask_documents, self.eval_tokens = mask_documents, eval_tokens
         self.num_workers, self.eval_within = num_workers, eval_within
         self.seed = seed_or_lightnings(seed)
 
-    def _other_tokenizer(self) -> bool:
-        """Than the probe's own, which a model that trained on it brings along."""
+    def _has_other_tokenizer(self) -> bool:
+        """Whether a tokenizer is set that is not the probe's. A stored model may set that one."""
         if self.probe is None or self.corpus.tokenizer == Corpus.tokenizer:
             return False
         return self.corpus.tokenizer != setting_for(self.probe.tokenizer, self.cache_dir)
@@ -126,7 +130,7 @@ class TextData(LightningDataModule):
 
     @property
     def fingerprint(self) -> str:
-        """Equal for two corpora just when every split has the same tokens."""
+        """A digest of the tokens of every split."""
         return self.prepared.fingerprint
 
     @property
@@ -161,7 +165,7 @@ class TextData(LightningDataModule):
             raise ZooError(f"There is no text to {verb} on. Set data.{role} or data.{role}_share.")
 
     def rows_at_once(self, ranks: int) -> int:
-        """The most on each device. Its memory may allow fewer."""
+        """The largest micro-batch on each device. Its memory may allow fewer rows."""
         if self.batch_size % ranks:
             raise ZooError(
                 f"data.batch_size is {self.batch_size}, which {ranks} devices cannot share equally."
@@ -173,14 +177,14 @@ class TextData(LightningDataModule):
         return max(1, self._train_windows // (self.batch_size * accumulated))
 
     def train_dataloader(self) -> Loader:
-        """This rank's share of an epoch, from wherever the trainer stands when it is first read."""
+        """This rank's batches of an epoch, from the trainer's step on, so resuming is exact."""
         trainer: Any = self.trainer
         accumulated = trainer.accumulate_grad_batches if trainer else 1
-        sizes = self._train_windows, self.seed, self.batch_size, accumulated
-        order, steps = (
-            TrainingOrder(*sizes, *self._rank_of_ranks()),
-            self.steps_per_epoch(accumulated),
+        rank, ranks = self._rank_and_ranks()
+        order = TrainingOrder(
+            self._train_windows, self.seed, self.batch_size, accumulated, rank, ranks
         )
+        steps = self.steps_per_epoch(accumulated)
         epochs = count()
 
         def epoch() -> Iterator[np.ndarray]:
@@ -199,13 +203,13 @@ class TextData(LightningDataModule):
         return [self._held_out_loader(f"test/{name}") for name in self.test_names]
 
     def require_own(self, loaders: Any, *splits: str) -> None:
-        """A Trainer can be given other loaders while it still holds this datamodule."""
+        """Refuse other loaders, which a Trainer can be given while it holds this datamodule."""
         given = loaders if isinstance(loaders, list) else [loaders]
         if [getattr(each, "origin", None) for each in given] != [(id(self), s) for s in splits]:
             raise ZooError("LanguageModel reads a zoo.TextData's own loaders, and no others.")
 
     def state_dict(self) -> dict[str, Any]:
-        """Not a hyperparameter, since loggers refuse one that differs from the module's."""
+        """The seed is not a hyperparameter: loggers refuse one that differs from the module's."""
         return {"seed": self.seed}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -222,19 +226,19 @@ class TextData(LightningDataModule):
         return (self.train_tokens - 1) // self.seq_len
 
     def _held_out_loader(self, name: str) -> Loader:
-        rank, ranks = self._rank_of_ranks()
-        rows = self.batch_size // ranks  # or micro-batches would change what a limit scores
+        rank, ranks = self._rank_and_ranks()
+        rows = self.batch_size // ranks  # not micro-batches: `limit_val_batches` counts these
         windows, among = self._windows(name, HeldOutWindows), None
         if self.eval_within and isinstance(windows, HeldOutWindows):
             among = windows.inside_documents()
-        sizes = self.prepared.splits[name].tokens, self.seq_len, self.eval_tokens
-        batches = held_out_batches(*sizes, rows, rank, ranks, among)
+        tokens = self.prepared.splits[name].tokens
+        batches = held_out_batches(tokens, self.seq_len, self.eval_tokens, rows, rank, ranks, among)
         return self._loader(name, windows, lambda: batches, len(batches))
 
-    def _windows(self, name: str, of_text: type[Windows]) -> Dataset[Batch]:
+    def _windows(self, name: str, text_windows: type[Windows]) -> Dataset[Batch]:
         if isinstance(self.prepared, Probe):
             return ProbeWindows(self.prepared, name)
-        return of_text(
+        return text_windows(
             self.prepared.splits[name], self.tokenizer, self.seq_len, self.mask_documents
         )
 
@@ -248,12 +252,11 @@ class TextData(LightningDataModule):
         device = self.trainer.strategy.root_device if self.trainer else None
         return Loader((id(self), split), windows, order, length, self.num_workers, device)
 
-    def _rank_of_ranks(self) -> tuple[int, int]:
-        rank, ranks = (
-            (self.trainer.global_rank, self.trainer.world_size) if self.trainer else (0, 1)
-        )
-        self.rows_at_once(ranks)  # refuses a batch that they cannot share
-        return rank, ranks
+    def _rank_and_ranks(self) -> tuple[int, int]:
+        if not self.trainer:
+            return 0, 1
+        self.rows_at_once(self.trainer.world_size)  # refuses a batch that they cannot share
+        return self.trainer.global_rank, self.trainer.world_size
 
     def _require_enough(self, prepared: Prepared) -> None:
         sources = ", ".join(self.corpus.paths[TRAIN])
@@ -271,7 +274,7 @@ class TextData(LightningDataModule):
                 raise ZooError(
                     f"{setting_of(name)}: {', '.join(self.corpus.paths[name])} is empty."
                 )
-            role = name.partition("/")[0]
+            role = role_of(name)
             raise ZooError(
                 f"data.path: {sources} leaves the {role} set empty. "
                 f"Raise data.{role}_share, or give data.{role}."
@@ -279,4 +282,5 @@ class TextData(LightningDataModule):
 
 
 def seed_or_lightnings(seed: int | None) -> int:
+    """The given seed, or else `seed_everything`'s, or else 0."""
     return int(os.environ.get("PL_GLOBAL_SEED", 0)) if seed is None else seed

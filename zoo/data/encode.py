@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 JOURNAL = "journal.json"
 BATCH = min(os.cpu_count() or 1, 32) << 19  # characters handed to the tokenizer at once
 CHUNK_COST = 64  # in characters, so that a batch of tiny documents takes no more memory
-SHARD = 1 << 28  # characters between the points from which preparation can resume
+COMMIT_EVERY = 1 << 28  # characters between the points from which preparation can resume
 
 Chunk = tuple[str, Block, int]  # a split, its next text or ids, and leading tokens to drop
 Position = tuple[int, int]  # a file's index, and how many of its chunks are done
@@ -33,7 +33,7 @@ class Work(NamedTuple):
     """One batch for the tokenizer."""
 
     chunks: list[Chunk]
-    size: int
+    size: int  # in characters
     end: Position
     done: int  # about how many bytes of the last file are read
 
@@ -50,10 +50,11 @@ def encode_corpus(folder: Path, splitter: Splitter, tokenizer: Tokenizer) -> Non
         for batch, encoded in _encoded(_batches(splitter, tokenizer, *start), tokenizer):
             for name, ids in encoded.items():
                 outputs[splitter.names.index(name)].write(ids.data)
-            done = offsets[batch.end[0]] + batch.done
+            file_index, _ = batch.end
+            done = offsets[file_index] + batch.done
             progress.update(task, completed=done)
             unsaved += batch.size
-            if unsaved >= SHARD:
+            if unsaved >= COMMIT_EVERY:
                 _commit(folder / JOURNAL, batch.end, outputs)
                 log.info("Tokenised %.0f%%", 100 * done / offsets[-1])
                 unsaved = 0
@@ -114,11 +115,12 @@ def _batches(
     for index, (split, file) in islice(enumerate(splitter.files), first_file, None):
         done = 0
         for count, chunk in enumerate(_chunks(splitter, tokenizer, split, file), 1):
-            done += len(chunk[1])
+            _, content, _ = chunk
+            done += len(content)
             if index == first_file and count <= first_chunk:
                 continue
             chunks.append(chunk)
-            size += len(chunk[1]) + CHUNK_COST
+            size += len(content) + CHUNK_COST
             if size >= BATCH:
                 yield Work(chunks, size, (index, count), min(done, file.size))
                 chunks, size = [], 0

@@ -33,9 +33,9 @@ class File:
     path: str
     size: int
     stamp: str  # changes whenever the content may have
-    remote_digest: str | None  # the hub publishes one, which saves a download
+    remote_digest: str | None  # the hub's hash of the content, which saves a download
     setting: str  # the one that named this file, for messages
-    depth: int = 0  # the parts of its path above its source's folder, which name no split
+    depth: int = 0  # how many parts of its path lie above its source, and so cannot name a split
     named_sets: tuple[str, ...] = ()  # the held-out splits that files beside this one supply
 
     @classmethod
@@ -66,4 +66,5 @@ class File:
         return File.at(self.fs, self.fs.info(self.path), self.setting).stamp != self.stamp
 
     def error(self, problem: str, place: str | None = None) -> ZooError:
-        return ZooError(f"{self.setting}: {self}{f', {place}' if place else ''}: {problem}")
+        where = f"{self}, {place}" if place else str(self)
+        return ZooError(f"{self.setting}: {where}: {problem}")

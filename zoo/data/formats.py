@@ -12,8 +12,8 @@ import numpy as np
 
 from zoo.data import records
 from zoo.data.file import File
+from zoo.data.opening import not_text, open_bytes, open_text
 from zoo.data.shards import Shard
-from zoo.data.streams import not_text, open_bytes, open_text
 
 BLOCK = 1 << 18  # characters or tokens
 
@@ -29,7 +29,9 @@ class Document(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Reader:
+class DocumentReader:
+    """Gives the same documents, with the same keys, for a text in any format."""
+
     text_field: str
     vocab_size: int
     eos_id: int
@@ -44,11 +46,11 @@ class Reader:
         return self._records(file)
 
     def _key(self, block: Block) -> int:
-        """Editors add a last newline to a file, and exports to a table often strip it."""
+        """Ignores outer blanks: editors add a last newline, and tables often strip it."""
         return checksum(block.strip()[: BLOCK // 2])
 
     def _as_in_a_file(self, text: str) -> str:
-        """Reading a text file drops its byte-order mark and makes its line ends LF."""
+        """A record's text as a text file would be read: no byte-order mark, and LF line ends."""
         if "\r" in text:
             text = text.replace("\r\n", "\n").replace("\r", "\n")
         return text.removeprefix("\ufeff")
@@ -113,6 +115,8 @@ def checksum(block: Block) -> int:
 
 @dataclass(frozen=True)
 class _Reread:
+    """The blocks of a long document, read from its file again for each iteration."""
+
     read: Callable[[], Iterator[Block]]
 
     def __iter__(self) -> Iterator[Block]:

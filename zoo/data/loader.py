@@ -1,4 +1,4 @@
-"""What the datamodule gives a Trainer in place of a bare DataLoader."""
+"""The datamodule's loader, which wraps a DataLoader so that Lightning leaves its order alone."""
 
 import signal
 import sys
@@ -12,14 +12,14 @@ from torch.utils.data import DataLoader, Dataset
 
 from zoo.data.batch import Batch
 
-# Python's default would import PyTorch and the user's script again, for every worker and pass.
+# Python's default start method would import PyTorch and the user's script again in every worker.
 _START = "fork" if sys.platform == "linux" else None
 
 
 class Loader:
     """Batches that are already this rank's own. Lightning would give a DataLoader a new sampler.
 
-    `order` is asked only when the first batch is, which is after a checkpoint has been restored.
+    `order` is called at the first batch, and so after any checkpoint has been restored.
     """
 
     def __init__(

@@ -29,7 +29,7 @@ class Name(NamedTuple):
     other_words: tuple[str, ...]
 
     def pairs_with(self, other: "Name") -> bool:
-        """As wiki.train does with wiki.test, and a bare `train` with any held-out name."""
+        """`wiki.train` pairs with `wiki.test`, and a bare `train` with any held-out name."""
         bare = not self.other_words or not other.other_words
         alike = bare or self.other_words == other.other_words
         return alike and (self.split == TRAIN) != (other.split == TRAIN)
@@ -66,7 +66,7 @@ def split_by_name(files: Sequence[File]) -> dict[str, list[File]]:
 
 
 def _bare_split(file: File) -> str:
-    """By the file's own name, unless a folder above it has a split's word."""
+    """The split of a file named like `test.txt`, unless a folder above it names a split too."""
     match list(_names(file)):
         case [(folder, Name(split, ()))] if folder == file.path.rpartition("/")[0]:
             return split

@@ -4,18 +4,19 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from zoo.data.store import Split
-from zoo.data.windows import mix
+from zoo.data.windows import splitmix
 
 RUN = 64  # tokens in a row that count as a copy
 PIECE, PIECES = 1024, 64  # the sample of the held-out text
 ROWS_AT_ONCE = 1 << 16
-_FACTORS = mix(np.arange(RUN, dtype=np.uint64)) | np.uint64(1)
+_FACTORS = splitmix(np.arange(RUN, dtype=np.uint64)) | np.uint64(1)
 
 
 def share_seen(held_out: Split, trained: Split) -> float:
-    """Of an even sample of the held-out tokens. The training tokens are read once.
+    """The share of the held-out tokens that are copied in the training split, from a sample.
 
-    A long enough copy covers one of the training split's rows of RUN tokens, wherever it lies.
+    The training split is hashed once, in rows of RUN tokens, and the sample at every offset. A copy
+    of twice that length always covers a whole row.
     """
     ids, train = held_out.open(), trained.open()
     if len(ids) < RUN:

@@ -5,7 +5,7 @@ import logging
 import os
 import shutil
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import fields
 from itertools import chain
@@ -17,7 +17,7 @@ from zoo.data.corpus import Corpus, Files, setting_of
 from zoo.data.encode import JOURNAL, encode_corpus
 from zoo.data.file import File
 from zoo.data.sources import MissingSource, absolute
-from zoo.data.splits import TRAIN, Splitter
+from zoo.data.splits import TRAIN, Splitter, role_of
 from zoo.data.store import MANIFEST, Prepared
 from zoo.data.tokenizer import STATE_SUFFIX, Tokenizer, load_tokenizer
 from zoo.errors import ZooError
@@ -30,12 +30,12 @@ BPE_SAMPLE = 1 << 28  # characters of training text that a BPE learns from
 
 
 def cache_folder(setting: str | None = None) -> Path:
-    """What `data.cache_dir` means."""
+    """The folder that `data.cache_dir` names, or the default one."""
     return Path(setting).expanduser() if setting else user_cache() / "data"
 
 
 def setting_for(tokenizer: Tokenizer, cache: Path) -> str:
-    """A `data.tokenizer` that gives this very tokenizer, which may exist only in a checkpoint."""
+    """A value of `data.tokenizer` for a stored model's tokenizer, which is saved in the cache."""
     if "json" not in (state := tokenizer.state()):
         return tokenizer.name
     path = cache.absolute() / "tokenizers" / f"{store.digest(state)}{STATE_SUFFIX}"
@@ -51,7 +51,7 @@ def prepare(corpus: Corpus, cache: Path) -> Prepared:
     """The corpus as tokens. Any number of processes may ask at once: one works, the rest wait."""
     prepared = _find_or_prepare(corpus, cache.expanduser().absolute())
     for split in prepared.left_empty:
-        role = split.partition("/")[0]
+        role = role_of(split)
         log.warning(
             f"There is no {role} set: no document fell to it, and none is long enough to cut. "
             f"Raise data.{role}_share, or give data.{role}."
@@ -59,10 +59,34 @@ def prepare(corpus: Corpus, cache: Path) -> Prepared:
     return prepared
 
 
+def prepare_whole(paths: list[str], tokenizer: Tokenizer, text_field: str, cache: Path) -> Prepared:
+    """A corpus to score, with no share held out. Prepared data keeps the splits that it has."""
+    if folder := _prepared_folder(paths):
+        _require_tokenizer(prepared := Prepared(folder), tokenizer)
+        return prepared
+    setting = setting_for(tokenizer, cache)
+    return prepare(Corpus({TRAIN: paths}, setting, text_field, val_share=0, test_share=0), cache)
+
+
+def _prepared_folder(paths: Sequence[str]) -> Path | None:
+    """The one path, if it is a folder of prepared data."""
+    if len(paths) == 1 and (folder := Path(absolute(paths[0]))).joinpath(MANIFEST).is_file():
+        return folder
+    return None
+
+
+def _require_tokenizer(prepared: Prepared, tokenizer: Tokenizer) -> None:
+    if not tokenizer.same_as(prepared.tokenizer):
+        raise ZooError(
+            f"data.path: {prepared.folder} was not prepared with this model's tokenizer. "
+            "`zoo prepare --model.init_from SOURCE` uses it."
+        )
+
+
 def _find_or_prepare(corpus: Corpus, cache: Path) -> Prepared:
+    if folder := _prepared_folder(corpus.paths[TRAIN]):
+        return _open_as_given(folder, corpus)
     where = {split: [absolute(path) for path in paths] for split, paths in corpus.paths.items()}
-    if len(where[TRAIN]) == 1 and Path(where[TRAIN][0], MANIFEST).is_file():
-        return _open_as_given(Path(where[TRAIN][0]), corpus)
     latest = cache / "latest" / store.digest(corpus.settings() | {"paths": where})
     try:
         files = corpus.files(ignore=cache)
@@ -91,11 +115,7 @@ def _open_as_given(folder: Path, corpus: Corpus) -> Prepared:
             continue
         asked, used = getattr(corpus, field.name), prepared.settings[field.name]
         if field.name == "tokenizer" and asked.endswith(STATE_SUFFIX):  # a stored model's
-            if not load_tokenizer(asked).same_as(prepared.tokenizer):
-                raise ZooError(
-                    f"data.path: {folder} was not prepared with this model's tokenizer. "
-                    "`zoo prepare --model.init_from SOURCE` uses it."
-                )
+            _require_tokenizer(prepared, load_tokenizer(asked))
         elif asked not in (field.default, used):
             raise ZooError(f"data.{field.name} is {asked}, but {folder} was prepared with {used}.")
     for split, paths in corpus.paths.items():
@@ -112,7 +132,7 @@ def _exists(path: str, corpus: Corpus, cache: Path) -> bool:
 
 
 def _contents(files: Files, memo: Path) -> dict[File, str]:
-    """What each file holds. It is hashed once, and then recognised by its size and times."""
+    """Each file's hash and format. `memo` keeps a hash until the file's size or times change."""
     every_file = list(chain(*files.values()))
     with locked(memo.with_suffix(".lock")):
         known = store.read_json(memo) if memo.exists() else {}
@@ -153,9 +173,9 @@ def _find_or_build(
         {split: [contents[file] for file in found] for split, found in files.items()},
         corpus.shares(files),
         corpus.text_field,
-        tokenizer.state() | {"name": None} if tokenizer else corpus.tokenizer,
+        tokenizer.unnamed_state() if tokenizer else corpus.tokenizer,
     ]
-    if corpus.split_rules > 1:  # the first rules' folders keep their names
+    if corpus.split_rules > 1:  # so that folders from release 0.2.0 keep their names
         key += [corpus.split_rules, [file.named_sets for file in files[TRAIN]]]
     folder = cache / store.digest(key)
     if not folder.exists():

@@ -1,6 +1,6 @@
-"""What each probe lists, and what it asks.
+"""The generators of each probe's tokens and targets.
 
-But for the passkey, a row's first half lists entries, and its second half is all questions. An
+Except in `passkey`, a row's first half lists entries, and its second half is all questions. An
 answer is the target of a question's last token, and never an input, so no question helps another.
 With `easier`, rows list any number of entries up to their size: without short rows, training
 stays at guessing for many times as long.
@@ -56,6 +56,7 @@ def compound(random: Random, length: int, easier: bool, pairs: int) -> Rows:
 
 
 def side_for(pairs: int) -> int:
+    """The side of the smallest square with that many cells."""
     return math.isqrt(pairs - 1) + 1
 
 
@@ -116,12 +117,12 @@ def _rows(
 
 
 def _alphabet(keys: int) -> int:
-    """Twice the keys of a row, but within the bytes as long as those have enough."""
+    """How many symbols a row's keys are drawn from: twice as many, or what fits in the bytes."""
     return 2 * keys if keys > SYMBOLS else min(max(32, 2 * keys), SYMBOLS)
 
 
 def _keys(random: Random, count: int) -> np.ndarray:
-    """All different."""
+    """Distinct keys for each row."""
     symbols = _shuffled(random, _alphabet(count))[:, :count]
     return np.where(symbols < SYMBOLS, 1 + symbols, _BYTES + symbols - SYMBOLS)
 
@@ -131,6 +132,7 @@ def _values(random: Random, count: int, keys: int) -> np.ndarray:
 
 
 def _count(random: Random, most: int, easier: bool) -> np.ndarray | int:
+    """How many entries each row lists."""
     return 1 + random(1) % most if easier else most
 
 

@@ -18,9 +18,9 @@ from torch.utils.data import Dataset
 
 from zoo.data import probe_tasks
 from zoo.data.batch import IGNORE, Batch
-from zoo.data.splits import TRAIN
+from zoo.data.splits import TRAIN, role_of
 from zoo.data.tokenizer import ByteTokenizer, JsonTokenizer, Tokenizer
-from zoo.data.windows import mix
+from zoo.data.windows import splitmix
 from zoo.errors import ZooError, suggest
 
 PREFIX = "probe:"
@@ -61,7 +61,7 @@ class Size(NamedTuple):
 
 @dataclass(frozen=True)
 class Probe:
-    """`probe:TASK[:SIZE...]`, in the shape of prepared data."""
+    """`probe:TASK[:SIZE...]`. It has the attributes of `Prepared` that the datamodule reads."""
 
     task: str
     sizes: tuple[int, ...]
@@ -106,7 +106,7 @@ class Probe:
 
     @property
     def placements(self) -> dict[str, tuple[int, float] | None]:
-        """Each set's length and depth, or None where they vary or do not apply."""
+        """By split, the passkey's length and depth. None if they vary, and in other tasks."""
         if self.task in _LISTINGS:
             return dict.fromkeys([TRAIN, "val/val", "test/test"])
         grid = [(self.seq_len // part, depth) for part in (4, 2, 1) for depth in (0, 0.5, 1)]
@@ -118,7 +118,7 @@ class Probe:
 
     @property
     def splits(self) -> dict[str, Size]:
-        counts = {name: _SEQUENCES[name.partition("/")[0]] for name in self.placements}
+        counts = {name: _SEQUENCES[role_of(name)] for name in self.placements}
         return {name: Size(count * self.seq_len + 1, count) for name, count in counts.items()}
 
 
@@ -130,17 +130,14 @@ class ProbeWindows(Dataset[Batch]):
     name: str
 
     def __getitem__(self, numbers: np.ndarray) -> Batch:
-        probe, state = (
-            self.probe,
-            mix(numbers.astype(np.uint64) ^ np.uint64(zlib.crc32(self.name.encode()) << 32)),
-        )
+        probe, salt = self.probe, np.uint64(zlib.crc32(self.name.encode()) << 32)
+        state = splitmix(numbers.astype(np.uint64) ^ salt)
 
         def random(count: int) -> np.ndarray:
             nonlocal state
-            state = mix(state)
-            return (
-                mix(state[:, None] + mix(np.arange(count, dtype=np.uint64))) >> np.uint64(1)
-            ).astype(np.int64)
+            state = splitmix(state)
+            bits = splitmix(state[:, None] + splitmix(np.arange(count, dtype=np.uint64)))
+            return (bits >> np.uint64(1)).astype(np.int64)
 
         if listing := _LISTINGS.get(probe.task):
             tokens, targets = listing.rows(random, probe.seq_len, self.name == TRAIN, *probe.sizes)

@@ -9,7 +9,7 @@ from itertools import chain, count, repeat
 from typing import IO, Any
 
 from zoo.data.file import File
-from zoo.data.streams import open_bytes, open_text
+from zoo.data.opening import open_bytes, open_text
 from zoo.errors import suggest
 
 MAX_RECORD = 1 << 28  # characters in one record of JSON or CSV, which is parsed whole
@@ -159,7 +159,7 @@ def _csv(file: File, field: str) -> Iterator[Value]:
 
 
 def _one_line_a_row(file: File, columns: int) -> bool:
-    """Much TSV has no quoting, and a text that opens with a quote would swallow later rows."""
+    """If so, a TSV is split at tabs alone. In `csv`, a stray quote would swallow later rows."""
     with open_text(file) as text:
         return all(line.count("\t") == columns - 1 for line in _lines(file, text) if line.strip())
 

@@ -76,7 +76,7 @@ class _Shard(shards.Shard):
         return np.dtype("<u2")
 
 
-class Reader(formats.Reader):
+class DocumentReader(formats.DocumentReader):
     shard_type = _Shard
 
     def _key(self, block: Block) -> int:
@@ -91,7 +91,7 @@ class Reader(formats.Reader):
 
 class Splitter(splits.Splitter):
     def __init__(
-        self, reader: formats.Reader, sources: Mapping[str, Sequence[File]], shares: Shares
+        self, reader: formats.DocumentReader, sources: Mapping[str, Sequence[File]], shares: Shares
     ) -> None:
         super().__init__(reader, sources, shares)
         self._train_bytes = sum(file.size for file in sources[TRAIN])

@@ -43,7 +43,7 @@ class MissingSource(ZooError):
 
 
 class Source:
-    """One path of a setting. Below what it spells out, it sees nothing hidden or of the zoo's."""
+    """One path or glob. Folders and wildcards skip hidden files and the zoo's own output."""
 
     def __init__(self, path: str, setting: str, ignore: Path) -> None:
         self.path, self.setting, self._ignore = path, setting, posixpath.normpath(ignore)
@@ -66,7 +66,7 @@ class Source:
             self._folder = PurePosixPath(self.matches[0]["name"])
             if self.matches[0]["type"] == "file":
                 self._folder = self._folder.parent
-        self._ours: dict[str, bool] = {}  # by folder
+        self._zoo_output: dict[str, bool] = {}  # by folder
 
     def visible_matches(self) -> list[Info]:
         with self._listing():
@@ -96,7 +96,7 @@ class Source:
         if any(hidden(str(each)) and each.name not in self._parts for each in found):
             return False
         folders = found[1:] if info["type"] == "file" else found
-        return not any(self._is_ours(str(folder)) for folder in folders)
+        return not any(self._is_zoo_output(str(folder)) for folder in folders)
 
     def _walk(self, folder: Info) -> Iterator[Info]:
         """Every visible file below the folder. Unlike `fs.find`, this follows links to folders."""
@@ -107,17 +107,17 @@ class Source:
                 info = self.fs.info(info["name"])
             if info["type"] != "directory":
                 yield info
-            elif not self._is_ours(info["name"]):
+            elif not self._is_zoo_output(info["name"]):
                 yield from self._walk(info)
 
-    def _is_ours(self, folder: str) -> bool:
+    def _is_zoo_output(self, folder: str) -> bool:
         if posixpath.normpath(folder) == self._ignore or RUN_FOLDER.fullmatch(folder):
             return True
-        if folder not in self._ours:
+        if folder not in self._zoo_output:
             names = set(map(posixpath.basename, self.fs.ls(folder, detail=False)))
             is_study = "study.json" in names and "/logs/" in folder  # a corpus may have one too
-            self._ours[folder] = is_study or any(output <= names for output in OUTPUTS)
-        return self._ours[folder]
+            self._zoo_output[folder] = is_study or any(output <= names for output in OUTPUTS)
+        return self._zoo_output[folder]
 
 
 def absolute(path: str) -> str:
@@ -157,7 +157,7 @@ def _corpus(source: Source) -> list[File]:
 
 
 def _text_or_shards(files: list[File], source: Source) -> list[File]:
-    """Never both, since the shards may have been made from the text, held-out part included."""
+    """One kind or the other: the shards may have been made from the text, held-out part and all."""
     shards = [file for file in files if file.kind == "tokens"]
     texts = [file for file in files if file.kind != "tokens"]
     if not shards or not texts:

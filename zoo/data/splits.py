@@ -1,8 +1,9 @@
 """Decide which text trains and which is held out, from each document alone.
 
-The held-out sets take the end of the range from 0 to 1. A long document is laid along that range,
-and so gives them its end. A short one would give only scraps, too short to tell attention designs
-apart, so it goes whole to the point that its checksum picks.
+A long document gives its end to the held-out sets. The end of a short one would be too short to
+tell attention designs apart, so it goes whole to one split, which its checksum picks.
+
+A split is named `train`, or `ROLE/NAME` where the role is `val` or `test`.
 """
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -10,14 +11,18 @@ from itertools import chain, groupby
 from operator import itemgetter
 
 from zoo.data.file import File
-from zoo.data.formats import Block, Document, Reader
+from zoo.data.formats import Block, Document, DocumentReader
 
 TRAIN = "train"
 LONG = 8192  # characters, or a shard's tokens
-DRAWS = 1 << 32
+DRAWS = 1 << 32  # a document's key modulo this is its CRC-32, which serves as a random draw
 
 Part = tuple[str, Iterable[Block]]  # a split, and a document or the piece of one that goes there
 Shares = dict[str, float]  # by split
+
+
+def role_of(split: str) -> str:
+    return split.partition("/")[0]
 
 
 class Splitter:
@@ -29,7 +34,7 @@ class Splitter:
     """
 
     def __init__(
-        self, reader: Reader, sources: Mapping[str, Sequence[File]], shares: Shares
+        self, reader: DocumentReader, sources: Mapping[str, Sequence[File]], shares: Shares
     ) -> None:
         self.reader, self.shares = reader, shares
         self.names = list(dict.fromkeys([*sources, *shares]))
@@ -47,7 +52,7 @@ class Splitter:
             for document in reader.documents(file)
             if document.key
         }
-        self._alone = self._is_one_document(sources[TRAIN])
+        self._one_document = self._is_one_document(sources[TRAIN])
         self._given_elsewhere = self._survey_uneven_shares(sources[TRAIN])
 
     def parts(self, split: str, file: File) -> Iterator[Part]:
@@ -62,7 +67,7 @@ class Splitter:
     def _route(self, document: Document, shares: Shares, file: File) -> Iterable[Part]:
         if more := self._given_elsewhere.get(document.key):
             shares = {name: n for name, n in self.shares.items() if name in more or name in shares}
-        if shares and ((length := length_of(document)) >= LONG or self._alone):
+        if shares and ((length := length_of(document)) >= LONG or self._one_document):
             return cut(document, length, shares)
         return [(_drawn(document, shares), document.blocks)]
 
@@ -70,7 +75,7 @@ class Splitter:
         return next((document.key for document in self.reader.documents(file)), 0)
 
     def _is_one_document(self, files: Sequence[File]) -> bool:
-        """Then it gives its end however short it is, as nothing else could be held out."""
+        """A lone document gives its end however short it is: nothing else could be held out."""
         keys = (d.key for file in files for d in self.reader.documents(file) if d.key)
         first = next(keys, None)
         return all(key == first for key in keys)
@@ -79,7 +84,10 @@ class Splitter:
         return {name: share for name, share in self.shares.items() if name not in file.named_sets}
 
     def _survey_uneven_shares(self, files: Sequence[File]) -> dict[int, set[str]]:
-        """Where only some files give a share, what their documents give: copies must follow."""
+        """By key, the held-out sets that a document gives to, where only some files give to them.
+
+        A file with a named set beside it gives no share. A copy there must still be split alike.
+        """
         uneven = {name for file in files for name in file.named_sets if name in self.shares}
         given: dict[int, set[str]] = {}
         for file in files:
@@ -113,6 +121,7 @@ def cut(document: Document, length: int, shares: Shares) -> Iterator[Part]:
 
 
 def _drawn(document: Document, shares: Shares) -> str:
+    """The split of a short document. Its checksum is a point from 0 to 1; the shares lie near 1."""
     from_end = 1 - document.key % DRAWS / DRAWS
     for name, share in reversed(shares.items()):
         if (from_end := from_end - share) <= 0:

@@ -43,7 +43,7 @@ class Prepared:
                     f"reads up to {FORMAT}. Upgrade attention-zoo, or prepare the data again."
                 )
             self.fingerprint: str = manifest["fingerprint"]
-            self.held_out: str | None = manifest.get("held_out")
+            self.held_out: str | None = manifest.get("held_out")  # the same, of held-out splits
             self.settings: dict[str, Any] = manifest["settings"]
             self.splits = {
                 name: Split(token_file(folder, i), manifest["dtype"], **counts)
@@ -97,7 +97,7 @@ def seal(
 ) -> None:
     """Write the manifest for finished token files.
 
-    The fingerprint covers the ids and not the sources, so it changes just when the data does.
+    The fingerprint covers the ids and not the sources, so it changes only when the tokens do.
     """
     dtype = id_type(tokenizer)
     splits, digests = {}, {}

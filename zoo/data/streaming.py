@@ -9,7 +9,7 @@ _BROKEN = "\ufffd"  # what decoders write for bytes that are not a whole charact
 
 
 def text_pieces(tokenizer: Tokenizer, before: Sequence[int], ids: Iterable[int]) -> Iterator[str]:
-    """The text of `ids`. A character that spans several tokens is held back until it is whole."""
+    """The text of `ids`, which follow `before`. A character is held back until it is whole."""
     # Decoders drop a first word's space, so each piece is decoded after a letter. The real
     # tokens would not do: a decoder with byte fallback spoils a whole run of bytes for one bad one.
     letter = tokenizer.encode("a")

@@ -51,8 +51,11 @@ class Tokenizer(ABC):
         return [self.eos_id, *self.other_end_ids]
 
     def same_as(self, other: "Tokenizer") -> bool:
-        """In all but name, so with the same start and end tokens too."""
-        return self.state() | {"name": None} == other.state() | {"name": None}
+        return self.unnamed_state() == other.unnamed_state()
+
+    def unnamed_state(self) -> dict[str, Any]:
+        """All that decides the ids, including the start and end tokens."""
+        return self.state() | {"name": None}
 
     def require_fit(self, rows: int) -> None:
         """Refuse a model whose embedding has too few rows."""
@@ -65,7 +68,7 @@ class Tokenizer(ABC):
         return self.encode_batch([text])[0].tolist()
 
     def encode_prompt(self, text: str) -> list[int]:
-        """The ids of a document's beginning."""
+        """Like `encode`, but after the start token if the model expects one."""
         return ([] if self.bos_id is None else [self.bos_id]) + self.encode(text)
 
     @abstractmethod
@@ -120,7 +123,7 @@ class ByteTokenizer(Tokenizer):
 
 
 class JsonTokenizer(Tokenizer):
-    """A `tokenizer.json`, run by the `tokenizers` library."""
+    """A `tokenizer.json`, run by `tokenizers` 1.0, or by the 0.23 that transformers pins."""
 
     def __init__(
         self,
@@ -171,8 +174,8 @@ class JsonTokenizer(Tokenizer):
 
     def state(self) -> dict[str, Any]:
         state = {"name": self.name, "json": self._source, "eos_id": self.eos_id}
-        rare = {"bos_id": self.bos_id, "other_end_ids": list(self.other_end_ids) or None}
-        return state | {key: value for key, value in rare.items() if value is not None}
+        optional = {"bos_id": self.bos_id, "other_end_ids": list(self.other_end_ids) or None}
+        return state | {key: value for key, value in optional.items() if value is not None}
 
     @cached_property
     def token_bytes(self) -> np.ndarray:
@@ -207,7 +210,10 @@ class JsonTokenizer(Tokenizer):
         yield text, drop
 
     def _seam(self, before: str, block: str) -> tuple[int, str, int] | None:
-        """The block's first word end that no token spans, the text before it, and its tokens."""
+        """The first word end in the block that no token spans.
+
+        Returns its offset, the text just before it, and the number of tokens in that text.
+        """
         text = before + block
         ends = WORD_END.finditer(text, max(len(before), OVERLAP), len(text) - OVERLAP)
         for match in islice(ends, 64):
@@ -221,7 +227,7 @@ class JsonTokenizer(Tokenizer):
 
 def _for_corpora(spec: dict[str, Any], special: Mapping[str, int]) -> dict[str, Any]:
     """Turn off whatever would lose text, add to it, or encode it differently each time."""
-    spec |= {"truncation": None, "padding": None}
+    spec = {"version": "1.0"} | spec | {"truncation": None, "padding": None}
     model = spec["model"]
     if model.get("dropout"):
         model["dropout"] = None
@@ -261,5 +267,5 @@ def restore_tokenizer(state: Mapping[str, Any]) -> Tokenizer:
     """The inverse of `Tokenizer.state`."""
     if "json" not in state:
         return ByteTokenizer()
-    rare = state.get("bos_id"), state.get("other_end_ids", ())
-    return JsonTokenizer(state["name"], state["json"], state["eos_id"], *rare)
+    bos_id, other_end_ids = state.get("bos_id"), state.get("other_end_ids", ())
+    return JsonTokenizer(state["name"], state["json"], state["eos_id"], bos_id, other_end_ids)

@@ -1,5 +1,6 @@
-"""Cut a split into windows of tokens, and choose which ones each batch holds."""
+"""Cut a split into windows of `seq_len` tokens, and choose which ones each batch holds."""
 
+import math
 import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -74,7 +75,7 @@ class HeldOutWindows(Windows):
         return batch
 
     def _key(self, number: int) -> int:
-        """By content, so that copies of a document are one document."""
+        """A checksum of that document, so that its copies count as one document."""
         if number not in self._keys:
             first = self._ends[number - 1] + 1 if number else 0
             end = self._ends[number] if number < len(self._ends) else None
@@ -107,8 +108,11 @@ def held_out_batches(
     ranks: int = 1,
     among: np.ndarray | None = None,
 ) -> list[np.ndarray]:
-    """This rank's batches of evenly spaced windows. All ranks get as many, of the same shapes."""
-    total = -(-(tokens - 1) // seq_len)
+    """This rank's batches of evenly spaced windows. All ranks get as many, of the same shapes.
+
+    `among` limits the choice to those windows.
+    """
+    total = math.ceil((tokens - 1) / seq_len)
     among = np.arange(total) if among is None else among
     kept = min(len(among), max(1, max_tokens // seq_len))
     windows = among[(2 * np.arange(kept) + 1) * len(among) // (2 * kept)]
@@ -129,10 +133,10 @@ class TrainingOrder:
     ranks: int
 
     def batches(self, first_step: int, places: range) -> Iterator[np.ndarray]:
-        """For these places in an epoch, where each `accumulated`th batch and the last end a step.
+        """The windows of the batches whose indices in the epoch are `places`.
 
-        A batch that ends a step brings all that the step still lacks. So every step is whole, even
-        if the epoch is cut short, or a checkpoint was saved in the middle of it.
+        Lightning steps after every `accumulated`th batch, and after the last. Such a batch holds
+        all that its step still lacks, so a step is whole even if it is cut short or resumed.
         """
         steps, lacking = self._steps(first_step), list[np.ndarray]()
         for place in places:
@@ -157,21 +161,21 @@ def shuffle(samples: np.ndarray, size: int, seed: int) -> np.ndarray:
     results that are too large restricts it to those below `size`. No table is needed.
     """
     passes, values = np.divmod(samples.astype(np.uint64), np.uint64(size))
-    keys = mix(mix(np.full_like(passes, seed % 2**64)) + passes)
+    keys = splitmix(splitmix(np.full_like(passes, seed % 2**64)) + passes)
     half = np.uint64(max(1, ((size - 1).bit_length() + 1) // 2))
     mask = np.uint64(2 ** int(half) - 1)
     todo = np.ones(values.shape, bool)
     while todo.any():
         left, right, key = values[todo] >> half, values[todo] & mask, keys[todo]
         for _ in range(ROUNDS):
-            key = mix(key)
-            left, right = right, left ^ (mix(right ^ key) & mask)
+            key = splitmix(key)
+            left, right = right, left ^ (splitmix(right ^ key) & mask)
         values[todo] = left << half | right
         todo = values >= size
     return values.astype(np.int64)
 
 
-def mix(x: np.ndarray) -> np.ndarray:
+def splitmix(x: np.ndarray) -> np.ndarray:
     """SplitMix64's step: each bit of the result depends on every bit of x."""
     x = x + np.uint64(0x9E3779B97F4A7C15)
     x = (x ^ x >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)

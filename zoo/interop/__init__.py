@@ -1,4 +1,8 @@
-"""Checkpoints in and out, ours and other people's, and the evaluation of either."""
+"""Load, export and score models, the zoo's own and other people's. Start with `loading`.
+
+The formats are `exported` (ours), `families` (transformers') and `mlra` (that paper's). `scoring`
+measures a loss on text, and `harness` runs lm-evaluation-harness.
+"""
 
 from zoo.interop.loading import FORMATS, export, load, read
 

@@ -94,6 +94,8 @@ class Folder:
 
 
 class _BarIfSlow(tqdm):
+    """A progress bar that appears only after two seconds."""
+
     def __init__(self, *args: Any, **options: Any) -> None:
         super().__init__(*args, **options | {"delay": 2})
 

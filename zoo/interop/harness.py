@@ -49,11 +49,11 @@ def run_tasks(
     if num_fewshot is not None and num_fewshot < 0:
         raise ZooError(f"num_fewshot must be at least 0, not {num_fewshot}.")
     adapter = HarnessModel(model, seq_len, batch_size)
-    with in_our_words(tasks):
+    with as_zoo_errors(tasks):
         report = simple_evaluate(
             adapter,
             tasks=list(tasks),
-            task_manager=manager_of(tasks),
+            task_manager=task_manager(tasks),
             num_fewshot=num_fewshot,
             limit=limit,
             log_samples=False,
@@ -61,8 +61,8 @@ def run_tasks(
     return report["results"]
 
 
-def manager_of(tasks: Sequence[str]) -> TaskManager:
-    """One that can load them all."""
+def task_manager(tasks: Sequence[str]) -> TaskManager:
+    """The harness's loader for these tasks. An unknown name is refused."""
     names = [task for task in tasks if not Path(task).is_file()]
     manager = _manager(with_index=bool(names))
     for name in names:
@@ -79,7 +79,7 @@ def _manager(with_index: bool) -> TaskManager:
 
 
 @contextmanager
-def in_our_words(tasks: Sequence[str]) -> Iterator[None]:
+def as_zoo_errors(tasks: Sequence[str]) -> Iterator[None]:
     try:
         yield
     except ZooError:
@@ -102,7 +102,7 @@ class HarnessModel(TemplateLM):
         require_positive(**{"data.seq_len": seq_len, "data.batch_size": batch_size})
         model.require_scoring(seq_len)
         self.model, self.seq_len, self.batch_size = model, seq_len, batch_size
-        self._tokenizer, self._device = tokenizer_of(model), model.embedding.weight.device
+        self._tokenizer, self._device = tokenizer_of(model), model.device
 
     @property
     def eot_token_id(self) -> int:
@@ -150,17 +150,17 @@ class HarnessModel(TemplateLM):
         self, requests: list[tuple[Any, Ids, Ids]], **_: Any
     ) -> list[tuple[float, bool]]:
         """Each continuation's log-probability, and whether greedy decoding would give it."""
-        askers = defaultdict(list)  # answers of one token each share a forward pass
+        by_input = defaultdict(list)  # one-token answers to a question share a forward pass
         for index, (texts, context, answer) in enumerate(requests):
             if not answer:  # it would score as certain
                 raise ZooError(f"The answer {texts[1]!r} has no tokens, so it cannot be scored.")
             self._require_room(len(answer) - 1, "An answer")
             whole = (context or [self.prefix_token_id]) + answer
-            askers[tuple(whole[-self.seq_len - 1 : -1])].append((index, answer))
+            by_input[tuple(whole[-self.seq_len - 1 : -1])].append((index, answer))
         scores = {}
         passes = (
             [batch[n] for n in group]
-            for batch in self._batches(askers, len, "Scoring")
+            for batch in self._batches(by_input, len, "Scoring")
             for group in for_passes(list(map(len, batch)), self._device)
         )
         for rows in passes:
@@ -168,7 +168,7 @@ class HarnessModel(TemplateLM):
             tokens = pad_sequence([torch.tensor(row) for row in rows], True).to(self._device)
             hidden, _ = self.model.hidden(tokens, self.model.contexts(tokens))
             for row, states in zip(rows, hidden, strict=True):
-                for index, answer in askers[row]:
+                for index, answer in by_input[row]:
                     wanted = torch.tensor(answer, device=self._device)
                     last = states[len(row) - len(answer) : len(row)]
                     logits = self.model.logits(last).float()

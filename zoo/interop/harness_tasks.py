@@ -1,4 +1,4 @@
-"""What a harness task will measure, and on what, found without running a model."""
+"""Find a harness task's metrics and a digest of its content, without running a model."""
 
 import hashlib
 import inspect
@@ -14,10 +14,10 @@ Score = tuple[str, str]  # a task's or a group's name, and `METRIC,FILTER`
 
 
 class Description(NamedTuple):
-    """Of a task, or of a group of them.
+    """What a task, or a group of tasks, will measure.
 
     Attributes:
-        digest: Of the settings, the examples, and the code that scores them.
+        digest: Covers the settings, the examples, and the code that scores them.
         higher_is_better: For each score that it gives. None if the harness does not know.
         outermost: The scores of tasks and groups that no other group sums up.
     """
@@ -28,9 +28,9 @@ class Description(NamedTuple):
 
 
 def describe(task: str) -> Description:
-    """Loads its data. A task is one of the harness's names, or a YAML file."""
-    with harness.in_our_words([task]):
-        loaded = harness.manager_of([task]).load([task])
+    """A task is one of the harness's names, or a YAML file. This loads its data."""
+    with harness.as_zoo_errors([task]):
+        loaded = harness.task_manager([task]).load([task])
     scores = {
         (name, f"{metric},{ensemble.name}"): higher
         for name, each in loaded["tasks"].items()
@@ -40,15 +40,14 @@ def describe(task: str) -> Description:
     own, summed = dict(scores), set[str]()
     for name, group in loaded["groups"].items():
         members = {each.task_name for each in group.get_all_tasks()}
-        for sum_ in group.aggregate_metric_list or ():
+        for aggregate in group.aggregate_metric_list or ():
             summed |= members | {each.name for each in group.get_all_groups()}
             for (member, key), higher in own.items():
                 metric, _, ensemble = key.partition(",")
-                wanted = sum_.filter_list is None or ensemble in sum_.filter_list
-                if member in members and metric == sum_.metric and wanted:
-                    scores[name, key] = (
-                        higher if scores.get((name, key), higher) == higher else None
-                    )
+                wanted = aggregate.filter_list is None or ensemble in aggregate.filter_list
+                if member in members and metric == aggregate.metric and wanted:
+                    members_agree = scores.get((name, key), higher) == higher
+                    scores[name, key] = higher if members_agree else None
     digest = hashlib.sha256(version("lm_eval").encode() + Path(harness.__file__).read_bytes())
     for part in _parts(loaded):
         digest.update(json.dumps(part, default=_by_content).encode())

@@ -1,21 +1,18 @@
-"""`zoo.load`: tell what a source holds, and build its model."""
+"""`zoo.load` and `export`, for a source in any format that the zoo reads."""
 
-from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
-from torch.overrides import TorchFunctionMode
 
 from zoo.errors import ZooError, suggest
 from zoo.interop import exported, mlra
+from zoo.interop.building import build
 from zoo.interop.families import reading, writing
 from zoo.interop.folders import CONFIG, Folder
 from zoo.kernels import Kernel
 from zoo.model import Transformer
-from zoo.model.weights import load_weights
 from zoo.storage.checkpoints import LAST, Checkpoint, hint, is_checkpoint
 from zoo.storage.saved import Saved, from_checkpoint, require_same_weights
 
@@ -42,7 +39,7 @@ def load(
             `rope_scaling` are merged by key, and `routing=None` turns routing off.
     """
     saved = _overridden(read(source), overrides)
-    model = _build(saved, kernel, device, dtype)
+    model = build(saved, kernel, device, dtype)
     model.tokenizer = saved.tokenizer()
     return model
 
@@ -66,11 +63,11 @@ def export(
     if format not in FORMATS:
         raise ZooError(f"There is no export format '{format}'. {suggest(format, FORMATS)}")
     saved, folder = read(source), Path(folder).expanduser()
-    # Through a model, so that weights which do not fit are refused now and not by their reader.
+    # Both build the model, so that weights which do not fit are refused now, not when loaded.
     if format == "transformers":
-        writing.write(saved, _build, folder, dtype)
+        writing.write(saved, folder, dtype)
     else:
-        checked = replace(saved, weights=lambda: _build(saved, dtype=dtype).state_dict().items())
+        checked = replace(saved, weights=lambda: build(saved, dtype=dtype).state_dict().items())
         exported.write(checked, folder)
 
 
@@ -106,35 +103,3 @@ def _overridden(saved: Saved, overrides: dict[str, Any]) -> Saved:
     require_same_weights("this model", saved.architecture, shape)
     chosen = "routing" in overrides or shape.routing != saved.architecture.routing
     return replace(saved, architecture=shape, routed=shape.routed if chosen else saved.routed)
-
-
-def _build(
-    saved: Saved,
-    kernel: Kernel = "auto",
-    device: torch.device | str = "cpu",
-    dtype: torch.dtype = torch.float32,
-) -> Transformer:
-    with _Undrawn():
-        model = Transformer(saved.architecture, saved.seed, kernel)
-    if dict(model.named_buffers()).keys() - model.state_dict().keys():
-        # A plugin's unsaved buffer may be random, and so depend on all that was drawn before it.
-        model = Transformer(saved.architecture, saved.seed, kernel)
-    load_weights(model.to(device, dtype), saved.weights())
-    model.routed &= saved.routed
-    return model.eval()
-
-
-class _Undrawn(TorchFunctionMode):
-    """Leaves parameters undrawn, which is most of the time that building a model takes.
-
-    The meta device would do so too, but would also lose any table that a plugin computes.
-    """
-
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
-    ) -> Any:
-        kwargs = kwargs or {}
-        draws = nn.init.normal_, nn.init.uniform_, nn.init.kaiming_uniform_
-        if func in draws and isinstance(kwargs.get("tensor"), nn.Parameter):
-            return kwargs["tensor"]
-        return func(*args, **kwargs)

@@ -1,4 +1,4 @@
-"""The checkpoints of the MLRA authors (Liu et al., 2026, arXiv 2603.02188).
+"""Read the checkpoints of the MLRA authors (Liu et al., 2026, arXiv 2603.02188).
 
 Their config does not name the variant, so it is inferred from the tensors' names and shapes.
 """
@@ -32,6 +32,7 @@ _IN_ATTENTION = {
     **{"q_a_proj": "q_down", "q_a_layernorm": "q_norm", "q_b_proj": "q_up"},
     "kv_a_proj_with_mqa": "kv_down",
 }
+# By the number of latents, and how many of them each head reads.
 _LATENT_VARIANTS = {(1, 1): "mla", (2, 1): "gla2", (4, 1): "gla4", (4, 2): "mlra2", (4, 4): "mlra4"}
 
 
@@ -57,13 +58,13 @@ def read(config: Mapping[str, Any], weights: dict[str, Tensor]) -> Saved:
         )
     except KeyError as error:
         raise ZooError(f"This is not one of the MLRA authors' models: it lacks {error}.") from error
-    scaled = (
-        " Its latents are taken to be scaled; for a no-scaling ablation, which looks the same, "
-        "pass attention_args={'scale_latents': False}."
-    )
-    logging.getLogger("zoo").warning(
-        "Read as %s.%s", architecture.label, scaled * (name in _LATENT_VARIANTS.values())
-    )
+    message = f"Read as {architecture.label}."
+    if name in _LATENT_VARIANTS.values():
+        message += (
+            " Its latents are taken to be scaled; for a no-scaling ablation, which looks the same, "
+            "pass attention_args={'scale_latents': False}."
+        )
+    logging.getLogger("zoo").warning(message)
 
     def tokenizer() -> Tokenizer | None:
         fits = config["vocab_size"] >= _GPT2_VOCABULARY
@@ -75,7 +76,7 @@ def read(config: Mapping[str, Any], weights: dict[str, Tensor]) -> Saved:
 def _infer(
     config: Mapping[str, Any], first: Mapping[str, Tensor]
 ) -> tuple[str, dict[str, int], int]:
-    """The variant, its options and the head width."""
+    """The variant, its options and the head width, from the first layer's attention weights."""
     heads = config["n_head"]
     if (up := first.get("attention.kv_up")) is not None:
         h = config["qk_nope_head_dim"]
@@ -91,14 +92,8 @@ def _infer(
     if "attention.q_up.weight" in first:
         return "mfa", {"width": h, "q_rank": config["share_q_dim"]}, h // 2
     if "attention.kv.weight" in first:
-        return (
-            "gta",
-            {
-                "kv_heads": len(first["attention.kv.weight"]) // h,
-                "rope_dim": len(first["attention.k_rope.weight"]),
-            },
-            h,
-        )
+        kv_heads = len(first["attention.kv.weight"]) // h
+        return "gta", {"kv_heads": kv_heads, "rope_dim": len(first["attention.k_rope.weight"])}, h
     kv_heads = len(first["attention.k.weight"]) // h
     if kv_heads in (heads, 1):
         return "mha" if kv_heads == heads else "mqa", {}, h

@@ -1,18 +1,15 @@
-"""A loaded model's loss on a corpus, measured as in validation."""
+"""A loaded model's loss on a corpus, with validation's windows and metric but with no Trainer."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import cast
 
 import torch
 from torch import Tensor
 
 from zoo.data.batch import Batch
-from zoo.data.corpus import Corpus, paths_by_split
-from zoo.data.prepare import cache_folder, prepare, setting_for
-from zoo.data.splits import TRAIN
-from zoo.data.store import MANIFEST, Prepared
+from zoo.data.corpus import Corpus
+from zoo.data.prepare import cache_folder, prepare_whole
 from zoo.data.tokenizer import Tokenizer
 from zoo.data.windows import HeldOutWindows, held_out_batches
 from zoo.errors import ZooError, require_positive
@@ -53,7 +50,8 @@ def score(
     require_positive(**{f"data.{name}": size for name, size in sizes.items()})
     model.require_scoring(seq_len, mask_documents)
     tokenizer = tokenizer_of(model)
-    prepared = _prepared(paths_by_split(path), tokenizer, text_field, cache_folder(cache_dir))
+    paths = [path] if isinstance(path, str) else path
+    prepared = prepare_whole(paths, tokenizer, text_field, cache_folder(cache_dir))
     splits = [split for split in prepared.splits.values() if split.tokens >= 2]
     total = sum(split.tokens for split in splits)
     batches = []
@@ -92,15 +90,3 @@ def tokenizer_of(model: Transformer) -> Tokenizer:
         raise ZooError("This model has no tokenizer.json, so it cannot read text.")
     tokenizer.require_fit(model.vocab_size)
     return tokenizer
-
-
-def _prepared(
-    paths: dict[str, list[str]], tokenizer: Tokenizer, text_field: str, cache: Path
-) -> Prepared:
-    first, *others = paths[TRAIN] or [""]
-    if not others and (folder := Path(first).expanduser()).joinpath(MANIFEST).is_file():
-        if not (prepared := Prepared(folder)).tokenizer.same_as(tokenizer):
-            raise ZooError(f"data.path: {first} was not prepared with this model's tokenizer.")
-        return prepared
-    corpus = Corpus(paths, setting_for(tokenizer, cache), text_field, val_share=0, test_share=0)
-    return prepare(corpus, cache)

@@ -1,4 +1,7 @@
-"""Models in the format of the transformers library, in and out, by one table for each family.
+"""Read and write the models of the transformers library. Start with `family`.
+
+A family is one `model_type`, described by a table that `reading` and `writing` both follow. "Ours"
+means the zoo's names throughout, and "theirs" those of transformers.
 
 Many other model types have the same tensor names and differ only in their code, so a type is read
 only if it is known to compute what the zoo does.

@@ -65,7 +65,7 @@ def _indexed_links(config: Config) -> list[Link]:
     return latent_links(config) + within("router", "self_attn.indexer", indexer)
 
 
-def settle_latents(config: Config) -> Config:
+def read_latents(config: Config) -> Config:
     count, dense = config["num_hidden_layers"], config["first_k_dense_replace"]
     if kinds := config.get("mlp_layer_types"):
         if set(kinds) != {"dense"}:
@@ -79,7 +79,7 @@ def settle_latents(config: Config) -> Config:
     return {"q_lora_rank": config["q_lora_rank"] or 0}
 
 
-def spell_latents(config: Config) -> Config:
+def write_latents(config: Config) -> Config:
     return {
         "q_lora_rank": config.get("q_lora_rank") or None,
         "num_key_value_heads": config["num_attention_heads"],
@@ -88,18 +88,18 @@ def spell_latents(config: Config) -> Config:
     }
 
 
-def _settle_v3(config: Config) -> Config:
+def _read_v3(config: Config) -> Config:
     types = config.get("layer_types") or [FULL] * config["num_hidden_layers"]
-    latents = settle_latents(config | {"mlp_layer_types": None})  # V3 does not read that key
+    latents = read_latents(config | {"mlp_layer_types": None})  # V3 does not read that key
     return latents | {"layer_types": types, "_scales_scores": True}
 
 
-def _settle_v32(config: Config) -> Config:
+def _read_v32(config: Config) -> Config:
     if not (config["rope_interleave"] and config["q_lora_rank"]):
         raise ZooError("deepseek_v32 needs rope_interleave, and a query latent (q_lora_rank).")
     types = config.get("layer_types") or [_INDEXED] * config["num_hidden_layers"]
     types = [_INDEXED if name == "deepseek_sparse_attention" else name for name in types]
-    return settle_latents(config) | {"layer_types": types, "_scales_scores": True}
+    return read_latents(config) | {"layer_types": types, "_scales_scores": True}
 
 
 DEEPSEEK_V3 = Family(
@@ -107,9 +107,9 @@ DEEPSEEK_V3 = Family(
     "DeepseekV3ForCausalLM",
     {FULL: LayerType(MLA, LATENTS, latent_links)},
     defaults=_DEFAULTS | {"max_position_embeddings": 4096, "rope_interleave": True},
-    settle=_settle_v3,
-    spell=spell_latents,
-    reads=EXPERTS,
+    on_read=_read_v3,
+    on_write=write_latents,
+    supported=EXPERTS,
 )
 DEEPSEEK_V32 = Family(
     "deepseek_v32",
@@ -123,8 +123,8 @@ DEEPSEEK_V32 = Family(
         "index_n_heads": 64,
         "index_head_dim": 128,
     },
-    settle=_settle_v32,
+    on_read=_read_v32,
     # A model without a query latent then differs in `q_rank`, which the refusal can name.
-    spell=lambda config: spell_latents(config) | {"q_lora_rank": config["q_lora_rank"] or 1536},
-    reads=EXPERTS,
+    on_write=lambda config: write_latents(config) | {"q_lora_rank": config["q_lora_rank"] or 1536},
+    supported=EXPERTS,
 )

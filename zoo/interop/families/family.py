@@ -1,4 +1,4 @@
-"""What a family's table holds. Reading and writing both follow it."""
+"""The table that maps one model type's config and tensors to the zoo's, in both directions."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -50,36 +50,37 @@ class Family:
         model_class: The name of its class in transformers.
         layer_types: Its kinds of layer, by their name in `layer_types`.
         defaults: What transformers assumes for an absent key.
-        settle: The keys that follow from others, so that the table finds all that it names.
-        spell: The reverse: more keys to write. Those that start with `_` are never written.
-        reads: The keys of `obstacles.FEATURES` that this family has a place for.
+        on_read: Derives the keys that the table names but a config may leave implicit.
+        on_write: Gives the keys to write beyond the table's. None that starts with `_` is written.
+        supported: The keys of `obstacles.FEATURES` that this family can express.
         ties: Whether transformers obeys `tie_word_embeddings`.
-        norms: The links of the blocks' norms and the last one.
+        norms: Makes the links of the blocks' norms and the final norm.
         aliases: Patterns in tensors' names, and what to read them as.
-        unread: A pattern for the tensors that play no part in the logits of text.
+        ignored: A pattern for the tensors that play no part in the logits of text.
     """
 
     name: str
     model_class: str
     layer_types: Mapping[str, LayerType]
     defaults: Config
-    settle: Callable[[Config], Config]
-    spell: Callable[[Config], Config]
-    reads: tuple[str, ...] = ()
+    on_read: Callable[[Config], Config]
+    on_write: Callable[[Config], Config]
+    supported: tuple[str, ...] = ()
     ties: bool = True
     norms: Callable[[Mapping[str, str]], list[Link]] = renamed
     aliases: Mapping[str, str] = field(default_factory=dict)
-    unread: str = r".*rotary_emb\.inv_freq"  # old files hold what the config implies
+    ignored: str = r".*rotary_emb\.inv_freq"  # old files hold what the config implies
 
-    def completed(self, config: Config) -> Config:
-        """With the defaults. Keys that start with `_` are ours to derive, and no file's to set."""
+    def with_defaults(self, config: Config) -> Config:
+        """Keys that start with `_` are dropped: the zoo derives those, and no file may set them."""
         given = {key: value for key, value in config.items() if not key.startswith("_")}
         return _DEFAULTS | self.defaults | given
 
-    def settled(self, config: Config) -> Config:
-        config = self.completed(config)
+    def resolved(self, config: Config) -> Config:
+        """The config with every default and derived key, as `settings` and `links` need it."""
+        config = self.with_defaults(config)
         require_positive(num_hidden_layers=config["num_hidden_layers"])
-        config |= self.settle(config)
+        config |= self.on_read(config)
         config["tie_word_embeddings"] = self.ties and bool(config["tie_word_embeddings"])
         types, count = config["layer_types"], config["num_hidden_layers"]
         if len(types) != count:
@@ -90,7 +91,7 @@ class Family:
         return config
 
     def settings(self, config: Config) -> list[Settings]:
-        """What each layer of a settled config computes."""
+        """What each layer of a resolved config computes."""
         layers = []
         for index, name in enumerate(config["layer_types"]):
             kind, settings = self.layer_types[name], dict(_PLAIN)
@@ -106,7 +107,7 @@ class Family:
         return layers
 
     def config(self, layers: list[Settings]) -> Config:
-        """The nearest that the family has to these layers. `settings` tells whether it is exact."""
+        """The family's nearest config to these layers. `settings` tells whether it is exact."""
         types = [self._nearest_type(layer) for layer in layers]
         config: Config = {"architectures": [self.model_class], "model_type": self.name}
         for layer, name in zip(layers, types, strict=True):
@@ -116,7 +117,7 @@ class Family:
         if rotated := [layer for layer in layers if layer["rope"]]:
             config |= rotary.config(rotated[0]["rope_base"], rotated[0].get("rope_scaling"))
         config |= {"layer_types": types, "_rotated": [layer["rope"] for layer in layers]}
-        config |= self.spell(config)
+        config |= self.on_write(config)
         if len(self.layer_types) == 1:  # AutoConfig would take a `mistral` for another type
             del config["layer_types"]
         return {key: value for key, value in config.items() if not key.startswith("_")}
@@ -126,7 +127,7 @@ class Family:
         return all(layer["attention"] in variants for layer in layers)
 
     def links(self, config: Config) -> list[Link]:
-        """Of all the tensors of a settled config. Theirs are named without `model.`."""
+        """A link for every tensor of a resolved config. Their names lack the `model.` prefix."""
         links = [*renamed({"embedding": "embed_tokens"}), *self.norms({"norm": "norm"})]
         if not config["tie_word_embeddings"]:
             links += renamed({"head": "lm_head"})

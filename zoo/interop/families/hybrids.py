@@ -61,7 +61,7 @@ def _gated_links(config: Config) -> list[Link]:
     return within("attention", "self_attn", links)
 
 
-def _settle_qwen(config: Config) -> Config:
+def _read_qwen(config: Config) -> Config:
     layers, every = range(config["num_hidden_layers"]), config["full_attention_interval"]
     types = config.get("layer_types") or [LINEAR if (n + 1) % every else FULL for n in layers]
     turned = int(config["head_dim"] * (rotary.parameters(config)["partial_rotary_factor"] or 1))
@@ -69,7 +69,7 @@ def _settle_qwen(config: Config) -> Config:
     return llama.heads(config) | {"layer_types": types, "_rope_dim": partial}
 
 
-def _spell_qwen(config: Config) -> Config:
+def _write_qwen(config: Config) -> Config:
     share = 1.0
     if turned := config.get("_rope_dim"):
         share = turned / config["head_dim"]
@@ -112,12 +112,12 @@ QWEN3_5 = Family(
         "linear_value_head_dim": 128,
         "linear_conv_kernel_dim": 4,
     },
-    settle=_settle_qwen,
-    spell=_spell_qwen,
-    reads=("attention_bias", "partial_rotary_factor"),
+    on_read=_read_qwen,
+    on_write=_write_qwen,
+    supported=("attention_bias", "partial_rotary_factor"),
     norms=gains_from_zero,
     aliases={r"^language_model\.": ""},
-    unread=r"(visual|mtp)\..*",  # images, and drafts of further tokens
+    ignored=r"(visual|mtp)\..*",  # images, and drafts of further tokens
 )
 
 
@@ -145,14 +145,14 @@ def _kda_links(config: Config) -> list[Link]:
     return within("attention", "self_attn", links)
 
 
-def _settle_kimi(config: Config) -> Config:
+def _read_kimi(config: Config) -> Config:
     given, layers = config.get("linear_attn_config") or {}, range(config["num_hidden_layers"])
     types: list[str | None] = [FULL if n and n % 4 == 0 else LINEAR for n in layers]
     if given.keys() >= _NUMBERED.keys():
         named = {number - 1: kind for key, kind in _NUMBERED.items() for number in given[key]}
         types = [named.get(n) for n in layers]
     return {
-        **deepseek.settle_latents(config),
+        **deepseek.read_latents(config),
         **{key: given[theirs] for theirs, key in _LINEAR_CONFIG.items() if theirs in given},
         "layer_types": config.get("layer_types") or types,
         "max_position_embeddings": config.get("model_max_length")
@@ -161,11 +161,11 @@ def _settle_kimi(config: Config) -> Config:
     }
 
 
-def _spell_kimi(config: Config) -> Config:
+def _write_kimi(config: Config) -> Config:
     linear = {theirs: config[key] for theirs, key in _LINEAR_CONFIG.items() if key in config}
     for key, kind in _NUMBERED.items():
         linear[key] = [n for n, name in enumerate(config["layer_types"], 1) if name == kind]
-    latents = deepseek.spell_latents({"num_attention_heads": 32} | config)
+    latents = deepseek.write_latents({"num_attention_heads": 32} | config)
     return latents | {"linear_attn_config": linear, "mla_use_nope": True}
 
 
@@ -192,9 +192,9 @@ KIMI_LINEAR = Family(
         "linear_head_dim": 128,
         "linear_conv_kernel_dim": 4,
     },
-    settle=_settle_kimi,
-    spell=_spell_kimi,
-    reads=deepseek.EXPERTS,
+    on_read=_read_kimi,
+    on_write=_write_kimi,
+    supported=deepseek.EXPERTS,
     ties=False,
     aliases={r"\.block_sparse_moe\.": ".mlp."},  # transformers saves dense layers so too
 )

@@ -1,4 +1,4 @@
-"""How our tensors and theirs turn into each other."""
+"""Links: how the zoo's tensors and those of transformers turn into each other."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -18,15 +18,15 @@ def _same(*tensors: Tensor) -> Sequence[Tensor]:
 
 @dataclass(frozen=True)
 class Link:
-    """Some of our tensors, those of theirs that hold the same, and the way in each direction."""
+    """The names of some tensors on each side, and the functions that convert between them."""
 
     ours: Sequence[str]
     theirs: Sequence[str]
-    inward: Convert = _same
-    outward: Convert = _same
+    to_ours: Convert = _same
+    to_theirs: Convert = _same
 
     def reversed(self) -> "Link":
-        return Link(self.theirs, self.ours, self.outward, self.inward)
+        return Link(self.theirs, self.ours, self.to_theirs, self.to_ours)
 
 
 def renamed(names: Mapping[str, str], leaf: str = "weight") -> list[Link]:
@@ -37,13 +37,13 @@ def renamed(names: Mapping[str, str], leaf: str = "weight") -> list[Link]:
 def gains_from_zero(names: Mapping[str, str]) -> list[Link]:
     """Norms that store their gain less one."""
     return [
-        replace(link, inward=lambda w: [w.float() + 1], outward=lambda w: [w - 1])
+        replace(link, to_ours=lambda w: [w.float() + 1], to_theirs=lambda w: [w - 1])
         for link in renamed(names)
     ]
 
 
 def zero_bias(theirs: str, width: int) -> Link:
-    """A bias that the zoo lacks, and that they have whenever they have any."""
+    """A bias that the zoo lacks, but that their `attention_bias` adds. It must be all zeros."""
 
     def require_zero(bias: Tensor) -> list[Tensor]:
         if bias.any():
@@ -66,7 +66,7 @@ def within(ours: str, theirs: str, links: Iterable[Link]) -> list[Link]:
 
 
 def converted(links: Sequence[Link], tensors: Named, source: str) -> Iterator[tuple[str, Tensor]]:
-    """Their tensors as ours, each as soon as its parts have come. None may be spare or absent."""
+    """Convert their tensors to ours as they arrive. An unknown or missing tensor is an error."""
     awaited = {name: link for link in links for name in link.theirs}
     held: dict[str, Tensor] = {}
     for name, tensor in tensors:
@@ -75,11 +75,11 @@ def converted(links: Sequence[Link], tensors: Named, source: str) -> Iterator[tu
         link, held[name] = awaited.pop(name), tensor
         if all(part in held for part in link.theirs):
             try:
-                yield from zip(link.ours, link.inward(*map(held.pop, link.theirs)), strict=True)
+                yield from zip(link.ours, link.to_ours(*map(held.pop, link.theirs)), strict=True)
             except (RuntimeError, ValueError, IndexError) as error:
                 raise ZooError(f"{name} in {source} does not fit: {first_line(error)}.") from error
     if awaited:
         raise ZooError(f"{source} lacks the tensor {next(iter(awaited))}.")
     for link in links:
         if not link.theirs:
-            yield from zip(link.ours, link.inward(), strict=True)
+            yield from zip(link.ours, link.to_ours(), strict=True)

@@ -34,7 +34,7 @@ def heads(config: Config) -> Config:
 
 
 def projections(config: Config, names: dict[str, str] = _QKV) -> list[Link]:
-    """The named ones, and the output's."""
+    """Links for the named projections and the output's, with their biases if there are any."""
     links = renamed(names | {"output": "o_proj"})
     if config["attention_bias"]:
         links += [*renamed(names, "bias"), zero_bias("o_proj", config["hidden_size"])]
@@ -57,20 +57,20 @@ def _and_sliding(full: LayerType) -> dict[str, LayerType]:
     return {FULL: full, SLIDING: replace(full, keys={**full.keys, **_WINDOW})}
 
 
-def _settle_llama(config: Config) -> Config:
+def _read_llama(config: Config) -> Config:
     types = config.get("layer_types") or [FULL] * config["num_hidden_layers"]
     return heads(config) | {"layer_types": types}
 
 
-def _settle_mistral(config: Config) -> Config:
+def _read_mistral(config: Config) -> Config:
     if config.get("layer_types"):
         raise ZooError(
             "With layer_types, transformers takes a mistral for another type, ministral."
         )
-    return _settle_llama(config)
+    return _read_llama(config)
 
 
-def _settle_windows(config: Config, sliding: list[bool]) -> Config:
+def _read_windows(config: Config, sliding: list[bool]) -> Config:
     """`sliding` are the layers that have the window, if there is one and `layer_types` is unset."""
     on = config["use_sliding_window"] and config["sliding_window"] is not None
     types = config.get("layer_types") or [SLIDING if on and each else FULL for each in sliding]
@@ -79,32 +79,32 @@ def _settle_windows(config: Config, sliding: list[bool]) -> Config:
     return heads(config) | {"layer_types": types}
 
 
-def _settle_qwen(config: Config) -> Config:
+def _read_qwen(config: Config) -> Config:
     layers = range(config["num_hidden_layers"])
-    return _settle_windows(config, [index >= config["max_window_layers"] for index in layers])
+    return _read_windows(config, [index >= config["max_window_layers"] for index in layers])
 
 
-def _settle_smollm3(config: Config) -> Config:
+def _read_smollm3(config: Config) -> Config:
     layers = range(config["num_hidden_layers"])
     flags = config.get("no_rope_layers")  # despite its name, 1 for a layer that rotates
     flags = flags or [(index + 1) % config["no_rope_layer_interval"] for index in layers]
     rotated = [bool(flags[index]) for index in layers]
-    return _settle_windows(config, [not each for each in rotated]) | {"_rotated": rotated}
+    return _read_windows(config, [not each for each in rotated]) | {"_rotated": rotated}
 
 
-def _spell_windows(config: Config) -> Config:
+def _write_windows(config: Config) -> Config:
     size = config.get("sliding_window")
     return {"use_sliding_window": size is not None, "sliding_window": size}
 
 
-def _spell_qwen(config: Config) -> Config:
+def _write_qwen(config: Config) -> Config:
     """`max_window_layers` is for readers that predate `layer_types`."""
     first = [*config["layer_types"], SLIDING].index(SLIDING)
-    return _spell_windows(config) | {"max_window_layers": first}
+    return _write_windows(config) | {"max_window_layers": first}
 
 
-def _spell_smollm3(config: Config) -> Config:
-    return _spell_windows(config) | {"no_rope_layers": [int(on) for on in config["_rotated"]]}
+def _write_smollm3(config: Config) -> Config:
+    return _write_windows(config) | {"no_rope_layers": [int(on) for on in config["_rotated"]]}
 
 
 _GQA = {"attention": "gqa", "attention_args.qk_norm": False}
@@ -114,36 +114,36 @@ LLAMA = Family(
     "LlamaForCausalLM",
     {FULL: LayerType(_GQA, HEADS | BIAS, _plain)},
     defaults={"max_position_embeddings": 2048},
-    settle=_settle_llama,
-    spell=lambda config: {},
-    reads=("attention_bias",),
+    on_read=_read_llama,
+    on_write=lambda config: {},
+    supported=("attention_bias",),
 )
 MISTRAL = Family(
     "mistral",
     "MistralForCausalLM",
     {FULL: LayerType(_GQA | {"attention_args.bias": False}, HEADS | _WINDOW, _plain)},
     defaults={"max_position_embeddings": 131_072, "num_key_value_heads": 8, "sliding_window": 4096},
-    settle=_settle_mistral,
-    spell=lambda config: {"sliding_window": config.get("sliding_window")},
-    reads=("sliding_window",),
+    on_read=_read_mistral,
+    on_write=lambda config: {"sliding_window": config.get("sliding_window")},
+    supported=("sliding_window",),
 )
 QWEN2 = Family(
     "qwen2",
     "Qwen2ForCausalLM",
     _and_sliding(LayerType(_GQA | {"attention_args.bias": True}, HEADS, _biased)),
     defaults=_QWEN,
-    settle=lambda config: _settle_qwen(config) | {"attention_bias": False},  # it has no such key
-    spell=_spell_qwen,
-    reads=("attention_bias", "sliding_window"),
+    on_read=lambda config: _read_qwen(config) | {"attention_bias": False},  # it has no such key
+    on_write=_write_qwen,
+    supported=("attention_bias", "sliding_window"),
 )
 QWEN3 = Family(
     "qwen3",
     "Qwen3ForCausalLM",
     _and_sliding(LayerType(_GQA | {"attention_args.qk_norm": True}, HEADS | BIAS, _normed)),
     defaults=_QWEN | {"head_dim": 128},
-    settle=_settle_qwen,
-    spell=_spell_qwen,
-    reads=("attention_bias", "sliding_window"),
+    on_read=_read_qwen,
+    on_write=_write_qwen,
+    supported=("attention_bias", "sliding_window"),
 )
 SMOLLM3 = Family(
     "smollm3",
@@ -158,7 +158,7 @@ SMOLLM3 = Family(
         "sliding_window": None,
         "no_rope_layer_interval": 4,
     },
-    settle=_settle_smollm3,
-    spell=_spell_smollm3,
-    reads=("attention_bias", "sliding_window"),
+    on_read=_read_smollm3,
+    on_write=_write_smollm3,
+    supported=("attention_bias", "sliding_window"),
 )

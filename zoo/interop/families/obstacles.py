@@ -28,8 +28,8 @@ FEATURES: dict[str, Config] = {  # the keys for each, and their harmless values
 }
 
 
-def obstacles(config: Config, reads: Collection[str] = ()) -> list[str]:
-    """In words, with their keys. `reads` are the keys that the family has a place for."""
+def obstacles(config: Config, supported: Collection[str] = ()) -> list[str]:
+    """Each feature of the config that the zoo lacks, in words. Keys in `supported` are skipped."""
     rope = rotary.parameters(config)
     settings = config | rope
     if config.get("use_sliding_window") is False:
@@ -38,7 +38,7 @@ def obstacles(config: Config, reads: Collection[str] = ()) -> list[str]:
         f"{feature} ({key}: {json.dumps(settings[key])})"
         for feature, harmless in FEATURES.items()
         for key, value in harmless.items()
-        if key not in reads and settings.get(key) not in (None, value)
+        if key not in supported and settings.get(key) not in (None, value)
     ]
     if rope["rope_type"] not in rotary.TYPES:
         found.append(f"RoPE of type '{rope['rope_type']}'")

@@ -27,10 +27,10 @@ def read(folder: Folder, config: Config) -> Saved:
             f"{folder.name} holds a model of type '{kind}', which zoo cannot read"
             + (f": it has {reasons}." if reasons else ".")
         )
-    if found := obstacles(family.completed(config), family.reads):
+    if found := obstacles(family.with_defaults(config), family.supported):
         raise ZooError(f"{folder.name} has {'; '.join(found)}, which zoo cannot represent.")
     try:
-        config = family.settled(config)
+        config = family.resolved(config)
         shape = settings.as_architecture(family.settings(config))
     except ZooError as error:
         raise ZooError(f"{folder.name}: {error}") from error
@@ -48,20 +48,20 @@ def read(folder: Folder, config: Config) -> Saved:
 
 
 def _text_model(config: Config) -> Config:
-    """Of a model that also reads images. Either config may be the one that ties the head."""
+    """The text part of a multimodal model's config. Either level may tie the head."""
     text = config["text_config"]
     tied = config.get("tie_word_embeddings") or text.get("tie_word_embeddings")
     return config | text | {"model_type": "qwen3_5_text", "tie_word_embeddings": bool(tied)}
 
 
 def _tensors(folder: Folder, family: Family, tied: bool) -> Iterator[tuple[str, Tensor]]:
-    """Under the names that the family's table has for them."""
+    """The folder's tensors, under the names that the family's table uses."""
     table = None  # a tied one may be saved under either of its names, or both
     for stored, weight in folder.weights():
         name = stored.removeprefix("model.")
         for pattern, meaning in family.aliases.items():
             name = re.sub(pattern, meaning, name)
-        if re.fullmatch(family.unread, name):
+        if re.fullmatch(family.ignored, name):
             continue
         if not weight.is_floating_point() or weight.element_size() < 2:
             raise ZooError(f"{folder.name} has quantised weights: {stored} is {weight.dtype}.")

@@ -5,7 +5,6 @@ from typing import Any
 
 from zoo.attention.rope import RopeScaling, yarn_gain
 
-TYPES = "default", "linear", "llama3", "yarn"
 _LENGTH = "original_max_position_embeddings"
 _KEYS = {  # by type, our setting: their key
     "linear": {"factor": "factor"},
@@ -24,6 +23,7 @@ _KEYS = {  # by type, our setting: their key
         "attention_factor": "attention_factor",
     },
 }
+TYPES = "default", *_KEYS
 KNOWN = {
     *(key for keys in _KEYS.values() for key in keys.values()),
     *("type", "rope_type", "rope_theta", "partial_rotary_factor", "mscale", "mscale_all_dim"),
@@ -33,7 +33,7 @@ KNOWN = {
 
 
 def parameters(config: dict[str, Any]) -> dict[str, Any]:
-    """From transformers 5's `rope_parameters`, or from the keys that preceded it."""
+    """RoPE's keys, from transformers 5's `rope_parameters` or from the older spelling."""
     given = config.get("rope_scaling") or config.get("rope_parameters") or {}
     by_layer = any(isinstance(value, dict) for value in given.values())
     return {
@@ -60,7 +60,7 @@ def settings(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def config(base: float, scaling: RopeScaling | None) -> dict[str, Any]:
-    """The older keys, which transformers 5 reads too. Version 4 would pass over the newer."""
+    """RoPE's keys in the older spelling, which transformers 4 and 5 both read."""
     if scaling is None:
         return {"rope_theta": float(base)}
     kind = "yarn" if scaling.yarn else "llama3" if scaling.original_length else "linear"
@@ -84,7 +84,7 @@ def _with_yarn_defaults(given: dict[str, Any], length: int) -> dict[str, Any]:
 
 
 def _with_implied_gain(scaling: RopeScaling, own: float | None, whole: float | None) -> RopeScaling:
-    """Left open where our default is the same, so that it follows a new factor."""
+    """Set `attention_factor` only if our default differs, so that it can follow a new factor."""
     gain = yarn_gain(scaling.factor)
     if own and whole:
         gain = yarn_gain(scaling.factor, own) / yarn_gain(scaling.factor, whole)

@@ -1,7 +1,7 @@
-"""An `Architecture` as the settings of each layer, which the tables speak of, and back.
+"""Turn an `Architecture` into a flat dict of settings for each layer, and back.
 
-Settings are spelt one way only, so two layers compute the same if their settings are equal. A
-setting that is None is left out.
+The families' tables use these dicts. Every default is filled in and None is left out, so two layers
+compute the same if their dicts are equal.
 """
 
 from collections.abc import Callable, Iterator, Mapping
@@ -57,7 +57,7 @@ _OF_TRAINING = "zero_init", "full_layers", "full_after", "warmup"
 
 
 def of_architecture(architecture: Architecture) -> list[Settings]:
-    """Whatever the tables do not know of is kept, so that no family matches it."""
+    """A setting that no table knows is kept too, so that no family can match the model."""
     shared = {each.name: getattr(architecture, each.name) for each in fields(architecture)}
     shared |= {"layers": None}
     with torch.device("meta"):
@@ -92,7 +92,7 @@ def _flat(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, 
 
 
 def as_architecture(layers: list[Settings]) -> Architecture:
-    """The model has its plainest layer's settings, and `layers` the shortest pattern of changes."""
+    """The plainest layer gives the model's settings, and the others a repeating `layers` list."""
     designs = [_nested(layer) for layer in layers]
     base = min(designs, key=lambda d: (d["attention"] in _LINEAR, not d["rope"], bool(d["window"])))
     entries = [_changes(design, base) for design in designs]
@@ -103,13 +103,13 @@ def as_architecture(layers: list[Settings]) -> Architecture:
 
 def _changes(design: Settings, base: Settings) -> Settings:
     changes = {key: value for key, value in design.items() if value != base.get(key)}
-    return changes | (
-        {"attention_args": design["attention_args"]} if "attention" in changes else {}
-    )
+    if "attention" in changes:
+        changes["attention_args"] = design["attention_args"]
+    return changes
 
 
 def _nested(layer: Settings) -> Settings:
-    """As a recipe would have it, without the options that are off."""
+    """A layer's settings as a recipe would write them, without the options that are off."""
     design: Settings = {"attention_args": {}, "window": None}
     for name, value in layer.items():
         *parents, key = name.split(".")

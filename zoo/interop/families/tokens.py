@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from zoo.data.bpe import byte_letters, byte_level_spec
+from zoo.data.bpe import byte_letters, byte_level_spec, special_token
 from zoo.data.tokenizer import END_TOKENS, ByteTokenizer, JsonTokenizer, Tokenizer
 from zoo.interop.families.family import Config
 from zoo.interop.folders import GENERATION, TOKENIZER, Folder
@@ -44,7 +44,7 @@ def _drop_spare_tokens(spec: Spec, rows: int) -> bool:
 
 
 def _first_id(processor: Spec) -> int | None:
-    """The token that a tokenizer puts before any text. Configs name one even where it does not."""
+    """The start token that the tokenizer really adds. A config may name one that is never used."""
     for step in processor.get("processors", [processor]):
         if step.get("type") == "TemplateProcessing" and "SpecialToken" in step["single"][0]:
             return step["special_tokens"][step["single"][0]["SpecialToken"]["id"]]["ids"][0]
@@ -52,7 +52,7 @@ def _first_id(processor: Spec) -> int | None:
 
 
 def files(tokenizer: Tokenizer) -> dict[str, Spec]:
-    """By name, what `AutoTokenizer` needs to give the ids of `encode_prompt`."""
+    """The files, by name, with which `AutoTokenizer` gives the ids of `encode_prompt`."""
     spec = _spec(tokenizer)
     names = {token["id"]: token["content"] for token in spec["added_tokens"]}
     settings = {
@@ -67,7 +67,7 @@ def files(tokenizer: Tokenizer) -> dict[str, Spec]:
 
 
 def special_ids(tokenizer: Tokenizer | None) -> Config:
-    """All are written, or a family's defaults would name ids of another vocabulary."""
+    """The config's token ids. An absent one would default to an id of another vocabulary."""
     if tokenizer is None:
         return dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"))
     ends = tokenizer.stop_ids if tokenizer.other_end_ids else tokenizer.eos_id
@@ -92,8 +92,7 @@ def _spec(tokenizer: Tokenizer) -> Spec:
         spec = byte_level_spec(vocab, [])
     added = spec.setdefault("added_tokens", [])
     if all(token["id"] != tokenizer.eos_id for token in added):  # the zoo added one id
-        flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
-        added.append({"id": tokenizer.eos_id, "content": _unused(spec), "special": True, **flags})
+        added.append(special_token(tokenizer.eos_id, _unused(spec)))
     if spec["model"].get("dropout"):
         spec["model"]["dropout"] = None
     first = [token for token in added if token["id"] == tokenizer.bos_id]

@@ -1,8 +1,8 @@
-"""Write a model as the plainest family that computes the same."""
+"""Export a model to transformers, as the plainest family that computes the same logits."""
 
 import json
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -13,6 +13,7 @@ from torch import Tensor
 from zoo.attention import MLA
 from zoo.data.tokenizer import Tokenizer
 from zoo.errors import ZooError
+from zoo.interop.building import build
 from zoo.interop.families import FAMILIES, settings, tokens
 from zoo.interop.families.family import LINEAR, Config, Family, Settings
 from zoo.interop.families.links import converted
@@ -20,13 +21,12 @@ from zoo.interop.folders import CONFIG, GENERATION, write_folder
 from zoo.model import Architecture, Transformer
 from zoo.storage.saved import Saved
 
-_FEW_TIES = 16  # indexer heads: a score is zero when all of their products are negative
+# With fewer, scores often tie: a score is zero when every indexer head's product is negative.
+_ENOUGH_HEADS = 16
 
 
-def write(
-    saved: Saved, build: Callable[[Saved], Transformer], folder: Path, dtype: torch.dtype
-) -> None:
-    """`build` gives the model in float32, so that what is folded into a weight is rounded once."""
+def write(saved: Saved, folder: Path, dtype: torch.dtype) -> None:
+    """The model is built in float32, so that a weight with a gain folded in is rounded once."""
     saved, tokenizer = replace(saved, architecture=saved.as_it_ended), saved.tokenizer()
     shape = saved.architecture.resolved(saved.seq_len)
     if tokenizer is not None:
@@ -34,13 +34,13 @@ def write(
         # The padding rows go: we never sample them, but others would.
         shape = replace(shape, vocab_size=tokenizer.vocab_size)
     family, config = choose(shape, tokenizer)
-    if (heads := config.get("index_n_heads", _FEW_TIES)) < _FEW_TIES:
+    if (heads := config.get("index_n_heads", _ENOUGH_HEADS)) < _ENOUGH_HEADS:
         logging.getLogger("zoo").warning(
             "With %d indexer heads, many of dsa's scores tie at zero. transformers has no rule "
             "for ties, so it will sometimes read other tokens, and give other logits.",
             heads,
         )
-    links = [link.reversed() for link in family.links(family.settled(config))]
+    links = [link.reversed() for link in family.links(family.resolved(config))]
 
     def weights() -> Iterator[tuple[str, Tensor]]:
         ours = _plain_weights(build(saved), config)
@@ -60,27 +60,32 @@ def write(
 
 def choose(shape: Architecture, tokenizer: Tokenizer | None) -> tuple[Family, Config]:
     """The first family whose config, read back, gives every setting of every layer."""
-    ours, faults = settings.of_architecture(shape), {}
+    ours, differences = settings.of_architecture(shape), {}
     for family in FAMILIES.values():
         if family.has_variants_of(ours) and _accepts(family, ours[0], tokenizer):
             tied = {"tie_embeddings": shape.tie_embeddings and family.ties}  # or else a copy
             layers = [layer | tied for layer in ours]
             config = family.config(layers)
-            faults[family.name] = _differences(layers, family.settings(family.settled(config)))
-            if not faults[family.name]:
+            differences[family.name] = _differences(
+                layers, family.settings(family.resolved(config))
+            )
+            if not differences[family.name]:
                 return family, config
     refusal = f"transformers has no model type for {shape.label}"
-    if not faults:
+    if not differences:
         variants = " with ".join(shape.variants)
         raise ZooError(f"{refusal}: model.attention {variants} has no counterpart.")
-    nearest = min(faults, key=lambda n: (len(faults[n]), sum(d.theirs is None for d in faults[n])))
+    nearest = min(
+        differences,
+        key=lambda n: (len(differences[n]), sum(d.theirs is None for d in differences[n])),
+    )
     raise ZooError(
-        f"{refusal}. The nearest is {nearest}, but {'; '.join(map(str, faults[nearest]))}."
+        f"{refusal}. The nearest is {nearest}, but {'; '.join(map(str, differences[nearest]))}."
     )
 
 
 def _accepts(family: Family, layer: Settings, tokenizer: Tokenizer | None) -> bool:
-    """Limits that transformers puts on a family, and that its mathematics does not."""
+    """Whether transformers can load it. Two families have limits that their tables do not show."""
     if family.name == "llama" and layer["d_model"] % layer["n_heads"]:
         return False
     return tokens.suits(family.name, tokenizer)
@@ -99,7 +104,7 @@ class _Difference(NamedTuple):
 
 
 def _differences(ours: list[Settings], theirs: list[Settings]) -> list[_Difference]:
-    """Each setting's first. One that only follows from another's difference is left out."""
+    """The first layer in which each setting differs, unless another difference explains it."""
     found: dict[str, _Difference] = {}
     for index, (wanted, got) in enumerate(zip(ours, theirs, strict=True)):
         names = [name for name in wanted | got if wanted.get(name) != got.get(name)]
@@ -112,7 +117,7 @@ def _differences(ours: list[Settings], theirs: list[Settings]) -> list[_Differen
 
 
 def _plain_weights(model: Transformer, config: Config) -> dict[str, Tensor]:
-    """Those of the same model with `scale_latents` off, and the config's vocabulary and head."""
+    """The weights with MLA's gains folded in, and with the config's vocabulary and head."""
     weights, rows = model.state_dict(), config["vocab_size"]
     for index, block in enumerate(model.blocks):
         if isinstance(layer := block.attention, MLA):

@@ -1,4 +1,4 @@
-"""A file's bytes or text, decompressed. Whatever fails is reported against the file."""
+"""Open a file as bytes or text, decompressed. Any failure becomes an error that names the file."""
 
 import io
 import lzma
