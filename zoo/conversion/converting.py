@@ -1,4 +1,4 @@
-"""A conversion's stages, in order."""
+"""Convert a model: start the new layers, fit each, choose any to keep, and fit them together."""
 
 import math
 from collections.abc import Iterator
@@ -9,8 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from zoo.conversion import designs, fitting, starting
-from zoo.conversion.choosing import harm_by_layer
-from zoo.conversion.passes import Text, exercises
+from zoo.conversion.passes import Text, harm_by_layer, layer_pairs
 from zoo.conversion.settings import Conversion
 from zoo.data.datamodule import TextData
 from zoo.errors import ZooError
@@ -18,7 +17,7 @@ from zoo.model import Architecture, Transformer
 from zoo.model.initialisation import seeded
 from zoo.progress import progress_bar
 
-_SAMPLE_TOKENS, _SAMPLE_TOKENS_PER_WIDTH = 8192, 8  # for the closed forms: the larger of the two
+_SAMPLE_TOKENS, _SAMPLE_TOKENS_PER_WIDTH = 8192, 8  # to start from: whichever gives more
 _MEASURED_TOKENS = 2048  # for each layer's harm
 
 
@@ -32,10 +31,10 @@ class Converted(NamedTuple):
 def convert(
     old: Transformer, design: Architecture, data: TextData, how: Conversion, dtype: torch.dtype
 ) -> Converted:
-    """`dtype` is that of the fit's products. The two models share the weights that stay."""
+    """The new model shares its unchanged weights with `old`. The fit autocasts to `dtype`."""
     designs.require_convertible(old.design, design, how.keep_layers)
     old.requires_grad_(False)
-    new = _beside(old, design, data.seed)
+    new = _untrained(old, design, data.seed)
     changed = designs.changed_layers(old.design, design)
     starting.share_unchanged(old, new, changed)
     new.require_scoring(data.seq_len, data.mask_documents)
@@ -43,11 +42,11 @@ def convert(
         raise ZooError("convert.keep_layers cannot swap single layers that share their states.")
     if not changed:
         return Converted(new, {})
-    # Without the cache, which would keep a layer's weights as they were before its step.
-    narrow = partial(
+    # Autocast's cache would keep a layer's weights as they were before its step.
+    autocast = partial(
         torch.autocast, old.device.type, dtype, dtype == torch.bfloat16, cache_enabled=False
     )
-    fit = fitting.Fit(old, _text(data, how.rows(data.seq_len), old.device), narrow)
+    fit = fitting.Fit(old, _text(data, how.rows(data.seq_len), old.device), autocast)
     harm: dict[int, float] = {}
     with seeded(data.seed, "conversion", old.device):
         rates = _start(old, new, changed, data, how.peak_rate)
@@ -67,7 +66,8 @@ def convert(
 
 
 def _hybrid(old: Transformer, new: Transformer, kept: list[int], seed: int) -> Transformer:
-    hybrid = _beside(old, designs.keeping(old.design.warmed_up(), new.architecture, kept), seed)
+    """The new model, with the original's layers in the places `kept`."""
+    hybrid = _untrained(old, designs.keeping(old.design.warmed_up(), new.architecture, kept), seed)
     replaced = [number for number in range(len(new.blocks)) if number not in kept]
     starting.share_unchanged(old, hybrid, replaced)
     for number in replaced:
@@ -75,7 +75,8 @@ def _hybrid(old: Transformer, new: Transformer, kept: list[int], seed: int) -> T
     return hybrid
 
 
-def _beside(old: Transformer, design: Architecture, seed: int) -> Transformer:
+def _untrained(old: Transformer, design: Architecture, seed: int) -> Transformer:
+    """A model of that design, with the original's device, kernel and tokenizer."""
     model = Transformer(design.warmed_up(), seed, old.kernel).to(old.device).eval()
     model.tokenizer, model.recompute = old.tokenizer, old.recompute
     return model.requires_grad_(False)
@@ -88,13 +89,13 @@ def _start(
     tokens = max(_SAMPLE_TOKENS, _SAMPLE_TOKENS_PER_WIDTH * old.architecture.d_model)
     sample, rates = next(_text(data, math.ceil(tokens / data.seq_len), old.device)), {}
     with progress_bar() as bar:
-        layers = islice(exercises(old, new, sample), max(changed) + 1)
-        for exercise in bar.track(layers, max(changed) + 1, description="Starting the new layers"):
-            if exercise.number in changed:
-                block = new.blocks[exercise.number]
-                drawn = {name: weight.clone() for name, weight in block.named_parameters()}
-                starting.start(old, new, exercise)
-                rates[exercise.number] = fitting.rates_for(block, drawn, rate)
+        layers = islice(layer_pairs(old, new, sample), max(changed) + 1)
+        for pair in bar.track(layers, max(changed) + 1, description="Starting the new layers"):
+            if pair.number in changed:
+                block = new.blocks[pair.number]
+                initial = {name: weight.clone() for name, weight in block.named_parameters()}
+                starting.start(old, new, pair)
+                rates[pair.number] = fitting.rates_for(block, initial, rate)
     return rates
 
 

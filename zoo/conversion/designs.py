@@ -1,4 +1,4 @@
-"""What a trained model's design can become, judged without its weights."""
+"""Check and complete the design that a model is converted to. No weights are read here."""
 
 from collections.abc import Collection
 from dataclasses import asdict, replace
@@ -27,7 +27,7 @@ def require_convertible(old: Architecture, new: Architecture, keep_layers: int) 
 
 
 def require_trained_routers(old: Architecture, new: Architecture) -> None:
-    """For a model that will be neither fitted nor trained: a random router would be scored."""
+    """Refuse new router weights where nothing will train them: they would be scored as random."""
     for before, after in zip(old.all_layers(), new.all_layers(), strict=False):
         weights = _router_weights(after)
         if after.routing and weights and weights != _router_weights(before):
@@ -50,12 +50,16 @@ def changed_layers(old: Architecture, new: Architecture) -> list[int]:
 
 
 def _as_it_runs(layer: Layer) -> Layer:
+    """Without the routing settings that only schedule training."""
     once_trained: dict[str, Any] = {"warmup": None, "full_layers": [], "full_after": None}
     return replace(layer, routing=layer.routing and replace(layer.routing, **once_trained))
 
 
 def with_suited_options(old: Architecture, new: Architecture) -> Architecture:
-    """For what is open, a variant keeps its options, and a new one takes its `defaults_from`."""
+    """Fill in the `attention_args` that were not given.
+
+    A layer that keeps its variant keeps its options. A new variant takes its `defaults_from`.
+    """
 
     def options(layer: Layer) -> dict[str, Any]:
         before, variant = old.layer(layer.site.layer), registry.variant(layer.attention)
@@ -71,9 +75,9 @@ def with_suited_options(old: Architecture, new: Architecture) -> Architecture:
 
 
 def keeping(old: Architecture, new: Architecture, kept: Collection[int]) -> Architecture:
-    """The new design, but for the old one in those layers."""
+    """The new design, except that the layers in `kept` have the old one."""
     layers = [(old if n in kept else new).layer(n) for n in range(new.n_layers)]
-    # An entry pins only what sets it apart, so that the model's settings still reach it.
+    # An entry holds only what differs, so that later changes to `model` still reach its layer.
     ours = [layer.attention_args for layer in layers if layer.attention == new.attention]
     common = {k: v for k, v in new.attention_args.items() if all(a.get(k) == v for a in ours)}
     model = new.to_dict() | {"attention_args": common if ours else {}}
@@ -81,6 +85,7 @@ def keeping(old: Architecture, new: Architecture, kept: Collection[int]) -> Arch
 
 
 def _entry(layer: Layer, model: dict[str, Any]) -> dict[str, Any]:
+    """The entry of `model.layers` that gives this layer."""
     site, entry = layer.site, {"attention": layer.attention}
     own = {
         **{key: getattr(site, key) for key in ("output_gate", "window", "sink", "rope")},
@@ -93,7 +98,8 @@ def _entry(layer: Layer, model: dict[str, Any]) -> dict[str, Any]:
     inherited = pattern.with_entry(model, entry)
     if inherited["routing"] == "auto" and not default_routing(layer.attention):
         inherited["routing"] = None
-    apart = {key: value for key, value in own.items() if value != inherited[key]}
-    for key in pattern.OF_ALL_LAYERS if apart.get("routing") else ():
-        del apart["routing"][key]
-    return entry | apart
+    differing = {key: value for key, value in own.items() if value != inherited[key]}
+    if differing.get("routing"):
+        for key in pattern.OF_ALL_LAYERS:
+            del differing["routing"][key]
+    return entry | differing

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from zoo.conversion.passes import Text, divergence, exercises
+from zoo.conversion.passes import Text, divergence, layer_pairs
 from zoo.errors import ZooError
 from zoo.model import Transformer
 from zoo.model.network import Block
@@ -23,13 +23,16 @@ _ALONE_BETAS, _TOGETHER_BETAS = (0.6, 0.95), (0.9, 0.99)
 _TOGETHER = 0.06  # of the rates: the logits give a far noisier gradient than a layer's output
 
 
-def rates_for(block: Block, drawn: Mapping[str, Tensor], rate: float) -> dict[str, float]:
-    """For each weight of its attention and router. `drawn` has their random starts."""
+def rates_for(block: Block, initial: Mapping[str, Tensor], rate: float) -> dict[str, float]:
+    """The peak rate of each attention and router weight, in proportion to its size.
+
+    `initial` has the random weights from before the start. One still equal to those moves faster.
+    """
     rates = {}
     for name, weight in block.named_parameters():
         if name.startswith(("attention.", "attention_conv.", "router.")):
             usual = weight.size(-1) ** -0.5 if weight.dim() > 1 else 1.0
-            untrained = torch.equal(weight, drawn[name])
+            untrained = torch.equal(weight, initial[name])
             size = _UNTRAINED * usual if untrained else float(weight.square().mean().sqrt())
             rates[name] = rate * (size or usual)
     return rates
@@ -45,11 +48,11 @@ def of_routers(rates: Rates) -> Rates:
 
 @dataclass(frozen=True)
 class Fit:
-    """The stages of a fit. One that leaves things worse on new text is undone.
+    """The stages of a fit. `layers` and `together` are undone if a spare batch gets no better.
 
     Attributes:
         text: Batches, without end.
-        autocast: Gives the context of the steps' passes.
+        autocast: Makes the context in which the forward passes run.
     """
 
     old: Transformer
@@ -57,11 +60,14 @@ class Fit:
     autocast: Callable[[], AbstractContextManager[object]]
 
     def routers(self, new: Transformer, rates: Rates, steps: int) -> None:
-        """They learn alone, from full attention."""
+        """Train only the routers, to predict full attention."""
         self._each_alone(new, of_routers(rates), steps, "Fitting the routers", warming_up=True)
 
     def layers(self, new: Transformer, rates: Rates, steps: int) -> Rates:
-        """The further a layer has to go, the longer its steps. It gives the rates for the rest."""
+        """Train each layer on its old layer's output, at a rate that grows with its error.
+
+        Returns the rates for `together`, scaled by the error that remains.
+        """
         trial = next(self.text)
         before, starts = self._errors(new, rates, trial), _copies(new, rates)
         scaled = {n: _scaled(own, min(1, before[n]) ** 0.5) for n, own in rates.items()}
@@ -73,7 +79,7 @@ class Fit:
         return {n: _scaled(own, min(1, before[n], after[n]) ** 0.5) for n, own in rates.items()}
 
     def together(self, new: Transformer, rates: Rates, steps: int) -> None:
-        """Now a layer can make up for the errors of others, and ignore what harms no logit."""
+        """Train all new layers on the old logits, so that each can make up for the others."""
         trial = next(self.text)
         before, starts = float(divergence(self.old, new, trial)), _copies(new, rates)
         slower = {number: _scaled(own, _TOGETHER) for number, own in rates.items()}
@@ -92,14 +98,14 @@ class Fit:
         with _training(new, rates, _ALONE_BETAS) as optimizers:
             for share in _schedule(steps, description):
                 with self.autocast():
-                    for each in exercises(self.old, new, next(self.text)):
+                    for each in layer_pairs(self.old, new, next(self.text)):
                         if each.number in optimizers:
                             losses: dict[str, Tensor] = {}
                             error = each.error(losses=losses, warming_up=warming_up)
                             _step(error + sum(losses.values()), share, optimizers[each.number])
 
     def _errors(self, new: Transformer, rates: Rates, text: Text) -> dict[int, float]:
-        found = exercises(self.old, new, text)
+        found = layer_pairs(self.old, new, text)
         return {each.number: each.error().item() for each in found if each.number in rates}
 
 
@@ -107,12 +113,12 @@ class Fit:
 def _training(
     model: Transformer, rates: Rates, betas: tuple[float, float]
 ) -> Iterator[dict[int, torch.optim.Optimizer]]:
-    """An optimiser for each layer."""
+    """Unfreeze the weights in `rates`, and yield an optimiser for each layer."""
     optimizers: dict[int, torch.optim.Optimizer] = {}
     for number, own in rates.items():
         weights = dict(model.blocks[number].named_parameters())
         groups = [{"params": weights[n].requires_grad_(), "peak": r} for n, r in own.items()]
-        # A mean over so many numbers has gradients below Adam's usual epsilon.
+        # The loss is a mean over so many numbers that gradients fall below Adam's usual epsilon.
         optimizers[number] = torch.optim.Adam(groups, betas=betas, eps=1e-15, fused=True)
     model.train()
     with torch.enable_grad():

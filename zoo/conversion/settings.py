@@ -11,7 +11,7 @@ _ROUTERS = 0.4  # the share of the steps in which routers learn alone
 
 
 class Steps(NamedTuple):
-    """Of each stage of the fit."""
+    """The number of steps in each stage of the fit."""
 
     routers: int
     layers: int
@@ -27,10 +27,10 @@ class Conversion:
             null converts nothing.
         step_tokens: The tokens in each step of that fit, rounded up to whole sequences.
             Default: 1,024.
-        rate: Its peak rate, as a share of the size of the weights times that of the layer's error.
+        rate: The fit's peak learning rate, relative to a weight's RMS and its layer's error.
             Default: 0.03.
-        together: The share of the steps, after any routers' own, that fit all new layers at once
-            to the logits. Default: 0.4.
+        together: The share of the steps that fit all new layers at once, to the original's logits.
+            Steps that train only routers are not counted. Default: 0.4.
         keep_layers: This many layers keep the original's attention: those where the new design
             does most harm, measured one at a time.
     """
@@ -48,8 +48,8 @@ class Conversion:
         for name in "tokens", "keep_layers":
             if (value := getattr(self, name) or 0) < 0:
                 raise ZooError(f"convert.{name} must be at least 0, not {value}.")
-        for each in fields(self) if self.tokens is None else ():
-            if getattr(self, each.name) != each.default:
+        for each in fields(self):
+            if self.tokens is None and getattr(self, each.name) != each.default:
                 raise ZooError(f"convert.{each.name} has no effect without convert.tokens.")
 
     @property
@@ -57,7 +57,7 @@ class Conversion:
         return self.rate or _RATE
 
     def rows(self, seq_len: int) -> int:
-        """In a step."""
+        """The sequences in one step."""
         return math.ceil((self.step_tokens or _STEP_TOKENS) / seq_len)
 
     def steps(self, seq_len: int, routers_learn: bool) -> Steps:
