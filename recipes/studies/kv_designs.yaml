@@ -33,7 +33,6 @@ scales:
     conditions:  # without conv, much of a difference is how fast a design finds the last few bytes
       plain: {}
       conv: {base: {model.conv: 4}}
-    seeds: 4  # ten comparisons leave three seeds little power
   gpu:
     base: [124m, {trainer.accelerator: cuda}]
     control: 64
