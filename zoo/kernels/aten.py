@@ -1,4 +1,7 @@
-"""PyTorch's private operators: fused attention with its log-sum-exp, and oneDNN's product."""
+"""What this CPU is fast at, and the private PyTorch operators that the kernels call.
+
+Only private operators give fused attention's log-sum-exp, or oneDNN's float32 matrix product.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,17 +14,25 @@ from zoo.kernels.call import Upstream
 from zoo.kernels.dense import Mask, with_lse_gradient
 
 aten = torch.ops.aten
+_CPU = torch.cpu.get_capabilities()
 
-FAST_BF16 = torch.backends.mkldnn.is_available() and torch.cpu._is_avx512_bf16_supported()
+
+def has_fast_bf16() -> bool:
+    """Whether this CPU has bf16 instructions. Emulated bf16 is far slower than float32."""
+    return torch.backends.mkldnn.is_available() and _CPU.get("avx512_bf16", False)
+
+
+FAST_BF16 = has_fast_bf16()  # as a constant, for code that torch.compile traces
 # Intel's matrix units. The fused kernel has a path for them, but only in its forward pass.
-HAS_AMX = FAST_BF16 and torch.cpu._is_amx_tile_supported()
+HAS_AMX = FAST_BF16 and _CPU.get("amx_tile", False)
 # In practice, AMD's Zen 4 and later. There oneDNN's float32 products are twice as fast as MKL's.
-ONEDNN_LEADS = FAST_BF16 and not HAS_AMX
-# MKL keeps its fast products with a few rows for Intel's processors.
-MKL_AT_HOME = "Intel" in torch.cpu.get_capabilities().get("cpu_name", "")
+ONEDNN_LEADS = FAST_BF16 and not HAS_AMX and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+# MKL multiplies matrices of a few rows fast only on Intel's processors.
+MKL_AT_HOME = "Intel" in _CPU.get("cpu_name", "")
 
 
 def dense(q: Tensor, k: Tensor, v: Tensor, mask: Mask, scale: float) -> tuple[Tensor, Tensor]:
+    """PyTorch's fused attention as a `Dense` kernel."""
     q, k, v = (x.transpose(1, 2) for x in (q, k, v))  # PyTorch puts heads before time
     causal, bias = mask is True, _bias(mask, q)
     if q.is_cpu:
