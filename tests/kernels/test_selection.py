@@ -128,6 +128,28 @@ def test_a_fault_in_any_tuning_fails_the_check(as_on_a_gpu):
     assert "gradient of k is off" in choose(["triton", "torch"], [CALL]).passed_over["triton"]
 
 
+@pytest.mark.parametrize("option", [{"routing": Routing(512, 4)}, {"gathered": 16}], ids=str)
+@pytest.mark.parametrize(("share", "free_gib"), [(1 / 8, 14), (1.0, 1)], ids=["limit", "full"])
+def test_the_check_fits_the_memory_that_a_run_has_left(monkeypatch, option, share, free_gib):
+    """A card of 24 GiB, of which this run holds 2. Either way it can have 1 more."""
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (free_gib * 2**30, 24 * 2**30))
+    monkeypatch.setattr(torch.cuda, "get_per_process_memory_fraction", lambda _: share)
+    monkeypatch.setattr(torch.cuda, "memory_allocated", lambda _: 2 * 2**30)
+    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda _: 2 * 2**30)
+    sample, scores = trials.sample, []
+
+    def on_the_cpu(call, *sizes):
+        return sample(call._replace(device=CALL.device), *sizes)
+
+    def count_scores(name, x, *_, **__):
+        scores.append(x.q.shape[:3].numel() * x.k.size(1))
+
+    monkeypatch.setattr(trials, "sample", on_the_cpu)
+    monkeypatch.setattr(trials, "disagreement", count_scores)
+    checking.check("torch", CALL._replace(device=torch.device("cuda"), heads=128, **option))
+    assert 2**28 < max(scores) * 64 <= 2**30  # eight float64 numbers for each score
+
+
 def test_running_out_of_memory_in_a_timing_is_not_fatal(as_on_a_gpu, monkeypatch):
     def seconds(name, *_):
         if name != "xformers":

@@ -7,8 +7,8 @@ and for whether each stride is a multiple of 16. So all of those stay, and only 
 import math
 from collections.abc import Iterator
 from contextlib import nullcontext
-from functools import partial
 
+import torch
 from torch import Tensor
 
 from zoo.kernels import trials
@@ -19,17 +19,21 @@ _BATCH = 2
 _LENGTH = 333  # whole tiles, and a ragged one
 _WIDEST_WINDOW = 400
 _ROUTED_TOKENS = 4096  # for all the picks, unless three blocks need more
-_REFERENCE_BYTES = 2**31  # for its scores, weights and masks
+_FEWEST_BYTES, _MOST_BYTES = 2**28, 2**31  # for the reference's scores, weights and masks
 
 
 def check(name: str, call: Call) -> str | None:
-    """How a back end strays from the reference on calls like this one, or None if it does not."""
-    tunings = partial(getattr(backend(name), "tunings", lambda _: [nullcontext()]), call)
+    """How a back end differs from the reference on calls like this one, or None if it does not."""
+
+    def tunings() -> trials.Tunings:
+        module = backend(name)
+        return module.tunings(call) if hasattr(module, "tunings") else [nullcontext()]
+
     faults: Iterator[str | None]
     if call.decoding and not call.gathered:
         faults = (trials.step_disagreement(name, x, tunings()) for x in _steps(call))
     elif call.ranking:
-        x = _long(call._replace(documents=True))
+        x = _last_queries(call._replace(documents=True))
         faults = iter([trials.choice_disagreement(name, x, call.routing, tunings())])
     else:
         faults = (
@@ -44,7 +48,7 @@ def _sequences(call: Call) -> Iterator[Operands]:
         call = call._replace(window=min(call.window, _WIDEST_WINDOW))
     whole = trials.sample(call, _BATCH, min(_length(call), math.isqrt(_pairs(call))))
     yield whole
-    yield _long(call)
+    yield _last_queries(call)
     # A sequence that fits in its window, or in one block, takes simpler kernels.
     if reach := call.window or (call.routing and call.routing.block_size):
         yield trials.sample(call._replace(window=None), _BATCH, min(reach, 77))
@@ -52,7 +56,7 @@ def _sequences(call: Call) -> Iterator[Operands]:
         yield whole._replace(needs_lse=False)
 
 
-def _long(call: Call) -> Operands:
+def _last_queries(call: Call) -> Operands:
     """The last queries of a sequence, as in a prefill's later chunks."""
     length = _length(call)
     x = trials.sample(call, _BATCH, length, max(min(length // 3, _pairs(call) // length), 2))
@@ -71,14 +75,26 @@ def _length(call: Call) -> int:
 
 
 def _pairs(call: Call) -> int:
-    """Of a query and a key, for which the reference has room."""
-    each = 64 + (call.routing.top_k if call.routing else 0)
-    return _REFERENCE_BYTES // (each * _BATCH * call.heads)
+    """How many pairs of a query and a key the reference has memory for."""
+    budget = _MOST_BYTES
+    if call.device.type == "cuda":  # half is left for operands, gradients and fragmentation
+        unused = gpu_capacity(call.device) - torch.cuda.memory_allocated(call.device)
+        budget = min(max(unused // 2, _FEWEST_BYTES), _MOST_BYTES)
+    bytes_per_pair = 64 + (call.routing.top_k if call.routing else 0)
+    return budget // (bytes_per_pair * _BATCH * call.heads)
+
+
+def gpu_capacity(device: torch.device) -> int:
+    """The bytes that this process can have in all, within any limit set for a shared GPU."""
+    free, total = torch.cuda.mem_get_info(device)
+    allowed = total * torch.cuda.get_per_process_memory_fraction(device.index)
+    return min(free + torch.cuda.memory_reserved(device), int(allowed))
 
 
 def _gathered(call: Call) -> Iterator[Operands]:
-    """A gathered call does not say whether it is tied: torch.compile cannot see that."""
-    x = trials.sample(call, _BATCH, _LENGTH, 1 if call.decoding else _LENGTH)
+    """With keys of their own and keys tied to the values: under torch.compile a call cannot say."""
+    queries = 1 if call.decoding else min(max(_pairs(call) // _LENGTH, 2), _LENGTH)
+    x = trials.sample(call, _BATCH, _LENGTH, queries)
     for keys in [x.k, x.v[..., : call.k_dim]] if call.k_dim <= call.v_dim else [x.k]:
         yield x._replace(k=keys)
         if call.trains:
@@ -96,7 +112,7 @@ def _steps(call: Call) -> Iterator[Step]:
 
 
 def _as_cached(x: Step, capacity: int) -> Step:
-    """With each head's tokens side by side."""
+    """The same step in a cache's layout, where each head's tokens lie side by side."""
 
     def moved(tokens: Tensor) -> Tensor:
         batch, length, heads, width = tokens.shape
