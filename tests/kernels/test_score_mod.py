@@ -6,9 +6,10 @@ from torch.utils.checkpoint import checkpoint
 
 from tests.kernels.test_options import with_gradients
 from tests.kernels.test_torch import LargestTensor
-from zoo.kernels import Call, Routing, attention, reference
-from zoo.kernels.score_mods import cpu, flex, tiled
-from zoo.kernels.score_mods.recording import record, register
+from zoo.kernels import Call, Routing, attention, reference, score_mods
+from zoo.kernels.call import Upstream
+from zoo.kernels.score_mods import flex, tiled
+from zoo.kernels.score_mods.recording import Replay, record, register
 from zoo.kernels.score_mods.visibility import mask_mod_of
 from zoo.kernels.trials import disagreement, routed, sample, sample_step, step_disagreement
 
@@ -79,7 +80,7 @@ def test_the_reference_is_forgetting_attention():
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_tiles_match_the_reference_for_any_function(name):
     x = sample(CALL, 2, 100, queries=97)
-    got, want = (results(way.attend, x, FUNCTIONS[name]) for way in (cpu, reference))
+    got, want = (results(way.attend, x, FUNCTIONS[name]) for way in (score_mods, reference))
     torch.testing.assert_close(got, want)
     assert all(grad.isfinite().all() for grad in got[2:])
 
@@ -88,7 +89,7 @@ def test_tiles_match_the_reference_for_any_function(name):
 def test_tiles_with_documents_windows_blocks_and_past_keys(window, routing):
     x = routed("reference", sample(CALL._replace(window=window), 2, 150, queries=131), routing)
     torch.testing.assert_close(
-        *(results(each.attend, x, FUNCTIONS["forgetting"]) for each in (cpu, reference))
+        *(results(each.attend, x, FUNCTIONS["forgetting"]) for each in (score_mods, reference))
     )
 
 
@@ -163,9 +164,10 @@ def test_memory_is_linear(monkeypatch):
     x = sample(CALL._replace(dtype=torch.float32, heads=1, kv_heads=1, score_mod=True), 1, 1024)
     recorded, used = record(x.score_mod, *torch.zeros(5, 1, 1, 1, 1, dtype=torch.long))
     _, recording = register(*recorded)
+    x = x._replace(score_mod=Replay(recording, used))
     with torch.no_grad(), LargestTensor() as largest:
-        out, lse = tiled.forward(x, recording, used)
-        tiled.backward(x, recording, [t.requires_grad_() for t in used], out, lse)
+        out, lse = tiled.forward(x)
+        tiled.backward(x, Upstream(out, lse, out, lse), [t.requires_grad_() for t in used])
     assert 0 < largest.size <= 3 * 32 * 1024
 
 

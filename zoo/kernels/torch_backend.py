@@ -15,8 +15,8 @@ from zoo.kernels.call import Call, Operands
 from zoo.kernels.composed import Composed
 from zoo.kernels.dense import Dense, DenseBackward
 from zoo.kernels.gathering import passes
-from zoo.kernels.gathering.operator import gathering_operator
 from zoo.kernels.operators import Forward, attention_operator
+from zoo.kernels.score_mods.operator import score_mod_operator
 from zoo.kernels.torch_decode import decode
 from zoo.kernels.torch_top_blocks import top_blocks
 
@@ -37,9 +37,9 @@ def _operator(name: str, dense: Dense, dense_backward: DenseBackward) -> Forward
 
 _attend_fused = _operator("torch_attention", aten.dense, aten.dense_backward)
 _attend_in_panels = _operator("panel_attention", panels.dense, panels.dense_backward)
-_attend_gathered = gathering_operator("torch_gathered", passes.forward, passes.backward)
+_attend_gathered = score_mod_operator("torch_gathered", passes.forward, passes.backward)
 _mask_blocks = attention_operator("masked_blocks", masked.blocks_forward, masked.blocks_backward)
-_mask_keys = gathering_operator("masked_keys", masked.named_forward, masked.named_backward)
+_mask_keys = score_mod_operator("masked_keys", masked.named_forward, masked.named_backward)
 
 
 def decline(call: Call) -> str | None:

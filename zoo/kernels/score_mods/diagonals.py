@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map
 
 from zoo.kernels.score_mods.recording import Operation, Recording, is_name
 
@@ -29,7 +28,7 @@ def along_diagonals(recording: Recording) -> Recording:
 
     for operation in recording.operations:
         function, arguments, results, elementwise = operation
-        used = set(filter(is_name, tree_leaves(arguments)))
+        used = operation.reads()
         if function in _SUBTRACTIONS and arguments in (((query, key), {}), ((key, query), {})):
             sign = 1 if arguments[0][0] == query else -1
             operation = Operation(_distances, ((query, key, sign), {}), results)
@@ -37,7 +36,7 @@ def along_diagonals(recording: Recording) -> Recording:
         elif used & per_diagonal and not used & per_score and elementwise:
             per_diagonal.update(results)
         elif used & (per_diagonal | per_score):
-            operation = operation._replace(arguments=tree_map(spread, arguments))
+            operation = operation.with_arguments(spread)
             per_score.update(results)
         operations.append(operation)
     return Recording(recording.inputs, operations, spread(recording.result))

@@ -30,6 +30,13 @@ class Operation(NamedTuple):
     results: list[str]
     elementwise: bool = True  # whether each result is one number for each score
 
+    def reads(self) -> set[str]:
+        """The names among its arguments."""
+        return set(filter(is_name, tree_leaves(self.arguments)))
+
+    def with_arguments(self, change: Callable[[Any], Any]) -> "Operation":
+        return self._replace(arguments=tree_map(change, self.arguments))
+
 
 @dataclass(frozen=True)
 class Recording:
@@ -37,12 +44,20 @@ class Recording:
     operations: list[Operation]
     result: str
 
-    def replay(self, *inputs: Tensor) -> Tensor:
-        values = dict(zip(self.inputs, inputs, strict=True))
-        for function, arguments, names, _ in self.operations:
+
+@dataclass(frozen=True)
+class Replay:
+    """A `ScoreMod` that repeats a recording, with `used` for the tensors that it closed over."""
+
+    recording: Recording
+    used: Sequence[Tensor]
+
+    def __call__(self, *score_and_indices: Tensor) -> Tensor:
+        values = dict(zip(self.recording.inputs, (*score_and_indices, *self.used), strict=True))
+        for function, arguments, names, _ in self.recording.operations:
             args, kwargs = tree_map(lambda x: values[x] if is_name(x) else x, arguments)
             values.update(zip(names, _tensors(function(*args, **kwargs)), strict=True))
-        return values[self.result]
+        return values[self.recording.result]
 
 
 recordings: WeakValueDictionary[str, Recording] = WeakValueDictionary()

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from zoo.kernels import aten
-from zoo.kernels.call import Operands
+from zoo.kernels.call import Operands, ScoreMod, Upstream
 from zoo.kernels.panels import (
     LN_2,
     WORTH_A_CALL,
@@ -24,7 +24,7 @@ from zoo.kernels.panels import (
     unfolded,
 )
 from zoo.kernels.score_mods.diagonals import along_diagonals
-from zoo.kernels.score_mods.recording import Recording
+from zoo.kernels.score_mods.recording import Replay
 from zoo.kernels.score_mods.visibility import key_ranges, mask_mod_of
 
 _SCORES_AT_ONCE = 2**21
@@ -44,8 +44,8 @@ class _Tile(NamedTuple):
             x[..., columns].masked_fill_(hidden, value)
         return x
 
-    def harmless(self) -> "_Tile":
-        """The same, where a masked pair stands in as the query with itself."""
+    def without_masked_pairs(self) -> "_Tile":
+        """The same tile, but where a key is masked the `score_mod` gets the query's own index."""
         batch, head, query, key = self.indices
         hidden = ~self.hide_(torch.ones(self.shape, dtype=torch.bool), False)
         return self._replace(indices=(batch, head, query, query.where(hidden, key)))
@@ -79,39 +79,37 @@ def _shaped(room: Tensor, shape: Sequence[int]) -> Tensor:
     return room[: math.prod(shape)].view(shape)
 
 
-def forward(x: Operands, recording: Recording, used: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
-    (q, k, v), room, recording = _folded_inputs(x), _Room(x), along_diagonals(recording)
+def forward(x: Operands) -> tuple[Tensor, Tensor]:
+    """For one-part keys, and a `score_mod` that is a `Replay`."""
+    (q, k, v), room, by_diagonal = _folded_inputs(x), _Room(x), _by_diagonal(x)
     out = q.new_empty(*q.shape[:2], v.size(2))
     lse = q.new_empty(*q.shape[:2], 1, dtype=room.scores.dtype)
     for tile in _tiles(x):
         groups, rows, keys = tile.groups, tile.rows, tile.keys
         scores = room.product(q[groups, rows], packed(k[groups, keys]).mT, room.scores)
-        modified = recording.replay(scores.view(tile.shape), *tile.indices, *used)
+        modified = by_diagonal(scores.view(tile.shape), *tile.indices)
         weights, lse[groups, rows] = _softmax(tile, modified, room)
         out[groups, rows] = _product(room.narrowed(weights), v[groups, keys])
     return unfolded(out, x.q), unfolded(lse, x.q)[..., 0]
 
 
-def backward(
-    x: Operands, recording: Recording, used: Sequence[Tensor], d_out: Tensor, d_lse: Tensor | None
-) -> list[Tensor]:
-    """The gradients of q, k, v and of those `used` tensors that require one."""
-    (q, k, v), room, by_diagonal = _folded_inputs(x), _Room(x), along_diagonals(recording)
-    d_out = folded(d_out, x.k.size(2))
-    d_lse = None if d_lse is None else folded(d_lse[..., None], x.k.size(2))
-    learning, wide = [t for t in used if t.requires_grad], room.scores.dtype
-    dq = torch.empty_like(q)
+def backward(x: Operands, upstream: Upstream, learning: Sequence[Tensor]) -> list[Tensor]:
+    assert x.score_mod is not None
+    (q, k, v), room, by_diagonal = _folded_inputs(x), _Room(x), _by_diagonal(x)
+    d_out = folded(upstream.d_out, x.k.size(2))
+    d_lse = None if upstream.d_lse is None else folded(upstream.d_lse[..., None], x.k.size(2))
+    dq, wide = torch.empty_like(q), room.scores.dtype
     dk, dv, *d_learning = (
         torch.zeros_like(t, dtype=torch.promote_types(t.dtype, wide)) for t in (k, v, *learning)
     )
 
-    def through_softmax(tile: _Tile, score_mod: Recording) -> tuple[Tensor, Tensor, list[Tensor]]:
+    def through_softmax(tile: _Tile, score_mod: ScoreMod) -> tuple[Tensor, Tensor, list[Tensor]]:
         """The weights, and the gradients of the unmodified scores and of the tensors that learn."""
         groups, rows, keys = tile.groups, tile.rows, tile.keys
         scores = room.product(q[groups, rows], packed(k[groups, keys]).mT, room.scores)
         scores = scores.view(tile.shape).detach().requires_grad_()
         with torch.enable_grad():
-            modified = score_mod.replay(scores, *tile.indices, *used).to(wide).expand(tile.shape)
+            modified = score_mod(scores, *tile.indices).to(wide).expand(tile.shape)
         weights, _ = _softmax(tile, modified, room)
         d_modified = room.product(d_out[groups, rows], packed(v[groups, keys]).mT, room.d_weights)
         aten.softmax_backward_(d_modified, weights)
@@ -124,7 +122,7 @@ def backward(
         groups, rows, keys = tile.groups, tile.rows, tile.keys
         weights, d_scores, grads = through_softmax(tile, by_diagonal)
         if not all(grad.sum().isfinite() for grad in grads):  # perhaps a masked pair's 0 × ∞
-            weights, d_scores, grads = through_softmax(tile.harmless(), recording)
+            weights, d_scores, grads = through_softmax(tile.without_masked_pairs(), x.score_mod)
         for total, grad in zip(d_learning, grads, strict=True):
             total += grad
         dv[groups, keys].add_(_product(room.narrowed(weights).mT, d_out[groups, rows]))
@@ -134,7 +132,13 @@ def backward(
     return [unfolded(dq.mul_(x.scale), x.q), unfolded(dk, x.k), unfolded(dv, x.v), *d_learning]
 
 
+def _by_diagonal(x: Operands) -> Replay:
+    assert isinstance(x.score_mod, Replay)
+    return Replay(along_diagonals(x.score_mod.recording), x.score_mod.used)
+
+
 def gradients(result: Tensor, inputs: list[Tensor], d_result: Tensor) -> Sequence[Tensor]:
+    """As `torch.autograd.grad`, with zeros for the inputs that `result` does not depend on."""
     if not result.requires_grad:
         return [torch.zeros_like(t) for t in inputs]
     return torch.autograd.grad(result, inputs, d_result, materialize_grads=True)

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from zoo.kernels.build_tools import missing_for_triton
 from zoo.kernels.call import Call, Operands
-from zoo.kernels.gathering.operator import gathering_operator
 from zoo.kernels.operators import attention_operator, ranking_operator
+from zoo.kernels.score_mods.operator import score_mod_operator
 from zoo.kernels.triton_backend import backward, choice, decoding, forward, gathering
 from zoo.kernels.triton_backend.launch import as_if, capability, padded_width, shared_memory
 from zoo.kernels.triton_backend.tiles import INTERPRETED
@@ -17,7 +17,7 @@ from zoo.kernels.triton_backend.tilings import LONGEST_SHORTLIST, SMALLEST
 __all__ = ["attend", "decline", "decode", "top_blocks", "tunings"]
 
 _attend = attention_operator("triton_attention", forward.forward, backward.backward)
-_attend_gathered = gathering_operator("triton_gathered", gathering.forward, gathering.backward)
+_attend_gathered = score_mod_operator("triton_gathered", gathering.forward, gathering.backward)
 top_blocks = ranking_operator("triton_top_blocks", choice.top_blocks)
 decode = decoding.decode
 
