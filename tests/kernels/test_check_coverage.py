@@ -127,6 +127,6 @@ def test_the_check_gives_fla_what_a_layer_gives_it(monkeypatch, name):
     by_layer = set(given)
     given.clear()
     for call in calls:
-        delta_trials.check("fla", call)
+        delta_trials.check_fla(call)
     assert len(by_layer) == 2
     assert by_layer <= set(given)

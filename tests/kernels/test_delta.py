@@ -9,9 +9,9 @@ from torch.utils.flop_counter import FlopCounterMode
 from tests.helpers import random_model, random_tokens
 from zoo.errors import ZooError
 from zoo.kernels import delta_rule, depthwise
-from zoo.kernels.delta import fla_backend, reference, selection
+from zoo.kernels.delta import fla_backend, reference, selection, torch_backend
 from zoo.kernels.delta.call import Call, Operands
-from zoo.kernels.delta.trials import both_passes, check, sample
+from zoo.kernels.delta.trials import both_passes, check_fla, sample
 from zoo.model.timing import extra_memory
 
 CPU = torch.device("cpu")
@@ -24,8 +24,8 @@ def run(x, **options):
     return delta_rule(*tokens, scale=x.scale, state=x.state, starts=x.starts, **options)
 
 
-def assert_like_the_recurrence(x, name="torch", tolerance=1e-11):
-    ours, truth = both_passes(name, x), both_passes("reference", x, torch.float64)
+def assert_like_the_recurrence(x, scan=torch_backend.scan, tolerance=1e-11):
+    ours, truth = both_passes(scan, x), both_passes(reference.scan, x, torch.float64)
     torch.testing.assert_close(ours, truth, atol=tolerance, rtol=tolerance, check_dtype=False)
 
 
@@ -87,8 +87,8 @@ def test_the_state_and_a_weak_decay_stay_in_float32(by_column):
 @both_decays
 def test_bf16_is_within_its_rounding(by_column):
     x = sample(Call(CPU, torch.bfloat16, 2, 2, 16, 16, by_column, True), 1, 100)
-    ours = both_passes("torch", x)
-    for what, truth in both_passes("reference", x, torch.float64).items():
+    ours = both_passes(torch_backend.scan, x)
+    for what, truth in both_passes(reference.scan, x, torch.float64).items():
         assert (ours[what] - truth).norm() < 0.02 * truth.norm(), what
 
 
@@ -96,7 +96,7 @@ def test_bf16_is_within_its_rounding(by_column):
 def test_memory_is_linear(by_column):
     def peak(length):
         x = sample(CALL._replace(by_column=by_column), 1, length)
-        return extra_memory(lambda: both_passes("torch", x), CPU)
+        return extra_memory(lambda: both_passes(torch_backend.scan, x), CPU)
 
     assert peak(512) <= 4.1 * peak(128)
 
@@ -212,7 +212,7 @@ def test_fla_gets_each_document_with_its_own_state(monkeypatch, by_column, compi
     x = sample(CALL._replace(by_column=by_column), 3, 5)
     starts = torch.tensor([[0, 0, 1, 1, 0], [1, 0, 0, 0, 1], [0, 0, 0, 0, 0]]).bool()
     for each in (None, starts):
-        assert_like_the_recurrence(x._replace(starts=each), "fla")
+        assert_like_the_recurrence(x._replace(starts=each), fla_backend.scan)
 
 
 @pytest.mark.parametrize(("error", "chosen"), [(1.0, "fla"), (1.1, "torch")])
@@ -235,7 +235,7 @@ def test_on_a_gpu(by_column, documents):
     call = Call(torch.device("cuda", 0), torch.float64, 4, 2, 64, 64, by_column, documents)
     assert_like_the_recurrence(sample(call, 2, 150))
     pytest.importorskip("fla")
-    assert check("fla", call._replace(dtype=torch.bfloat16)) is None
+    assert check_fla(call._replace(dtype=torch.bfloat16)) is None
 
 
 @pytest.mark.parametrize("taps", [1, 3, 4, 7])

@@ -1,10 +1,15 @@
-"""What torch.compile runs once, as it traces. Importing this takes a second, for the compiler."""
+"""Functions that torch.compile calls while it traces, and whose results it keeps as constants.
+
+The decorator imports the compiler, which takes a second. So import this only when compiling.
+"""
 
 from typing import Any
 
 import torch
 
 from zoo.kernels.call import Call, Routing
+from zoo.kernels.delta import call as delta_call
+from zoo.kernels.delta import selection as delta_selection
 from zoo.kernels.score_mods.recording import Recording, register
 from zoo.kernels.selection import Kernel, choose, choose_untried
 
@@ -29,6 +34,12 @@ def choose_once(
         # Checking FlexAttention compiles it, which would wait for this compilation to end.
         return choose_untried(kernel, call)
     return choose(kernel, [call]).name
+
+
+@torch.compiler.assume_constant_result
+def choose_delta_once(kernel: Kernel, *fields: Any) -> str:
+    """The same for the delta rule."""
+    return delta_selection.choose(kernel, delta_call.Call(*fields)).name
 
 
 @torch.compiler.assume_constant_result

@@ -1,11 +1,11 @@
-"""Remember what trials found, for each device and set of versions."""
+"""Cache each back end's check and timing on disk, by GPU model and library versions."""
 
 import hashlib
 import math
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -17,12 +17,13 @@ from zoo.kernels import checking, trials
 from zoo.kernels.call import Call
 
 
-def fault(name: str, call: Any, check: Callable[..., str | None] | None = None) -> str | None:
+def fault(name: str, call: Any, check: Callable[[Any], str | None] | None = None) -> str | None:
     """Why the back end fails its check. Only passes are stored: a failure may not last."""
     record = _record("passed", name, call)
     if record.exists():
         return None
-    reason = _in_isolation(lambda: (check or checking.check)(name, call), call.device)
+    check = check or partial(checking.check, name)  # softmax attention's
+    reason = _in_isolation(partial(check, call), call.device)
     if reason is None:
         _store(record, "")
     return reason
@@ -42,7 +43,7 @@ def seconds(name: str, call: Call, batch: int, length: int) -> float:
 
 
 def _in_isolation[T](trial: Callable[[], T], device: torch.device) -> T:
-    """Autocast, no_grad, checkpointing and tracing are all per thread: a new one has none."""
+    """Run in a new thread, to escape the caller's autocast, no_grad, checkpointing and tracing."""
 
     def run() -> T:
         with torch.cuda.device(device if device.type == "cuda" else -1):

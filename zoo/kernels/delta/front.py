@@ -1,14 +1,16 @@
-"""The delta rule's front door: check a call, pick its back end, and run it."""
+"""The delta rule's public function: validate a call, pick its back end, and run it."""
 
 import operator
 
 import torch
 from torch import Tensor
 
-from zoo.kernels.delta.backends import BACKENDS
+from zoo.kernels.delta import fla_backend, reference, torch_backend
 from zoo.kernels.delta.call import Call, Operands, check
 from zoo.kernels.delta.selection import choose
 from zoo.kernels.selection import Kernel
+
+_SCANS = {"fla": fla_backend.scan, "torch": torch_backend.scan, "reference": reference.scan}
 
 
 def delta_rule(
@@ -60,15 +62,16 @@ def delta_rule(
     if q.size(1) == 0:
         return v.clone(), x.state
     # A decoding step has nothing to chunk, and must never stop for a back end's check.
-    return BACKENDS["reference" if q.size(1) == 1 else _backend_for(kernel, x.call())].scan(x)
+    name = "reference" if q.size(1) == 1 else _backend_for(kernel, x.call())
+    return _SCANS[name](x)
 
 
 def _backend_for(kernel: Kernel, call: Call) -> str:
     if not torch.compiler.is_compiling():
         return choose(kernel, call).name
-    from zoo.kernels.delta.tracing import choose_once
+    from zoo.kernels.tracing import choose_delta_once
 
-    # Numbers may be symbols here, and these must be pinned.
+    # The compiler may hold these as symbols, and the choice needs their values.
     sizes = [operator.index(n) for n in (call.heads, call.key_heads, call.k_dim, call.v_dim)]
     by_column = True if call.by_column else False  # noqa: SIM210 (`bool` would keep the symbol)
-    return choose_once(kernel, call.device, call.dtype, *sizes, by_column, call.documents)
+    return choose_delta_once(kernel, call.device, call.dtype, *sizes, by_column, call.documents)

@@ -3,11 +3,7 @@
 import torch
 from torch import Tensor
 
-from zoo.kernels.delta.call import Call, Operands
-
-
-def decline(call: Call) -> None:
-    return None
+from zoo.kernels.delta.call import Operands
 
 
 def scan(x: Operands) -> tuple[Tensor, Tensor]:

@@ -1,4 +1,4 @@
-"""Which of the delta rule's back ends a `kernel` setting comes to, with the reasons."""
+"""Choose the delta rule's back end from a `kernel` setting, and give the reasons."""
 
 import warnings
 from functools import lru_cache
@@ -18,7 +18,7 @@ def choose(kernel: Kernel, call: Call) -> Choice:
 def obstacle(call: Call) -> str | None:
     """Why `fla` cannot serve a call here, or None if it can."""
     return selection.or_what_it_raised(
-        lambda: fla_backend.decline(call) or verdicts.fault("fla", call, trials.check)
+        lambda: fla_backend.decline(call) or verdicts.fault("fla", call, trials.check_fla)
     )
 
 

@@ -9,12 +9,8 @@ from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
 from zoo.kernels.delta import chunks
-from zoo.kernels.delta.call import Call, Operands
+from zoo.kernels.delta.call import Operands
 from zoo.kernels.delta.chunks import Chunks, Saved
-
-
-def decline(call: Call) -> None:
-    return None
 
 
 def scan(x: Operands) -> tuple[Tensor, Tensor]:

@@ -1,18 +1,19 @@
-"""Try a back end of the delta rule on random tensors: how wrong is it?"""
+"""Compare a back end of the delta rule with the reference, on random tensors."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from zoo.kernels.delta.backends import BACKENDS
+from zoo.kernels.delta import fla_backend, reference, torch_backend
 from zoo.kernels.delta.call import Call, Operands
 from zoo.kernels.trials import stray
 
 
 def sample(call: Call, batch: int, length: int, seed: int = 0) -> Operands:
-    """Random operands, with memories from under a token to hundreds of them."""
+    """Random operands, whose decays forget within a token, or only after hundreds."""
     generator = torch.Generator(call.device).manual_seed(seed)
     wide = torch.promote_types(call.dtype, torch.float32)
 
@@ -32,13 +33,15 @@ def sample(call: Call, batch: int, length: int, seed: int = 0) -> Operands:
     )
 
 
-def both_passes(name: str, x: Operands, dtype: torch.dtype | None = None) -> dict[str, Tensor]:
+def both_passes(
+    scan: Callable[[Operands], tuple[Tensor, Tensor]], x: Operands, dtype: torch.dtype | None = None
+) -> dict[str, Tensor]:
     """The results and their gradients by name, computed in `dtype` if one is given."""
     leaves: dict[str, Any] = {
         key: t.detach().to(dtype or t.dtype).requires_grad_()
         for key, t in x.differentiable().items()
     }
-    out, state = BACKENDS[name].scan(x._replace(**leaves))
+    out, state = scan(x._replace(**leaves))
     generator = torch.Generator(out.device).manual_seed(0)
     upstream = [
         torch.randn(t.shape, generator=generator, device=t.device).to(x.v.dtype).to(t.dtype)
@@ -49,14 +52,14 @@ def both_passes(name: str, x: Operands, dtype: torch.dtype | None = None) -> dic
     return results | {f"gradient of {key}": g for key, g in zip(leaves, grads, strict=True)}
 
 
-def check(name: str, call: Call) -> str | None:
-    """How a back end strays from the recurrence in float64, or None if it does not.
+def check_fla(call: Call) -> str | None:
+    """How `fla` differs from the recurrence in float64, or None if it does not.
 
     It may err a few times as much as `torch`, whose products also take the call's dtype.
     """
     x = sample(call, 2, 150)  # with all the heads: fla compiles and tunes for their number
-    ours, plain = both_passes(name, x), both_passes("torch", x)
-    for what, truth in both_passes("reference", x, torch.float64).items():
+    ours, plain = both_passes(fla_backend.scan, x), both_passes(torch_backend.scan, x)
+    for what, truth in both_passes(reference.scan, x, torch.float64).items():
         if fault := stray(what, ours[what], plain[what], truth, call.dtype):
             return fault
     return None
