@@ -90,7 +90,7 @@ def compare_nothing(monkeypatch):
         trials, "outcomes", lambda name, *rest: outcomes(name, *rest) if name == "triton" else {}
     )
     monkeypatch.setattr(trials, "_other_blocks", lambda *_: None)
-    monkeypatch.setattr(trials, "stray", lambda *_: None)
+    monkeypatch.setattr(trials, "excess_error", lambda *_: None)
     monkeypatch.setattr(reference, "decode", lambda x: (None, None))
 
 

@@ -34,7 +34,7 @@ def as_on_a_gpu(monkeypatch, tmp_path):
     fakes = {name: SimpleNamespace(**vars(torch_backend)) for name in ("triton", "xformers")}
     for module in (backends, checking, selection, trials):
         monkeypatch.setattr(module, "backend", lambda name: fakes.get(name) or real(name))
-    monkeypatch.setattr(selection, "_TRIED_ON", {"cpu"})
+    monkeypatch.setattr(selection, "_CHECKED_ON", {"cpu"})
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     selection._choose.cache_clear()
     yield SimpleNamespace(**fakes)

@@ -172,7 +172,7 @@ def test_auto_trains_past_a_broken_xformers(lab, monkeypatch, ops_source, reason
     decline = xformers_backend.decline
     monkeypatch.setattr(xformers_backend, "decline", as_if_on_a_gpu)
     monkeypatch.setattr(selection, "_AUTO", ("xformers", "torch"))
-    monkeypatch.setattr(selection, "_TRIED_ON", {"cpu"})
+    monkeypatch.setattr(selection, "_CHECKED_ON", {"cpu"})
     monkeypatch.setattr(selection, "_choose", selection._choose.__wrapped__)
     printed = lab.fit("run", "--trainer.max_steps=2")
     assert re.search(f"kernel   torch \\(not xformers: .*{reason}", printed)

@@ -1,4 +1,9 @@
-"""Causal softmax attention and the delta rule. Kernels know tensors, never variants."""
+"""Causal softmax attention and the delta rule. Kernels know tensors, never variants.
+
+Read `front.py` first, then `call.py` for the tensors' layout and `reference.py` for the
+mathematics. `selection.py` picks one of the `backends.py`, which on a GPU must first pass
+`checking.py`. `torch_backend.py` says which modules the `torch` back end is made of.
+"""
 
 from zoo.kernels.backends import KERNELS
 from zoo.kernels.blocks import Blocks, grouped, slot_starts

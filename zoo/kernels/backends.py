@@ -16,9 +16,10 @@ _LEAST_SCALE = 1e-6
 
 
 class Backend(Protocol):
-    """Call it through `run` and `run_step`, which give it only positive scales.
+    """What a back end provides. Call it through `run` and `run_step`, which keep scales positive.
 
-    One that tunes itself also has `tunings(call)`: contexts, under each of which it is checked.
+    One whose kernels depend on a call's size also has `tunings(call)`. That gives context
+    managers which force each of them in turn, for the check at first use.
     """
 
     def decline(self, call: Call) -> str | None:
@@ -65,5 +66,5 @@ def run_step(name: str, x: Step) -> tuple[Tensor, Tensor]:
 
 
 def _with_positive_scale[Tensors: (Operands, Step)](x: Tensors) -> Tensors:
-    """Fused kernels mask scores, or find the largest, before they scale them."""
+    """Fused kernels mask scores and take their max before scaling, which needs a scale above 0."""
     return x if x.scale >= _LEAST_SCALE else x._replace(q=x.q * x.scale, scale=1.0)

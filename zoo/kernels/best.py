@@ -1,4 +1,4 @@
-"""Top-k that says how it breaks ties."""
+"""Top-k in which the earliest of equal scores always wins."""
 
 import numpy as np
 import torch

@@ -1,8 +1,8 @@
 """Blocks of tokens: where they lie in a row, and which of them a query reads.
 
-Blocks count from a document's start. Only a whole block can be an earlier block, and whole blocks
-never overlap. So at most one starts in each stretch of `size` tokens, its *slot*, however the
-documents lie in the row.
+Blocks count from a document's start, and only whole blocks can be chosen. The whole block that
+starts at token `i` of a row is kept in *slot* `i // size`. Whole blocks never overlap, so no two
+share a slot, however the documents lie in the row.
 """
 
 from typing import NamedTuple
@@ -22,8 +22,8 @@ class Blocks(NamedTuple):
         numbers: Integer `[batch, queries, heads or a divisor of them, picks]`: blocks by their
             number in the query's document, or -1 for none. Consecutive heads share a choice.
         size: Tokens in a block.
-        checked: Numbers that are known to be -1 or an earlier block's, with no block named twice.
-            Unless `numbers` is this very tensor, those of them that are not so are dropped.
+        checked: Set by `sound`. While it is the very tensor `numbers`, those are trusted.
+            Otherwise any that repeat, or name no earlier block, are dropped.
     """
 
     numbers: Tensor
@@ -32,6 +32,7 @@ class Blocks(NamedTuple):
 
     @classmethod
     def sound(cls, numbers: Tensor, size: int) -> "Blocks":
+        """For numbers that are known to be valid: -1 or an earlier block's, and never repeated."""
         return cls(numbers, size, numbers)
 
     def first_tokens(self, starts: Tensor, positions: Tensor, heads: int) -> Tensor:

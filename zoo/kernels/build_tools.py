@@ -1,4 +1,4 @@
-"""What Triton and torch.compile lack here. Both build Python extension modules as they run."""
+"""Find which compiler or headers are missing for Triton and torch.compile, which build C code."""
 
 import os
 import shutil
@@ -9,13 +9,13 @@ from pathlib import Path
 
 
 def missing_for_triton() -> str | None:
-    """Its launcher is written in C. On a GPU, torch.compile needs the same."""
+    """What Triton lacks to build its C launcher, or None. torch.compile on a GPU needs the same."""
     if not any(metadata.distributions(name="triton")):
         return "Triton"
     compilers = [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]
-    return (
-        _missing_headers("C_INCLUDE_PATH") if any(map(shutil.which, compilers)) else "a C compiler"
-    )
+    if not any(map(shutil.which, compilers)):
+        return "a C compiler"
+    return _missing_headers("C_INCLUDE_PATH")
 
 
 def missing_for_cpu_compile() -> str | None:

@@ -51,7 +51,7 @@ class Call(NamedTuple):
     window: int | None = None
     lse: bool = False  # whether the log-sum-exp and its gradient are needed, as for a sink
     score_mod: bool = False
-    gathered: int = 0  # with `named` keys, even in decoding: picks, rounded up to a power of two
+    gathered: int = 0  # how many `named` keys a query may have, rounded up to a power of two
     inference: bool = False  # whether no gradient will be taken, as in a prefill
     tied: bool = False  # a `Step` whose key is its value's first columns
 
@@ -61,7 +61,7 @@ class Call(NamedTuple):
 
     @property
     def ranking(self) -> bool:
-        """A call without values is a `Ranking`, whose keys are the blocks' summaries."""
+        """Whether it only chooses blocks: a `Ranking` has summaries for keys, and no values."""
         return self.v_dim == 0
 
 
@@ -128,7 +128,7 @@ class Operands(NamedTuple):
         return token - positions, positions
 
     def reach(self) -> Tensor:
-        """`[B, S]`: how many tokens before each token it reads without having chosen them."""
+        """`[B, S]`: how far back each token reads in its document, window or own block."""
         if self.block_size:
             return self.key_positions() % self.block_size
         if self.window:
@@ -136,7 +136,7 @@ class Operands(NamedTuple):
         return self.key_positions()
 
     def first_keys(self) -> Tensor:
-        """`[B, S]` int32: the first of the keys that each token reads without choosing them."""
+        """`[B, S]` int32: the first key within each token's `reach`."""
         return torch.arange(self.k.size(1), dtype=torch.int32, device=self.k.device) - self.reach()
 
     def contiguous(self) -> "Operands":
@@ -186,6 +186,12 @@ class Step(NamedTuple):
     v_mix: Tensor | None = None  # [B, S, H, G]
     # `f(score, batch, head, key)`: a `ScoreMod` whose query is bound.
     score_mod: Callable[[Tensor, Tensor, Tensor, Tensor], Tensor] | None = None
+
+    def to(self, dtype: torch.dtype) -> "Step":
+        """With its floating-point tensors in `dtype`."""
+        return Step._make(
+            t.to(dtype) if isinstance(t, Tensor) and t.is_floating_point() else t for t in self
+        )
 
     def call(self) -> Call:
         shared_dim = 0 if self.k_shared is None else self.k_shared.size(3)

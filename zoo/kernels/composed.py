@@ -43,9 +43,9 @@ class Composed:
                 0, rows[:, None].expand_as(old), part_lse, "amax"
             )
             new = piece.rows(running_max)[rows]
-            fade, weight = (old - new).exp(), (part_lse - new).exp()
-            piece.rows(weights)[rows] *= fade
-            piece.rows(values)[rows] *= fade[..., None]
+            rescale, weight = (old - new).exp(), (part_lse - new).exp()
+            piece.rows(weights)[rows] *= rescale
+            piece.rows(values)[rows] *= rescale[..., None]
             piece.rows(weights).index_add_(0, rows, weight)
             piece.rows(values).index_add_(0, rows, part.flatten(0, 1) * weight[..., None])
         return values.div_(weights[..., None]).to(x.q.dtype), running_max + weights.log()
@@ -114,7 +114,7 @@ def summed_gradients(
 
 
 def _regular_length(x: Operands) -> int:
-    """The one length of all the `own_pieces`, which are then a mere view; otherwise 0."""
+    """The length of the `own_pieces` if all have the same, so that a view gives them; else 0."""
     length = x.k.size(1)
     size = min(x.block_size or length, length)
     regular = x.positions is None and x.q.size(1) == length and length % size == 0

@@ -1,4 +1,4 @@
-"""The front door: check a call, pick its back end, and run it."""
+"""Softmax attention's public functions: validate a call, pick its back end, and run it."""
 
 import operator
 from typing import Literal, TypedDict, Unpack, overload
@@ -12,7 +12,7 @@ from zoo.kernels.backends import backend, run, run_step
 from zoo.kernels.blocks import Blocks, mean_keys, ranking, within_row
 from zoo.kernels.call import Call, Operands, Routing, ScoreMod, Step
 from zoo.kernels.merging import with_sink
-from zoo.kernels.selection import Kernel, choose, is_open
+from zoo.kernels.selection import Kernel, choose, is_auto
 from zoo.kernels.validation import check_ranking, check_reading, describe
 
 
@@ -154,8 +154,8 @@ def top_blocks(
     if picks == 0 or summaries.size(1) == 0 or q.is_meta:
         return Blocks.sound(q.new_full((*q.shape[:3], picks), -1, dtype=torch.int32), size)
     x = ranking(q, summaries, size, picks, starts, positions)
-    # One query would leave a fused kernel's tiles empty, and needs no trial.
-    one_step = q.size(1) == 1 and is_open(kernel)
+    # One query would leave a fused kernel's tiles nearly empty, so `auto` takes torch unchecked.
+    one_step = q.size(1) == 1 and is_auto(kernel)
     call = x.call()._replace(inference=not (q.requires_grad and torch.is_grad_enabled()))
     name = "torch" if one_step else backend_for(kernel, call, len(q), q.size(1))
     with torch.autocast(q.device.type, enabled=False):
@@ -188,10 +188,9 @@ def decode(x: Step, kernel: Kernel = "auto") -> tuple[Tensor, Tensor]:
     device = x.q.device.type
     if not torch.is_autocast_enabled(device):
         return run_step(choose(kernel, [x.call()]).name, x)
-    dtype = torch.get_autocast_dtype(device)
-    cast = (t.to(dtype) if isinstance(t, Tensor) and t.is_floating_point() else t for t in x)
+    x = x.to(torch.get_autocast_dtype(device))
     with torch.autocast(device, enabled=False):
-        return decode(Step._make(cast), kernel)
+        return decode(x, kernel)
 
 
 def _restricted(
@@ -209,11 +208,13 @@ def _restricted(
 
 
 def backend_for(kernel: Kernel, call: Call, batch: int, length: int) -> str:
+    """The name that `choose` gives one call, also while torch.compile traces."""
     if not torch.compiler.is_compiling():
         return choose(kernel, [call], batch=batch, length=length).name
     from zoo.kernels.tracing import choose_once
 
-    # Numbers may be symbols here. These are pinned; the batch and the length must not be.
+    # The compiler may hold these as symbols, and the choice needs their values. The batch and the
+    # length are left out, or each new one would compile again.
     sizes = call.heads, call.kv_heads, call.k_dim, call.shared_dim, call.v_dim
     rule = () if call.routing is None else (call.routing.block_size, call.routing.top_k)
     return choose_once(

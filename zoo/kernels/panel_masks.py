@@ -15,7 +15,7 @@ _FEW_BLOCKS = 8
 
 
 class PanelMask:
-    """This one hides nothing.
+    """The base class, which hides nothing.
 
     Attributes:
         height: Tokens in a panel.
@@ -31,7 +31,7 @@ class PanelMask:
         return self.keys
 
     def hide_(self, scores: Tensor, groups: slice, tokens: slice) -> None:
-        """`scores` is `[key heads over all rows, tokens, heads of a key head, keys]`."""
+        """Mask `[key heads over all rows, tokens, heads of a key head, keys]` scores in place."""
 
     def _add_by_row_(self, scores: Tensor, groups: slice, bias: Tensor) -> None:
         """Add `[B or 1, tokens, keys]`."""
@@ -74,8 +74,8 @@ class Causal(PanelMask):
 class CausalBlocks(Causal):
     """A query reads only the blocks that it has in `numbers`, which is `[B, T, H, any]` int64.
 
-    Adding one number to each short run of scores is slow. So a matrix product spreads the numbers
-    of a few blocks over their keys, and a panel meets a whole number of such *stretches*.
+    Broadcasting each block's bias over its few keys is slow. So a matrix product adds the biases,
+    a *stretch* of a few blocks at a time, and a panel's keys are padded to whole stretches.
     """
 
     def __init__(self, q: Tensor, k: Tensor, numbers: Tensor, size: int) -> None:

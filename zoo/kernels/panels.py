@@ -22,8 +22,8 @@ from zoo.kernels.dense import HUGE, Mask
 from zoo.kernels.panel_masks import PanelMask, panel_mask
 
 _SCORES_AT_ONCE = 2**21
-WORTH_A_CALL = 2**17  # scores of one key head, from which oneDNN takes a float32 panel alone
-_RANGE = 60  # of a row's log-sum-exp in base 2, either side of 0: half of what the dtypes hold
+WORTH_A_CALL = 2**17  # scores: a float32 panel this large gets a oneDNN call to itself
+_RANGE = 60  # a row whose sum of weights is within 2^±60 needs no max subtracted
 LN_2 = math.log(2)
 
 
@@ -115,7 +115,7 @@ def _panels(q: Tensor, k: Tensor, mask: PanelMask, scale: float) -> Iterator[_Pa
 
 
 def packed(x: Tensor) -> Tensor:
-    """In bf16 each product would copy a slice, and slowly if it is transposed."""
+    """Contiguous if it is bf16, where each product would otherwise copy it again."""
     return x.contiguous() if x.dtype == torch.bfloat16 else x
 
 
@@ -138,7 +138,7 @@ def exponentiate(scores: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _zero_gradient(x: Tensor, queries: int) -> Tensor:
-    """For folded keys or values."""
+    """Zeros in which to sum the gradient of folded keys or values."""
     if takes_onednn(x) and queries >= 1024:  # which gives its terms transposed
         return x.new_zeros(x.mT.shape).mT
     # A few panels can be summed in bf16, since they come in order of growing contribution.
@@ -174,6 +174,7 @@ def _folded_keys(x: Tensor, mask: PanelMask) -> Tensor:
 
 
 def unfolded(x: Tensor, like: Tensor) -> Tensor:
+    """The inverse of `folded`, with the batch, time and heads of `like`."""
     batch, time, heads, _ = like.shape
     x = x.view(batch, len(x) // batch, time, -1, x.size(-1))
     return x.transpose(1, 2).reshape(batch, time, heads, -1)

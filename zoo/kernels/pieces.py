@@ -17,7 +17,10 @@ _LEAST_FILL = 0.75  # of a piece's longest segment; shorter ones start a new pie
 
 
 class Piece(NamedTuple):
-    """Row numbers for `rows`. Segments are padded to one length by repeating their last query."""
+    """A batch of segments, each some queries and their keys, as indices into `rows`.
+
+    Segments are padded to one length by repeating their last query.
+    """
 
     queries: Tensor  # [segments, length]
     real: Tensor  # [segments, length]: false for the padding
@@ -75,7 +78,7 @@ def _own_keys(x: Operands, rows: Tensor) -> Tensor:
 
 def earlier_pieces(x: Operands) -> Iterator[Piece]:
     """All that `own_pieces` leaves: keys from before the first query, and the chosen blocks."""
-    if x.q.size(1) < x.k.size(1):
+    if x.past:
         yield from _past_pieces(x)
     if x.chosen is not None and x.chosen.numel():
         yield from _chosen_pieces(x, x.chosen)

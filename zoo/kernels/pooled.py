@@ -1,7 +1,8 @@
 """Attention over entries that are each pooled from `size` tokens, on any back end's causal kernel.
 
-A query reads the entries of its document that are complete. The `size` queries that have the same
-last entry become more heads of one query in that entry's slot, which is causal attention.
+A query reads the complete entries of its document, so `size` consecutive queries read the same
+ones. They are folded into the head axis of one query, at the last of those entries. That leaves
+plain causal attention over the entries, with `size` times as many query heads.
 """
 
 import torch

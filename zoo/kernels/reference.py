@@ -25,7 +25,7 @@ def scores(x: Operands) -> Tensor:
     scaled, keep = _widened(products * x.scale), mask(x)
     if x.score_mod is not None:
         batch, query, head, key = indices(scaled)
-        # A masked pair stands in as one that is read, so that no NaN reaches a gradient.
+        # A masked pair takes the indices of one that is read, so that no NaN reaches a gradient.
         if x.named is None:
             query = query + x.past
             key = key.where(keep, query)
@@ -95,7 +95,7 @@ def decode(x: Step) -> tuple[Tensor, Tensor]:
 
 
 def _without_unnamed_keys(x: Operands) -> Operands:
-    """They may hold NaN, which a weight of zero would not hide."""
+    """Zero the keys that no query names: they may hold NaN, which a weight of 0 would not hide."""
     named = mask(x).any(dim=1).mT[..., None]
     k_shared = None if x.k_shared is None else x.k_shared.where(named, 0)
     return x._replace(k=x.k.where(named, 0), v=x.v.where(named, 0), k_shared=k_shared)

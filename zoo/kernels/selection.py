@@ -13,7 +13,7 @@ from zoo.kernels.call import Call
 Kernel = str | Sequence[str]
 
 _AUTO = "triton", "torch", "xformers"  # in order of preference, where nothing is timed
-_TRIED_ON = {"cuda"}  # where a back end must pass a check, and `auto` times those that do
+_CHECKED_ON = {"cuda"}  # where a back end must pass a check, and `auto` times those that do
 
 
 @dataclass(frozen=True)
@@ -26,20 +26,20 @@ class Choice:
 
 def choose(kernel: Kernel, calls: Iterable[Call], *, batch: int = 4, length: int = 2048) -> Choice:
     """The back end for all of `calls`. On a GPU, `auto` times those that train, at this size."""
-    calls, auto, size = frozenset(calls), is_open(kernel), None
+    calls, auto, size = frozenset(calls), is_auto(kernel), None
     if auto and all(call.trains for call in calls) and _on_gpu(calls):
-        # Rounding up lets calls of nearly the same size share a verdict.
+        # Rounding up lets calls of nearly the same size share a timing.
         size = 1 << (batch - 1).bit_length(), 1 << (length - 1).bit_length()
     return _choose(candidates(kernel), auto, calls, size)
 
 
-def choose_untried(kernel: Kernel, call: Call) -> str:
+def choose_unchecked(kernel: Kernel, call: Call) -> str:
     """The first allowed back end that does not decline the call, with no check and no timing."""
     willing = (name for name in candidates(kernel) if _declines(name, call) is None)
     return next(willing, None) or choose(kernel, [call]).name  # which says why there is none
 
 
-def named(kernel: Kernel) -> tuple[str, ...]:
+def names_in(kernel: Kernel) -> tuple[str, ...]:
     """The names in a `kernel` setting, or an error if it is misspelt."""
     if kernel == "auto":
         return ()
@@ -58,29 +58,30 @@ def candidates(kernel: Kernel) -> tuple[str, ...]:
     return _softmax_names(kernel) or _AUTO
 
 
-def is_open(kernel: Kernel) -> bool:
+def is_auto(kernel: Kernel) -> bool:
     """Whether softmax attention is left to `auto`."""
     return not _softmax_names(kernel)
 
 
 def _softmax_names(kernel: Kernel) -> tuple[str, ...]:
     """`fla` serves only the delta rule."""
-    return tuple(name for name in named(kernel) if name in KERNELS)
+    return tuple(name for name in names_in(kernel) if name in KERNELS)
 
 
 def obstacle(name: str, call: Call) -> str | None:
     """Why a back end cannot serve a call here, or None if it can."""
     reason = _declines(name, call)
-    if reason is None and name != "reference" and call.device.type in _TRIED_ON:
-        return or_what_it_raised(lambda: verdicts.fault(name, call))
+    if reason is None and name != "reference" and call.device.type in _CHECKED_ON:
+        return reason_or_error(lambda: verdicts.fault(name, call))
     return reason
 
 
 def _declines(name: str, call: Call) -> str | None:
-    return or_what_it_raised(lambda: backend(name).decline(call))
+    return reason_or_error(lambda: backend(name).decline(call))
 
 
-def or_what_it_raised(reason: Callable[[], str | None]) -> str | None:
+def reason_or_error(reason: Callable[[], str | None]) -> str | None:
+    """Why a back end cannot serve, where raising an exception is a reason too."""
     try:
         return reason()
     except Exception as error:  # a broken library can raise anything
@@ -88,7 +89,7 @@ def or_what_it_raised(reason: Callable[[], str | None]) -> str | None:
 
 
 def _on_gpu(calls: frozenset[Call]) -> bool:
-    return any(call.device.type in _TRIED_ON for call in calls)
+    return any(call.device.type in _CHECKED_ON for call in calls)
 
 
 @lru_cache(maxsize=1024)

@@ -1,4 +1,10 @@
-"""The `torch` back end: PyTorch's own operators, kept off any path that is quadratic in memory."""
+"""The `torch` back end: attention from PyTorch's own operators, in memory linear in the length.
+
+`attend` picks the fastest way for a call. Most start from a dense kernel: PyTorch's fused one
+(`aten.py`), or matrix products on a CPU (`panels.py`). `bands.py` builds windows on that, and
+`composed.py` documents and chosen blocks. Where a query reads much of its past, `masked.py` is
+faster. Named keys and a `score_mod` have packages of their own.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -78,10 +84,10 @@ def attend(x: Operands) -> tuple[Tensor, Tensor | None]:
 
 
 def _in_float32(
-    way: Callable[[Operands], tuple[Tensor, Tensor | None]], x: Operands
+    attend: Callable[[Operands], tuple[Tensor, Tensor | None]], x: Operands
 ) -> tuple[Tensor, Tensor | None]:
     wide: dict[str, Any] = {name: t.float() for name, t in x.differentiable().items()}
-    out, lse = way(x._replace(**wide))
+    out, lse = attend(x._replace(**wide))
     return out.to(x.q.dtype), lse
 
 

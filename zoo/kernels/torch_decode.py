@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from zoo.kernels import aten
-from zoo.kernels.call import Step
+from zoo.kernels.call import Step, is_tied
 from zoo.kernels.gathering.readers import Sparse
 from zoo.kernels.reference import indices
 
@@ -16,18 +16,8 @@ _SHORT = 2048  # keys up to which one fused call beats several faster ones
 def decode(x: Step) -> tuple[Tensor, Tensor]:
     if x.chosen is not None and x.k.size(1) >= x.block_size:  # or else it names no block
         return _routed(x, x.chosen)
-    batch, length, kv_heads, k_dim = x.k.shape
-    plain = x.span is None and x.k_mix is None and x.k_shared is None and k_dim == x.v.size(3)
-    # In half precision it also wins if it has rows to multiply, and a key head for each thread.
-    busy = x.q.size(1) >= 4 * kv_heads and batch * kv_heads >= torch.get_num_threads()
-    fuse = length <= _SHORT or (busy and x.q.itemsize < 4)
-    if (
-        plain
-        and fuse
-        and x.score_mod is None
-        and x.q.is_cpu
-        and x.k.stride(3) == x.v.stride(3) == 1
-    ):
+    batch, _, kv_heads, k_dim = x.k.shape
+    if _fused_is_faster(x):
         rows = x.q.contiguous().view(batch, kv_heads, -1, k_dim).transpose(1, 2)
         out, lse = aten.dense(rows, x.k, x.v, False, x.scale)
         return out.transpose(1, 2).flatten(1, 2), lse.mT.flatten(1)
@@ -50,6 +40,17 @@ def decode(x: Step) -> tuple[Tensor, Tensor]:
     return _weighted(weights[:, None] * x.v_mix.permute(0, 3, 2, 1), x.v).sum(dim=1), lse
 
 
+def _fused_is_faster(x: Step) -> bool:
+    """Whether the CPU's fused kernel can serve the step, and beats separate products."""
+    batch, length, kv_heads, k_dim = x.k.shape
+    plain = x.span is None and x.k_mix is None and x.k_shared is None and x.score_mod is None
+    if not (plain and x.q.is_cpu and k_dim == x.v.size(3) and x.k.stride(3) == x.v.stride(3) == 1):
+        return False
+    # In half precision it also wins if it has rows to multiply, and a key head for each thread.
+    busy = x.q.size(1) >= 4 * kv_heads and batch * kv_heads >= torch.get_num_threads()
+    return length <= _SHORT or (busy and x.q.itemsize < 4)
+
+
 def _routed(x: Step, chosen: Tensor) -> tuple[Tensor, Tensor]:
     """Gather each head's own few blocks. The span is the query's block, so it is one of them."""
     assert x.span is not None
@@ -63,8 +64,7 @@ def _routed(x: Step, chosen: Tensor) -> tuple[Tensor, Tensor]:
     group = torch.arange(heads, device=key.device)[:, None] // (heads // x.k.size(2))
 
     v = x.v[row, key, group]  # [B, H, keys, v_dim]
-    tied = x.k.data_ptr() == x.v.data_ptr() and x.k.stride() == x.v.stride()
-    k = v[..., : x.k.size(3)] if tied and x.k.size(3) <= v.size(3) else x.k[row, key, group]
+    k = v[..., : x.k.size(3)] if is_tied(x.k, x.v) else x.k[row, key, group]
     q = (x.q * x.scale)[:, :, None]
     scores = q[..., : k.size(3)] @ k.mT
     if x.k_shared is not None:
@@ -120,7 +120,7 @@ def _product(a: Tensor, cached: Tensor) -> Tensor:
 def _softmax(
     x: Step, scores: Tensor, keep: Tensor | None, key: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
-    """Of `[B, H, keys]` scores. `key` is their places in the cache, if they were gathered."""
+    """Weights and log-sum-exp of `[B, H, keys]` scores. `key` indexes the cache, if gathered."""
     wide = scores.to(torch.promote_types(scores.dtype, torch.float32)).contiguous()
     if x.score_mod is not None:
         batch, head, place = indices(wide)

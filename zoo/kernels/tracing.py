@@ -11,7 +11,7 @@ from zoo.kernels.call import Call, Routing
 from zoo.kernels.delta import call as delta_call
 from zoo.kernels.delta import selection as delta_selection
 from zoo.kernels.score_mods.recording import Recording, register
-from zoo.kernels.selection import Kernel, choose, choose_untried
+from zoo.kernels.selection import Kernel, choose, choose_unchecked
 
 _compiled_recordings: dict[str, Recording] = {}  # kept alive for the graphs that name them
 
@@ -32,7 +32,7 @@ def choose_once(
     call = call._replace(routing=Routing(*rule) if rule else None)
     if call.score_mod and device.type == "cuda":
         # Checking FlexAttention compiles it, which would wait for this compilation to end.
-        return choose_untried(kernel, call)
+        return choose_unchecked(kernel, call)
     return choose(kernel, [call]).name
 
 

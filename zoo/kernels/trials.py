@@ -1,4 +1,4 @@
-"""Try a back end on random tensors: how wrong is it, and how fast?"""
+"""Compare a back end with the reference, and time it, on random tensors."""
 
 import statistics
 import time
@@ -16,7 +16,7 @@ from zoo.kernels.blocks import Blocks, mean_keys, ranking
 from zoo.kernels.call import Call, Operands, Routing, Step
 
 _BIASES = 16  # distances that the trials' `score_mod` tells apart
-_AS_IT_IS = (nullcontext(),)
+_UNTUNED = (nullcontext(),)
 
 Tunings = Iterable[AbstractContextManager[None]]
 
@@ -92,12 +92,12 @@ def disagreement(
     name: str,
     x: Operands,
     routing: Routing | None = None,
-    tunings: Tunings = _AS_IT_IS,
+    tunings: Tunings = _UNTUNED,
     backward: bool = True,
 ) -> str | None:
-    """How a back end strays from the specification in float64, or None if it does not.
+    """How a back end differs from the reference in float64, or None if it does not.
 
-    It may err a few times as much as the specification does in the same dtype. The choice of
+    It may err a few times as much as the reference does in the same dtype. The choice of
     blocks is compared on its own and then held fixed, since rounding can flip a near tie.
     """
     chosen = routed("reference", x, routing)
@@ -113,18 +113,20 @@ def disagreement(
             return other
         ours = outcomes(name, chosen, x.q.dtype, upstream)
         return _first(
-            stray(what, ours[what], plain[what], exact[what], x.q.dtype) for what in exact
+            excess_error(what, ours[what], plain[what], exact[what], x.q.dtype) for what in exact
         )
 
-    return _under(tunings, fault)
+    return _first_fault_under(tunings, fault)
 
 
 def choice_disagreement(
-    name: str, x: Operands, routing: Routing | None, tunings: Tunings = _AS_IT_IS
+    name: str, x: Operands, routing: Routing | None, tunings: Tunings = _UNTUNED
 ) -> str | None:
     """`disagreement`, for the choice of blocks alone."""
     wanted = routed("reference", x, routing).chosen
-    return _under(tunings, lambda: _other_blocks(routed(name, x, routing).chosen, wanted))
+    return _first_fault_under(
+        tunings, lambda: _other_blocks(routed(name, x, routing).chosen, wanted)
+    )
 
 
 def _other_blocks(ours: Tensor | None, wanted: Tensor | None) -> str | None:
@@ -136,7 +138,7 @@ def _other_blocks(ours: Tensor | None, wanted: Tensor | None) -> str | None:
     return f"it chooses other blocks than the reference for {differ:.1%} of the queries"
 
 
-def _under(tunings: Tunings, trial: Callable[[], str | None]) -> str | None:
+def _first_fault_under(tunings: Tunings, trial: Callable[[], str | None]) -> str | None:
     for tuning in tunings:
         with tuning:
             if fault := trial():
@@ -167,10 +169,8 @@ def sample_step(call: Call, batch: int, length: int, seed: int = 0) -> Step:
     end = length - torch.randint(length // 4 + 1, (batch, 1), generator=generator)
     if call.routing is not None:
         size = call.routing.block_size
-        earlier, shape = (
-            (end - 1 - first) // size,
-            (batch, call.heads, length // size + call.routing.top_k),
-        )
+        earlier = (end - 1 - first) // size
+        shape = batch, call.heads, length // size + call.routing.top_k
         block = torch.rand(shape, generator=generator).argsort()[..., : call.routing.top_k - 1]
         chosen = (first[..., None] + block * size).where(block < earlier[..., None], -1)
         step = step._replace(chosen=chosen.int().to(call.device), block_size=size)
@@ -178,23 +178,21 @@ def sample_step(call: Call, batch: int, length: int, seed: int = 0) -> Step:
     return step._replace(span=torch.cat([first, end], dim=1).int().to(call.device))
 
 
-def step_disagreement(name: str, x: Step, tunings: Tunings = _AS_IT_IS) -> str | None:
+def step_disagreement(name: str, x: Step, tunings: Tunings = _UNTUNED) -> str | None:
     """`disagreement`, for a decoding step."""
-    wide = Step._make(
-        t.double() if isinstance(t, Tensor) and t.is_floating_point() else t for t in x
-    )
-    plain, exact = reference.decode(x), reference.decode(wide)
+    plain, exact = reference.decode(x), reference.decode(x.to(torch.float64))
 
     def fault() -> str | None:
         each = zip(("output", "log-sum-exp"), run_step(name, x), plain, exact, strict=True)
-        return _first(stray(*compared, x.q.dtype) for compared in each)
+        return _first(excess_error(*compared, x.q.dtype) for compared in each)
 
-    return _under(tunings, fault)
+    return _first_fault_under(tunings, fault)
 
 
-def stray(
+def excess_error(
     what: str, result: Tensor, baseline: Tensor, truth: Tensor, dtype: torch.dtype
 ) -> str | None:
+    """A complaint if `result` is much further from `truth` than `baseline` is."""
     result, baseline, truth = (t.where(t != -torch.inf, -1.0) for t in (result, baseline, truth))
     rounding = max(torch.finfo(dtype).eps, 1e-5) * truth.abs().max().clamp(min=1)
     allowed = 3 * (baseline - truth).abs().max() + rounding

@@ -5,7 +5,7 @@ chunk that starts from `S`, with Q, K and W decayed as `decays` describes:
 
     (I + strictly_lower(KWᵀ)) Z = V − KS        O = QS + lower(QWᵀ) Z        S ← total · S + WᵀZ
 
-Products take the values' dtype. The state that is carried and the inverse's solution do not.
+Products take the values' dtype. The carried state and the triangular solve are float32 or wider.
 """
 
 from typing import NamedTuple

@@ -12,12 +12,12 @@ from zoo.kernels.selection import Choice, Kernel
 
 def choose(kernel: Kernel, call: Call) -> Choice:
     """`torch` and `reference` serve any call. The names of softmax kernels mean `auto` here."""
-    return _choose(selection.named(kernel), call)
+    return _choose(selection.names_in(kernel), call)
 
 
 def obstacle(call: Call) -> str | None:
     """Why `fla` cannot serve a call here, or None if it can."""
-    return selection.or_what_it_raised(
+    return selection.reason_or_error(
         lambda: fla_backend.decline(call) or verdicts.fault("fla", call, trials.check_fla)
     )
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from zoo.kernels.delta import fla_backend, reference, torch_backend
 from zoo.kernels.delta.call import Call, Operands
-from zoo.kernels.trials import stray
+from zoo.kernels.trials import excess_error
 
 
 def sample(call: Call, batch: int, length: int, seed: int = 0) -> Operands:
@@ -60,6 +60,6 @@ def check_fla(call: Call) -> str | None:
     x = sample(call, 2, 150)  # with all the heads: fla compiles and tunes for their number
     ours, plain = both_passes(fla_backend.scan, x), both_passes(torch_backend.scan, x)
     for what, truth in both_passes(reference.scan, x, torch.float64).items():
-        if fault := stray(what, ours[what], plain[what], truth, call.dtype):
+        if fault := excess_error(what, ours[what], plain[what], truth, call.dtype):
             return fault
     return None

@@ -1,4 +1,4 @@
-"""The front door for gathered keys: check a call, pick its back end, and run it."""
+"""The public functions for gathered keys: validate a call, pick its back end, and run it."""
 
 import torch
 from torch import Tensor
@@ -51,7 +51,7 @@ def attend_gathered(
     x = Operands(q, k, v, k_shared, scale=scale, score_mod=score_mod, needs_lse=True, named=index)
     call = call._replace(inference=not x.may_learn)
     name = backend_for(kernel, call, len(q), max(q.size(1), k.size(1)))
-    out, lse = run(name, _with_a_key_and_a_pick(x, index))
+    out, lse = run(name, _never_empty(x, index))
     assert lse is not None
     return out, lse
 
@@ -78,8 +78,8 @@ def describe_gathered(
     return call
 
 
-def _with_a_key_and_a_pick(x: Operands, index: Tensor) -> Operands:
-    """The same call, so that no back end meets an empty tensor."""
+def _never_empty(x: Operands, index: Tensor) -> Operands:
+    """An equivalent call with at least one key and one pick, which back ends rely on."""
     if x.k.size(1) and index.size(2):
         return x
     if not x.k.size(1):  # a sum over no keys is one key of zeros, and still has a gradient

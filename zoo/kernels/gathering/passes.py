@@ -24,10 +24,10 @@ def forward(x: Operands) -> tuple[Tensor, Tensor]:
         weights = tile.hide_(scores, -torch.inf).softmax(dim=-1)
         largest, mixed = scores.amax(dim=-1), tile.reader.mix(weights.to(tile.v.dtype), tile.v)
         tile_lse = largest - weights.amax(dim=-1).log_()
-        idle = largest == -torch.inf  # such a query has only NaN so far
-        if not idle.is_cpu or idle.any():
-            mixed.masked_fill_(idle[..., None], 0)
-            tile_lse.masked_fill_(idle, -torch.inf)
+        keyless = largest == -torch.inf  # such a query has only NaN so far
+        if not keyless.is_cpu or keyless.any():
+            mixed.masked_fill_(keyless[..., None], 0)
+            tile_lse.masked_fill_(keyless, -torch.inf)
         tile.of(out).copy_(mixed)
         tile.of(lse).copy_(tile_lse)
     return out, lse
@@ -35,8 +35,8 @@ def forward(x: Operands) -> tuple[Tensor, Tensor]:
 
 def backward(x: Operands, upstream: Upstream, learning: Sequence[Tensor]) -> list[Tensor]:
     _, lse, d_out, d_lse = upstream
-    idle, wide, dq = lse[..., None] == -torch.inf, lse.dtype, x.q.new_empty(x.q.shape)
-    lse = lse[..., None].masked_fill(idle, 0)
+    keyless, wide, dq = lse[..., None] == -torch.inf, lse.dtype, x.q.new_empty(x.q.shape)
+    lse = lse[..., None].masked_fill(keyless, 0)
     _, *sources = x.differentiable().values()
     dk, dv, *d_shared = (t.new_zeros(t.movedim(2, 0).shape, dtype=wide) for t in sources)
     d_learning = [torch.zeros_like(t, dtype=torch.promote_types(t.dtype, wide)) for t in learning]
@@ -57,7 +57,7 @@ def backward(x: Operands, upstream: Upstream, learning: Sequence[Tensor]) -> lis
             d_scores, *grads = gradients(modified, [scores, *learning], d_scores)
             d_scores = tile.hide_(d_scores.contiguous(), 0)
             for total, grad in zip(d_learning, grads, strict=True):
-                total += grad.masked_fill(tile.of(idle).all(), 0)  # no query could stand in
+                total += grad.masked_fill(tile.of(keyless).all(), 0)  # if no query has a key
 
         reader.spread_(dv[tile.groups, tile.rows], weights.to(dtype), d_mixed)
         d_products = d_scores.mul_(x.scale).to(dtype)
@@ -66,8 +66,8 @@ def backward(x: Operands, upstream: Upstream, learning: Sequence[Tensor]) -> lis
         for k, total, q, dq_part in zip(*parts, strict=True):
             dq_part.copy_(reader.mix(d_products, k))
             reader.spread_(total, d_products, q)
-    if x.q.size(1) == 1:  # the key that an idle query stands on may hold NaN
-        dq.masked_fill_(idle, 0)
+    if x.q.size(1) == 1:  # a query without keys points at key 0, which may hold NaN
+        dq.masked_fill_(keyless, 0)
     return [dq, *(total.movedim(0, 2) for total in (dk, dv, *d_shared)), *d_learning]
 
 

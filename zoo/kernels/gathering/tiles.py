@@ -17,7 +17,7 @@ _COPIED_ON_A_GPU = 2**26
 
 
 class Tile(NamedTuple):
-    """Its tensors have heads first, as the readers' do."""
+    """Some queries and the keys that they name. Heads come first, as in `readers.py`."""
 
     groups: slice  # of key heads
     heads: slice
@@ -37,12 +37,12 @@ class Tile(NamedTuple):
         return scores if self.hidden is None else scores.masked_fill_(self.hidden, value)
 
     def indices(self) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """For a `score_mod`. A query without keys stands in as another, to keep out NaN."""
+        """A `score_mod`'s indices. A query without keys borrows another's, which avoids NaN."""
         (rows, queries, _), device = self.key.shape, self.key.device
         number = torch.arange(rows * queries, device=device).view(1, rows, queries, 1)
         if self.hidden is not None:
-            idle = self.hidden.all(dim=-1, keepdim=True)
-            number = number.where(~idle, idle.byte().argmin())
+            keyless = self.hidden.all(dim=-1, keepdim=True)
+            number = number.where(~keyless, keyless.byte().argmin())
         batch, query = self.rows.start + number // queries, self.queries.start + number % queries
         head = torch.arange(self.heads.start, self.heads.stop, device=device).view(-1, 1, 1, 1)
         return batch, head, query, self.key.flatten(0, 1)[number[..., 0]]

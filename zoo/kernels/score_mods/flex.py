@@ -46,7 +46,7 @@ def _attend(x: Operands) -> tuple[Tensor, Tensor | None]:
 
 
 def _block_mask(x: Operands, reads: MaskMod) -> BlockMask:
-    """From each tile's bounds. `create_block_mask` would evaluate every pair."""
+    """Built from each tile's bounds, since `create_block_mask` would evaluate every pair."""
     queries, length, device = x.q.size(1), x.k.size(1), x.q.device
     first_query = torch.arange(0, queries, _TILE, device=device)[:, None]
     query = (first_query + torch.arange(_TILE, device=device)).clamp(max=queries - 1)
@@ -76,7 +76,7 @@ def _listed(tiles: Tensor) -> tuple[Tensor, Tensor]:
 def _adapted(x: Operands, reads: MaskMod) -> ScoreMod:
     """The `score_mod` as FlexAttention needs it.
 
-    That counts queries from 0, and has a gradient only for a tensor that is indexed exactly once.
+    It counts queries from 0, and has a gradient only for a tensor that is indexed exactly once.
     So each use of a tensor that learns gets a copy of its own, and a scalar is given an index.
     """
     score_mod, past = x.score_mod, x.past
@@ -89,7 +89,7 @@ def _adapted(x: Operands, reads: MaskMod) -> ScoreMod:
     def adapted(score: Tensor, batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
         if not copies:
             return score_mod(score.float(), batch, head, query + past, key)
-        # A masked pair stands in as the query with itself, so that no NaN reaches a gradient.
+        # A masked key takes the query's own index, so that no NaN reaches a gradient.
         key = torch.where(reads(batch, head, query, key), key, query + past)
         arguments = score.float(), batch, head, query + past, key
         return call_under(_UseCopies(copies, zero=head * 0), score_mod, *arguments)

@@ -1,4 +1,7 @@
-"""The `triton` back end: dense, windowed and routed attention, forward, backward and decoding."""
+"""The `triton` back end: dense, windowed and routed attention, forward, backward and decoding.
+
+Read `tiles.py` and `sweep.py` for the helpers that every kernel uses, and then `forward.py`.
+"""
 
 from contextlib import AbstractContextManager
 
@@ -10,7 +13,7 @@ from zoo.kernels.call import Call, Operands
 from zoo.kernels.operators import attention_operator, ranking_operator
 from zoo.kernels.score_mods.operator import score_mod_operator
 from zoo.kernels.triton_backend import backward, choice, decoding, forward, gathering
-from zoo.kernels.triton_backend.launch import as_if, capability, padded_width, shared_memory
+from zoo.kernels.triton_backend.launch import capability, forcing, padded_width, shared_memory
 from zoo.kernels.triton_backend.tiles import INTERPRETED
 from zoo.kernels.triton_backend.tilings import LONGEST_SHORTLIST, SMALLEST
 
@@ -21,7 +24,7 @@ _attend_gathered = score_mod_operator("triton_gathered", gathering.forward, gath
 top_blocks = ranking_operator("triton_top_blocks", choice.top_blocks)
 decode = decoding.decode
 
-_FILLS_ANY_CARD = 2**20  # rows
+_FILLS_ANY_CARD = 2**20  # a batch so large that no row's keys are split
 
 
 def attend(x: Operands) -> tuple[Tensor, Tensor]:
@@ -29,14 +32,14 @@ def attend(x: Operands) -> tuple[Tensor, Tensor]:
 
 
 def tunings(call: Call) -> list[AbstractContextManager[None]]:
-    """Under one or another of these, a call takes each kernel that its size could lead to."""
+    """Contexts that make a small call launch, between them, every kernel that a large one could."""
     if call.decoding:  # its keys are split between programs, or they are not
-        return [as_if(batch, turn=0) for batch in (1, _FILLS_ANY_CARD)]
+        return [forcing(batch, tiling=0) for batch in (1, _FILLS_ANY_CARD)]
     if call.gathered:
-        return [as_if(batch=1, turn=0)]
+        return [forcing(batch=1, tiling=0)]
     batches = backward.batch_for_each_split(call) if call.trains and not call.ranking else [1]
-    turns = range(1 if INTERPRETED else LONGEST_SHORTLIST)
-    return [as_if(batch, turn) for batch in batches for turn in turns]
+    tilings = range(1 if INTERPRETED else LONGEST_SHORTLIST)
+    return [forcing(batch, tiling) for batch in batches for tiling in tilings]
 
 
 def decline(call: Call) -> str | None:

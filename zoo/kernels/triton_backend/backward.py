@@ -47,7 +47,7 @@ from zoo.kernels.triton_backend.tiles import (
     zeros,
 )
 
-_ENOUGH_LANES = 32  # over the batch: with fewer, the longest sweep outlasts the rest of a launch
+_ENOUGH_LANES = 32  # over the batch: with fewer, the GPU idles while the longest sweeps finish
 _WIDEST_TOGETHER = 320  # registers cannot hold the gradients of wider keys and values at once
 
 
@@ -86,13 +86,13 @@ def backward(x: Operands, upstream: Upstream) -> list[Tensor]:
 
 
 def _lanes(batch: int, heads: int, kv_heads: int) -> int:
-    """How many runs of query heads get programs of their own: one for each key head, or more."""
+    """Into how many runs the query heads are split for dK and dV: one a key head, or more."""
     divisors = (n for n in range(kv_heads, heads, kv_heads) if heads % n == 0)
     return next((n for n in divisors if batch * n >= _ENOUGH_LANES), heads)
 
 
 def batch_for_each_split(call: Call) -> list[int]:
-    """Batches that between them take every number of lanes."""
+    """One batch size for each number that `_lanes` can give."""
     batches = range(1, _ENOUGH_LANES + 1)
     return list({_lanes(batch, call.heads, call.kv_heads): batch for batch in batches}.values())
 

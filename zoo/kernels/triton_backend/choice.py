@@ -26,7 +26,7 @@ def top_blocks(x: Ranking) -> Tensor:
         _top_blocks,
         (matrix(x.q), matrix(terms.flatten(2, 3)), *bounds, numbers, queries),
         {"HEADS": heads, "GROUP": heads // kv_heads, "TERMS": terms.size(3)}
-        | {"PICKS": x.picks, "SEATS": max(triton.next_power_of_2(x.picks), 2)},
+        | {"PICKS": x.picks, "PADDED_PICKS": max(triton.next_power_of_2(x.picks), 2)},
         lambda rows: batch * heads * triton.cdiv(queries, rows),
         tilings_for("top_blocks", like),
     ).run(x.q.device, like)
@@ -48,7 +48,7 @@ def _terms(summaries: Tensor, dtype: torch.dtype) -> Tensor:
 def _top_blocks(
     q, summaries, firsts, ends, numbers, queries,
     HEADS: tl.constexpr, GROUP: tl.constexpr, TERMS: tl.constexpr,
-    PICKS: tl.constexpr, SEATS: tl.constexpr, ROWS: tl.constexpr, STEP: tl.constexpr,
+    PICKS: tl.constexpr, PADDED_PICKS: tl.constexpr, ROWS: tl.constexpr, STEP: tl.constexpr,
 ):  # fmt: skip
     batch, head, rows, real = place(queries, HEADS, ROWS, LAST_FIRST=True)
     q_tile = load(q, batch, head, rows, real)
@@ -56,22 +56,22 @@ def _top_blocks(
     low, high = tl.load(firsts + query), tl.load(ends + query)
     stop = tl.max(high)
 
-    best = tl.full((ROWS, SEATS), -float("inf"), tl.float32)
-    winners = tl.full((ROWS, SEATS), -1, tl.int32)
-    ranks = tl.broadcast_to(tl.arange(0, SEATS)[None, :], (ROWS, SEATS))
+    best = tl.full((ROWS, PADDED_PICKS), -float("inf"), tl.float32)
+    winners = tl.full((ROWS, PADDED_PICKS), -1, tl.int32)
+    ranks = tl.broadcast_to(tl.arange(0, PADDED_PICKS)[None, :], (ROWS, PADDED_PICKS))
     for first in range(tl.min(low), stop, STEP):
         slot = first + tl.arange(0, STEP)
         scores = _score(q_tile, summaries, batch, head // GROUP, slot, slot < stop, TERMS)
-        # Only what beats a row's last pick matters, and soon that is next to nothing.
-        bar = tl.max(tl.where(ranks == PICKS - 1, best, -float("inf")), 1)
+        # Only scores above a row's worst pick so far matter, and later tiles have few of those.
+        worst = tl.max(tl.where(ranks == PICKS - 1, best, -float("inf")), 1)
         earlier = (slot[None, :] >= low[:, None]) & (slot[None, :] < high[:, None])
-        contends = earlier & (scores > bar[:, None])
+        contends = earlier & (scores > worst[:, None])
         scores = tl.where(contends, scores, -float("inf"))
         for _ in range(tl.minimum(tl.max(tl.sum(contends.to(tl.int32), 1)), PICKS)):
             score = tl.max(scores, 1)[:, None]
             winner = tl.min(tl.where(scores == score, slot[None, :], stop), 1)[:, None]
             scores = tl.where(slot[None, :] == winner, -float("inf"), scores)
-            best, winners, ranks = _seat(best, winners, ranks, score, winner, SEATS)
+            best, winners, ranks = _insert(best, winners, ranks, score, winner, PADDED_PICKS)
 
     number = tl.where(winners >= 0, winners - low[:, None], -1)
     here = ((batch * queries + rows) * HEADS + head) * PICKS
@@ -89,9 +89,9 @@ def _score(q, summaries, batch, kv_head, slots, real, TERMS: tl.constexpr):
 
 
 @inlined
-def _seat(best, winners, ranks, score, winner, SEATS: tl.constexpr):
-    """Rank a newcomer after its equals, in the seat of whoever drops out. Nothing else moves."""
+def _insert(best, winners, ranks, score, winner, PADDED_PICKS: tl.constexpr):
+    """Add one candidate to each row's unsorted top-k, in place of its worst. Ties rank later."""
     rank = tl.sum((best >= score).to(tl.int32), 1)[:, None]
     ranks += (ranks >= rank).to(tl.int32)
-    free = ranks == SEATS
+    free = ranks == PADDED_PICKS
     return tl.where(free, score, best), tl.where(free, winner, winners), tl.where(free, rank, ranks)

@@ -22,7 +22,11 @@ from zoo.kernels.triton_backend.launch import (
     resident_programs,
 )
 from zoo.kernels.triton_backend.merge import merge
-from zoo.kernels.triton_backend.softmax import closed, empty_weights, weigh
+from zoo.kernels.triton_backend.softmax import (
+    empty_total_and_max,
+    normaliser_and_lse,
+    online_softmax,
+)
 from zoo.kernels.triton_backend.tiles import (
     accumulate_transposed,
     cut,
@@ -84,7 +88,7 @@ def _head_runs(x: Step) -> tuple[int, int]:
 
 
 def shares_for(batch: int, lanes_per_row: int, resident: int, longest: int) -> int:
-    """The fewest shares of each interval with which the last wave leaves little of a card idle."""
+    """Into how many shares to split the keys: the fewest that keep the GPU nearly full."""
     lanes, most = planned_batch(batch) * lanes_per_row, triton.cdiv(longest, _SHORTEST_SHARE)
     for shares in range(max(resident // lanes, 1), most):
         if lanes * shares >= _FULL_ENOUGH * resident * triton.cdiv(lanes * shares, resident):
@@ -142,7 +146,7 @@ def _decode(
     # Transposed inside the loop, the queries would be copied to shared memory for every tile.
     q_tile = transposed(load(q, batch, kv_head, heads, real))
     values = transposed(zeros(v, ROWS))
-    total, running_max = empty_weights(ROWS)
+    total, running_max = empty_total_and_max(ROWS)
     for first in range(start, stop, STEP):
         index = first + tl.arange(0, STEP)
         there = index < stop
@@ -152,15 +156,15 @@ def _decode(
             products = product(k_tile, q_tile, TRANSPOSE=False)
         else:
             products = mixed_products(q_tile, k, k_mix, batch, heads, real, index, there)
-        weights, fade, total, running_max = weigh(
+        weights, rescale, total, running_max = online_softmax(
             total, running_max, products, there[:, None], scale, 0
         )
-        values = scaled(values, fade[None, :])
+        values = scaled(values, rescale[None, :])
         if v_mix is None:
             values = accumulate_transposed(values, weights, v_tile)
         else:
             values = mixed_values(values, weights, v, v_mix, batch, heads, real, index, there)
 
-    factor, lse_tile = closed(total, running_max)
+    factor, lse_tile = normaliser_and_lse(total, running_max)
     store(out, batch, part, heads, real, transposed(scaled(values, factor[None, :])))
     tl.store(lse + (batch * HEADS + heads) * parts + part, lse_tile, real)

@@ -1,8 +1,8 @@
 """The forward pass.
 
-With routing, `_chosen_forward` first attends from each pair to its block. `_forward` then starts
-each query's softmax from those partial results and sweeps its own block, as it otherwise sweeps
-its document.
+With routing, `_chosen_forward` first attends to each block that a query chose (see `plan.py`).
+`_forward` then starts each query's softmax from those partial results and sweeps its own block, as
+it otherwise sweeps its document.
 """
 
 import torch
@@ -11,6 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from zoo.kernels.call import Operands
+from zoo.kernels.operators import empty_results
 from zoo.kernels.triton_backend.launch import Launch, key_matrix, query_matrix, tilings_for
 from zoo.kernels.triton_backend.plan import any_chosen, plan_routes, unpack
 from zoo.kernels.triton_backend.softmax import (
@@ -28,9 +29,7 @@ _FEW_PARTIALS = 2**25  # numbers: these are not worth another round of launches
 
 
 def forward(x: Operands) -> tuple[Tensor, Tensor]:
-    out = x.q.new_empty(*x.q.shape[:3], x.v.size(3))
-    lse = x.q.new_empty(x.q.shape[:3], dtype=torch.float32)
-    queries, past = x.q.size(1), x.k.size(1) - x.q.size(1)
+    (out, lse), queries = empty_results(x.q, x.v), x.q.size(1)
     if x.chosen is None or not x.chosen.numel():
         _attend(x, out, lse)
         return out, lse
@@ -39,7 +38,7 @@ def forward(x: Operands) -> tuple[Tensor, Tensor]:
     allowed = max(_PARTIALS_PER_OUTPUT * out.numel(), _FEW_PARTIALS)
     step = triton.cdiv(queries, triton.cdiv(out.numel() * x.chosen.size(3), allowed))
     for first in range(0, queries, step):
-        now, seen = slice(first, first + step), slice(past + first + step)
+        now, seen = slice(first, first + step), slice(x.past + first + step)
         stretch = x._replace(
             q=x.q[:, now],
             k=x.k[:, seen],

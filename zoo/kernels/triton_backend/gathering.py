@@ -17,7 +17,12 @@ from zoo.kernels.triton_backend import launch
 from zoo.kernels.triton_backend.decoding import load_keys, shares_for
 from zoo.kernels.triton_backend.launch import Launch, key_matrix, padded_width, query_matrix
 from zoo.kernels.triton_backend.merge import merge
-from zoo.kernels.triton_backend.softmax import closed, empty_weights, weigh, weights_and_d_scores
+from zoo.kernels.triton_backend.softmax import (
+    empty_total_and_max,
+    normaliser_and_lse,
+    online_softmax,
+    weights_and_d_scores,
+)
 from zoo.kernels.triton_backend.summary import load_summary, summarise
 from zoo.kernels.triton_backend.tiles import (
     INTERPRETED,
@@ -154,17 +159,17 @@ def _gathered_forward(
 
     q_tile = transposed(load(q, batch, heads, query, real))
     values = transposed(zeros(v, ROWS))
-    total, running_max = empty_weights(ROWS)
+    total, running_max = empty_total_and_max(ROWS)
     for first in range(share * length, stop, STEP):
         key, there = _named(index + token * picks, first, stop, keys, STEP)
         v_tile = load(v, batch, kv_head, key, there)
         k_tile = load_keys(k, v_tile, batch, kv_head, key, there, TIED)
-        weights, fade, total, running_max = weigh(
+        weights, rescale, total, running_max = online_softmax(
             total, running_max, product(k_tile, q_tile, TRANSPOSE=False), there[:, None], scale, 0
         )
-        values = accumulate_transposed(scaled(values, fade[None, :]), weights, v_tile)
+        values = accumulate_transposed(scaled(values, rescale[None, :]), weights, v_tile)
 
-    factor, lse_tile = closed(total, running_max)
+    factor, lse_tile = normaliser_and_lse(total, running_max)
     store(out, token, share, heads, real, transposed(scaled(values, factor[None, :])))
     tl.store(lse + (token * HEADS + heads) * shares + share, lse_tile, real)
 

@@ -31,12 +31,12 @@ _MIX_COLUMNS = 64  # for each row of factors: a key's and a value's mix, for a f
 _fastest: dict[Hashable, Tiling] = {}
 
 
-class _Pretence(NamedTuple):
+class _Forced(NamedTuple):
     batch: int
-    turn: int
+    tiling: int
 
 
-_pretence: _Pretence | None = None  # not per thread: autograd runs the backward pass on its own
+_forced: _Forced | None = None  # not per thread: autograd runs the backward pass on its own
 
 
 class Launch(NamedTuple):
@@ -45,14 +45,14 @@ class Launch(NamedTuple):
     constants: dict[str, int]
     programs: Callable[[int], int]  # how many, given a tiling's rows
     tilings: Sequence[Tiling]
-    adds_to: Tensor | None = None  # an output that starts as zeros, and that trials would spoil
+    adds_to: Tensor | None = None  # an output that starts as zeros, and is zeroed after tuning
 
     def run(self, device: torch.device, x: Operands | None = None) -> None:
         """Launch on `device`. Calls like `x` share a tuning; without it nothing is tuned."""
         if x is None or INTERPRETED:
             self._start_on(device, lambda: self.tilings[0])
-        elif _pretence is not None:
-            from_here = self._replace(tilings=self.tilings[_pretence.turn % len(self.tilings) :])
+        elif _forced is not None:
+            from_here = self._replace(tilings=self.tilings[_forced.tiling % len(self.tilings) :])
             self._start_on(device, partial(from_here._tune, timed=False))
         else:
             size = sum(x.q.size(1) >= least for least in _TUNED_FROM)
@@ -109,23 +109,23 @@ class Launch(NamedTuple):
 
 
 @contextmanager
-def as_if(batch: int, turn: int) -> Iterator[None]:
-    """Split the work as for this batch, and take this tiling of those that tuning could give."""
-    global _pretence
-    _pretence = _Pretence(batch, turn)
+def forcing(batch: int, tiling: int) -> Iterator[None]:
+    """For checks: split work as for this batch, and take this tiling."""
+    global _forced
+    _forced = _Forced(batch, tiling)
     try:
         yield
     finally:
-        _pretence = None
+        _forced = None
 
 
 def planned_batch(batch: int) -> int:
     """The batch by which to decide how many programs share a row's work."""
-    return batch if _pretence is None else _pretence.batch
+    return batch if _forced is None else _forced.batch
 
 
 def _may_time() -> bool:
-    """Timing waits for the device, and its verdict can change the last bits of the results."""
+    """Timing waits for the device, and which tiling wins can change the results' last bits."""
     capturing = torch.cuda.is_current_stream_capturing()
     return not capturing and not torch.are_deterministic_algorithms_enabled()
 
@@ -154,13 +154,13 @@ def resident_programs(call: Call) -> int:
 
 
 def _cached_width(call: Call) -> int:
-    """Of what a decoding program loads for each token, in strips."""
+    """The padded columns that a decoding program loads for each token."""
     width = padded_width(0 if call.tied else call.k_dim, call.shared_dim, call.v_dim)
     return (width + _MIX_COLUMNS) * call.kv_heads if call.factored else width
 
 
 def total_width(x: Operands) -> int:
-    """Of a key and a value, in strips."""
+    """The padded columns of a key and a value together."""
     return padded_width(*_key_parts(x), x.v.size(3))
 
 

@@ -6,7 +6,11 @@ import triton.language as tl
 from torch import Tensor
 
 from zoo.kernels.triton_backend.launch import Launch
-from zoo.kernels.triton_backend.softmax import closed, empty_weights, weigh
+from zoo.kernels.triton_backend.softmax import (
+    empty_total_and_max,
+    normaliser_and_lse,
+    online_softmax,
+)
 from zoo.kernels.triton_backend.tilings import Tiling
 
 # A few columns to a program, so that even one row's few heads spread over the card.
@@ -38,16 +42,18 @@ def _merge(
     head = (tl.program_id(0) // TILES).to(tl.int64)
     columns = tl.program_id(0) % TILES * ROWS + tl.arange(0, ROWS)
     values = tl.full((ROWS,), 0.0, tl.float32)
-    total, running_max = empty_weights(1)
+    total, running_max = empty_total_and_max(1)
     for first in range(0, parts, STEP):
         part = first + tl.arange(0, STEP)[:, None]
         here, there = head * parts + part, part < parts
         scores = tl.load(partial_lse + here, there)
         tile = tl.load(partial_out + here * WIDTH + columns, there & (columns < WIDTH), other=0.0)
-        weights, fade, total, running_max = weigh(total, running_max, scores, there, 1.0, 0)
-        values = values * fade + tl.sum(weights * tile, 0)
+        weights, rescale, total, running_max = online_softmax(
+            total, running_max, scores, there, 1.0, 0
+        )
+        values = values * rescale + tl.sum(weights * tile, 0)
 
-    factor, whole_lse = closed(total, running_max)
+    factor, whole_lse = normaliser_and_lse(total, running_max)
     tl.store(out + head * WIDTH + columns, values * factor, columns < WIDTH)
     if tl.program_id(0) % TILES == 0:
         tl.store(lse + head + tl.arange(0, 1), whole_lse)

@@ -1,9 +1,11 @@
 """Turn each query's choice of blocks into each block's list of queries, on the device.
 
-A *reader* is one head of one query, and a *pair* is a reader with one of its picks: they index
-`chosen` flattened up to its heads, and wholly. A *bucket* is one slot of one *lane*, a run of query
-heads that share a key head. A counting sort groups the pairs by bucket, so that a block of keys
-meets dense tiles of queries.
+A counting sort groups the pairs by bucket, so that a block of keys meets dense tiles of queries.
+
+    reader    one head of one query: a flat index into [B, T, H]
+    pair      a reader with one of its picks: a flat index into `chosen`, [B, T, H, picks]
+    lane      consecutive query heads that share a key head
+    bucket    the pairs of one row and lane that chose the same block
 """
 
 from typing import NamedTuple
@@ -78,7 +80,7 @@ def _deal(
     HEADS: tl.constexpr, LANES: tl.constexpr, PICKS: tl.constexpr, BLOCK: tl.constexpr,
     DIVISOR: tl.constexpr, ROWS: tl.constexpr, STEP: tl.constexpr,
 ):  # fmt: skip
-    """Advance each pair's bucket's cursor and, given `entries`, enter it where that pointed."""
+    """A counting sort's pass: count each bucket's pairs or, given `entries`, also place them."""
     size = queries.to(cursors.dtype.element_ty) * (HEADS * PICKS)
     programs = (size + ROWS - 1) // ROWS
     batch = tl.program_id(0) // programs
@@ -87,6 +89,6 @@ def _deal(
     start = tl.load(chosen + pair, index < size, other=-1)
     lane = index // PICKS % HEADS // (HEADS // LANES)
     bucket = (batch * LANES + lane) * slots + start // BLOCK
-    seat = tl.atomic_add(cursors + bucket, 1, start >= 0, sem="relaxed")
+    place = tl.atomic_add(cursors + bucket, 1, start >= 0, sem="relaxed")
     if entries is not None:
-        tl.store(entries + seat, pair // DIVISOR, start >= 0)
+        tl.store(entries + place, pair // DIVISOR, start >= 0)

@@ -1,4 +1,4 @@
-"""Which tile a program holds, and which tiles it streams past it.
+"""Which tile of queries a program holds, and which tiles of keys it loops over, or the reverse.
 
 Causality, documents, windows and a routed query's own block all come to one rule: each row that a
 program holds meets an interval `[low, high)` of the other side. Tiles outside every row's interval
