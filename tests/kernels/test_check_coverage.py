@@ -90,7 +90,7 @@ def compare_nothing(monkeypatch):
         trials, "outcomes", lambda name, *rest: outcomes(name, *rest) if name == "triton" else {}
     )
     monkeypatch.setattr(trials, "_other_blocks", lambda *_: None)
-    monkeypatch.setattr(trials, "stray", lambda *_: None)
+    monkeypatch.setattr(trials, "excess_error", lambda *_: None)
     monkeypatch.setattr(reference, "decode", lambda x: (None, None))
 
 
@@ -127,6 +127,6 @@ def test_the_check_gives_fla_what_a_layer_gives_it(monkeypatch, name):
     by_layer = set(given)
     given.clear()
     for call in calls:
-        delta_trials.check("fla", call)
+        delta_trials.check_fla(call)
     assert len(by_layer) == 2
     assert by_layer <= set(given)

@@ -1,4 +1,10 @@
-"""The `torch` back end: PyTorch's own operators, kept off any path that is quadratic in memory."""
+"""The `torch` back end: attention from PyTorch's own operators, in memory linear in the length.
+
+`attend` picks the fastest way for a call. Most start from a dense kernel: PyTorch's fused one
+(`aten.py`), or matrix products on a CPU (`panels.py`). `bands.py` builds windows on that, and
+`composed.py` documents and chosen blocks. Where a query reads much of its past, `masked.py` is
+faster. Named keys and a `score_mod` have packages of their own.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -15,8 +21,8 @@ from zoo.kernels.call import Call, Operands
 from zoo.kernels.composed import Composed
 from zoo.kernels.dense import Dense, DenseBackward
 from zoo.kernels.gathering import passes
-from zoo.kernels.gathering.operator import gathering_operator
 from zoo.kernels.operators import Forward, attention_operator
+from zoo.kernels.score_mods.operator import score_mod_operator
 from zoo.kernels.torch_decode import decode
 from zoo.kernels.torch_top_blocks import top_blocks
 
@@ -37,9 +43,9 @@ def _operator(name: str, dense: Dense, dense_backward: DenseBackward) -> Forward
 
 _attend_fused = _operator("torch_attention", aten.dense, aten.dense_backward)
 _attend_in_panels = _operator("panel_attention", panels.dense, panels.dense_backward)
-_attend_gathered = gathering_operator("torch_gathered", passes.forward, passes.backward)
+_attend_gathered = score_mod_operator("torch_gathered", passes.forward, passes.backward)
 _mask_blocks = attention_operator("masked_blocks", masked.blocks_forward, masked.blocks_backward)
-_mask_keys = gathering_operator("masked_keys", masked.named_forward, masked.named_backward)
+_mask_keys = score_mod_operator("masked_keys", masked.named_forward, masked.named_backward)
 
 
 def decline(call: Call) -> str | None:
@@ -78,10 +84,10 @@ def attend(x: Operands) -> tuple[Tensor, Tensor | None]:
 
 
 def _in_float32(
-    way: Callable[[Operands], tuple[Tensor, Tensor | None]], x: Operands
+    attend: Callable[[Operands], tuple[Tensor, Tensor | None]], x: Operands
 ) -> tuple[Tensor, Tensor | None]:
     wide: dict[str, Any] = {name: t.float() for name, t in x.differentiable().items()}
-    out, lse = way(x._replace(**wide))
+    out, lse = attend(x._replace(**wide))
     return out.to(x.q.dtype), lse
 
 

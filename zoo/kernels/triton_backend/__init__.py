@@ -1,4 +1,7 @@
-"""The `triton` back end: dense, windowed and routed attention, forward, backward and decoding."""
+"""The `triton` back end: dense, windowed and routed attention, forward, backward and decoding.
+
+Read `tiles.py` and `sweep.py` for the helpers that every kernel uses, and then `forward.py`.
+"""
 
 from contextlib import AbstractContextManager
 
@@ -7,21 +10,21 @@ from torch import Tensor
 
 from zoo.kernels.build_tools import missing_for_triton
 from zoo.kernels.call import Call, Operands
-from zoo.kernels.gathering.operator import gathering_operator
 from zoo.kernels.operators import attention_operator, ranking_operator
+from zoo.kernels.score_mods.operator import score_mod_operator
 from zoo.kernels.triton_backend import backward, choice, decoding, forward, gathering
-from zoo.kernels.triton_backend.launch import as_if, capability, padded_width, shared_memory
+from zoo.kernels.triton_backend.launch import capability, forcing, padded_width, shared_memory
 from zoo.kernels.triton_backend.tiles import INTERPRETED
 from zoo.kernels.triton_backend.tilings import LONGEST_SHORTLIST, SMALLEST
 
 __all__ = ["attend", "decline", "decode", "top_blocks", "tunings"]
 
 _attend = attention_operator("triton_attention", forward.forward, backward.backward)
-_attend_gathered = gathering_operator("triton_gathered", gathering.forward, gathering.backward)
+_attend_gathered = score_mod_operator("triton_gathered", gathering.forward, gathering.backward)
 top_blocks = ranking_operator("triton_top_blocks", choice.top_blocks)
 decode = decoding.decode
 
-_FILLS_ANY_CARD = 2**20  # rows
+_FILLS_ANY_CARD = 2**20  # a batch so large that no row's keys are split
 
 
 def attend(x: Operands) -> tuple[Tensor, Tensor]:
@@ -29,14 +32,14 @@ def attend(x: Operands) -> tuple[Tensor, Tensor]:
 
 
 def tunings(call: Call) -> list[AbstractContextManager[None]]:
-    """Under one or another of these, a call takes each kernel that its size could lead to."""
+    """Contexts that make a small call launch, between them, every kernel that a large one could."""
     if call.decoding:  # its keys are split between programs, or they are not
-        return [as_if(batch, turn=0) for batch in (1, _FILLS_ANY_CARD)]
+        return [forcing(batch, tiling=0) for batch in (1, _FILLS_ANY_CARD)]
     if call.gathered:
-        return [as_if(batch=1, turn=0)]
+        return [forcing(batch=1, tiling=0)]
     batches = backward.batch_for_each_split(call) if call.trains and not call.ranking else [1]
-    turns = range(1 if INTERPRETED else LONGEST_SHORTLIST)
-    return [as_if(batch, turn) for batch in batches for turn in turns]
+    tilings = range(1 if INTERPRETED else LONGEST_SHORTLIST)
+    return [forcing(batch, tiling) for batch in batches for tiling in tilings]
 
 
 def decline(call: Call) -> str | None:
