@@ -11,7 +11,7 @@ from tests.helpers import (
     random_model,
     random_tokens,
 )
-from zoo.model import Cache
+from zoo.model import Cache, memory
 from zoo.model.cost import measure
 from zoo.model.decoding import batching, generation, reading, stepping
 from zoo.model.decoding.generation import Sampling
@@ -303,3 +303,11 @@ def test_seeds_and_stop_tokens():
 def test_bad_requests(prompts, options, message):
     with pytest.raises(zoo.ZooError, match=message):
         random_model("gqa").stream(prompts, **options)
+
+
+def test_a_cache_must_fit_the_memory_of_its_job(monkeypatch):
+    model = random_model("mha")
+    monkeypatch.setattr(memory, "_group_limits", lambda: [2**20])
+    assert 2**19 < Cache(model, 1, 1000).nbytes < 2**20
+    with pytest.raises(zoo.ZooError, match="cache would not fit"):
+        Cache(model, 2, 1000)

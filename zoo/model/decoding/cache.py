@@ -1,13 +1,13 @@
 """The preallocated cache. What it holds is measured from the layers, which never declare it."""
 
 import math
-import os
 from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
 from zoo.errors import ZooError
+from zoo.model import memory
 from zoo.model.abilities import reads_in_any_order
 from zoo.model.decoding.axes import Axis, Growing, Pass, Ring, Unrolled
 from zoo.model.decoding.stores import Decoding, Store
@@ -151,11 +151,9 @@ def _buffer(
 
 
 def _require_room(device: torch.device, batch: int, capacity: int, needed: int) -> None:
+    room = memory.capacity(device)
     if device.type == "cuda":
-        spare = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        room = torch.cuda.mem_get_info(device)[0] + spare
-    else:
-        room = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        room -= torch.cuda.memory_allocated(device)
     if needed > room:
         raise ZooError(
             f"The cache would not fit: {batch} × {capacity:,} tokens need {needed / 2**30:,.1f} "
