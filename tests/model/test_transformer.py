@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from tests.helpers import ROUTABLE, every_variant, random_model, random_tokens
 from zoo.kernels import aten
 from zoo.model import Architecture, Transformer, linears, loss
+from zoo.model.weights import unused_routers
 
 SMALL = {"d_model": 64, "n_layers": 2, "n_heads": 8, "ffn_dim": 96}
 
@@ -156,3 +157,10 @@ def test_blocks_compile_whole_and_once_for_any_document_layout(name):
     assert len(graphs) == (2 if name == "mla" else 1)  # a routed block and a full one
     assert model.state_dict().keys() == names  # so checkpoints pass between compiled and eager
     torch.testing.assert_close(got, want)
+
+
+def test_a_router_that_has_only_buffers_keeps_what_was_saved():
+    model = random_model("moba")
+    model.blocks[0].router.register_buffer("planes", torch.randn(3))
+    saved = ["blocks.0.router.planes", "blocks.1.router.planes", "norm.weight"]
+    assert unused_routers(model, saved) == ["blocks.1.router.planes"]

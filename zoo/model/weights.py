@@ -1,4 +1,4 @@
-"""Copy stored tensors into a model whose own may be sharded over devices."""
+"""Load a model's weights, which may be sharded over devices, and freeze some of them."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 
 from zoo.errors import ZooError
+
+_ROUTER = r".*blocks\.\d+\.router"
 
 
 @dataclass
@@ -32,20 +34,20 @@ def load_weights(
     With `new_routers`, a router of which nothing is stored keeps the weights that it has.
     """
     missing = module.state_dict()
-    unsaved = _routed_blocks(missing)
-    routers = set(unsaved)
+    routers = _routers_with_weights(module)
+    unsaved = set(routers)
     for name, stored in tensors:
-        if _routed_blocks([name]) - routers:
-            continue  # as `unused_routers`, but the tensors come one at a time
+        if _of_another_router(name, routers):
+            continue
         if name not in missing or missing[name].shape != stored.shape:
             raise ZooError(
                 f"The saved weight {name} does not fit this model. Has the plugin changed?"
             )
-        unsaved -= _routed_blocks([name])
+        unsaved.discard(_router_of(name))
         weight = missing.pop(name)
         weight.copy_(laid_out_as(weight, stored))
     for name in missing:
-        if name.partition(".router.")[0] not in unsaved:
+        if _router_of(name) not in unsaved:
             raise ZooError(f"No weight {name} was saved. Has the plugin changed?")
         if not new_routers:
             raise ZooError(
@@ -56,12 +58,24 @@ def load_weights(
 
 def unused_routers(module: torch.nn.Module, names: Iterable[str]) -> list[str]:
     """The stored weights of routers that are off in this module, or have no weights in it."""
-    routers = _routed_blocks(name for name, _ in module.named_parameters())
-    return [name for name in names if _routed_blocks([name]) - routers]
+    routers = _routers_with_weights(module)
+    return [name for name in names if _of_another_router(name, routers)]
 
 
-def _routed_blocks(names: Iterable[str]) -> set[str]:
-    return {found[1] for name in names if (found := re.match(r"(.*blocks\.\d+)\.router\.", name))}
+def _routers_with_weights(module: torch.nn.Module) -> set[str]:
+    """Their names in the module. A buffer that is saved counts as a weight."""
+    parts = module.named_modules()
+    return {name for name, part in parts if re.fullmatch(_ROUTER, name) and part.state_dict()}
+
+
+def _router_of(weight_name: str) -> str | None:
+    found = re.match(rf"({_ROUTER})\.", weight_name)
+    return found[1] if found else None
+
+
+def _of_another_router(weight_name: str, routers: set[str]) -> bool:
+    router = _router_of(weight_name)
+    return router is not None and router not in routers
 
 
 def freeze_all_but(module: torch.nn.Module, patterns: Sequence[str]) -> None:
@@ -85,6 +99,7 @@ def is_sharded(tensor: object) -> bool:
 
 
 def laid_out_as(weight: Any, stored: Tensor | Rows) -> Tensor:
+    """The stored tensor, with the weight's device, dtype and sharding."""
     if not is_sharded(weight) or is_sharded(stored):
         return whole(stored).to(weight.device, weight.dtype)
     from torch.distributed.tensor import distribute_tensor
