@@ -98,10 +98,7 @@ def loss(index: Index, read: Read, places: Places) -> Tensor:
         if chosen is None:
             key = torch.arange(end, device=rows.device)
             return key, _between(first[:, now], count[:, now], end)[:, :, None]
-        if isinstance(chosen, Tokens):
-            key = chosen.of_queries(now).indices(first[:, now], count[:, now])[:, :, None]
-        else:
-            key = _tokens_of(chosen, places, now)
+        key = _key_indices(chosen, places, now, index.pooled)
         return key.clamp(min=0).long(), key >= 0
 
     def of_all_keys(now: slice, end: int) -> Tensor:
@@ -166,25 +163,21 @@ def loss_bytes(scores: int, device: torch.device) -> int:
 def kept(
     chosen: Blocks | Tokens, places: Places, queries: slice | Tensor, length: int, pooled: int = 1
 ) -> Tensor:
-    """`[batch, those queries, groups, length]`: true at the chosen keys, and in the own block.
+    """`[batch, those queries, groups, length]`: true at the keys that each query reads."""
+    key = _key_indices(chosen, places, queries, pooled).long()
+    marks = key.new_zeros(*key.shape[:3], length + 1, dtype=torch.bool)
+    return marks.scatter(3, key + 1, True)[..., 1:]  # the first column takes every -1
 
-    With blocks, it says nothing about the keys of other documents.
-    """
-    theirs = Places(*(x[:, queries] for x in places))
+
+def _key_indices(
+    chosen: Blocks | Tokens, places: Places, queries: slice | Tensor, pooled: int
+) -> Tensor:
+    """`[batch, those queries, groups, slots]`: each key that is read, on the time axis, or -1."""
+    starts, positions = (x[:, queries] for x in places)
     if isinstance(chosen, Tokens):
-        numbers = chosen.of_queries(queries).indices(*theirs.reach(pooled))[:, :, None].long()
-        return _marked(numbers, length)
-    size, numbers = chosen.size, chosen.numbers[:, queries].long()
-    own = (theirs.positions // size)[:, :, None, None].expand(*numbers.shape[:3], 1)
-    numbers = torch.cat([numbers.where((numbers >= 0) & (numbers < own), -1), own], dim=3)
-    block = (places.key_positions(length) // size)[:, None, None]
-    return _marked(numbers, length // size + 1).gather(3, block.expand(*numbers.shape[:3], -1))
-
-
-def _tokens_of(chosen: Blocks, places: Places, now: slice) -> Tensor:
-    """`[batch, queries, groups, slots]`: those of the chosen blocks and of the own one, or -1."""
-    starts, positions = (x[:, now] for x in places)
-    numbers, size = chosen.numbers[:, now], chosen.size
+        reach = Places(starts, positions).reach(pooled)
+        return chosen.of_queries(queries).indices(*reach)[:, :, None]
+    numbers, size = chosen.numbers[:, queries], chosen.size
     theirs = Blocks(numbers, size, numbers if chosen.numbers is chosen.checked else None)
     firsts = theirs.first_tokens(starts, positions, heads=numbers.size(2))
     query = (starts + positions)[:, :, None, None]
@@ -198,11 +191,6 @@ def _picked(scores: Tensor, key: Tensor) -> Tensor:
     """Of `[batch, queries, heads, keys]`, each head's at the keys of its group."""
     by_group = scores.unflatten(2, (key.size(2), -1))
     return by_group.gather(4, key[:, :, :, None].expand(*by_group.shape[:4], -1)).flatten(2, 3)
-
-
-def _marked(numbers: Tensor, length: int) -> Tensor:
-    marks = numbers.new_zeros(*numbers.shape[:3], length + 1, dtype=torch.bool)
-    return marks.scatter(3, numbers + 1, True)[..., 1:]
 
 
 def _tiles(index: Index, heads: int) -> Iterator[tuple[slice, int]]:
