@@ -6,8 +6,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from tests.helpers import random_model, random_tokens
 from zoo.attention import GDN, KDA, Context, Site
 from zoo.errors import ZooError
+from zoo.kernels import delta
 from zoo.model import Architecture, Transformer
 from zoo.model.cost import measure
+from zoo.model.survey import survey
 from zoo.model.timing import decoding_step
 
 SITE = Site(d_model=12, n_heads=4, head_dim=6, norm_eps=1e-3)
@@ -93,6 +95,15 @@ def test_costs_follow_the_formulas(name):
         cost = measure(shape, length)
         assert cost.sequence_cache_bytes == 4 * (4 * 6 * 6) + 2 * (3 * 3 * 24)
         assert cost.flops_per_token == 3 * (2 * matrices + 6 * (4 * 6 * 6))
+
+
+@pytest.mark.parametrize(("name", "options"), [("gdn", GROUPED), ("kda", {})])
+def test_the_survey_finds_the_call_that_the_kernels_get(name, options, monkeypatch):
+    model, calls = random_model(name, n_layers=1, attention_args=options), []
+    monkeypatch.setattr(delta.front, "_backend_for", lambda _, call: calls.append(call) or "torch")
+    model(random_tokens(1, 3))
+    assert len(calls) == 1
+    assert survey(model)[0].delta_calls == calls
 
 
 class Recorder(TorchDispatchMode):

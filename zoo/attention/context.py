@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -194,6 +195,31 @@ class Context:
             return scan(reset(state, 0), starts, *inputs)
 
         return self.strategy.recur(name, initial, run)
+
+    def delta_rule(
+        self,
+        name: str,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        log_decay: Tensor,
+        beta: Tensor,
+        *,
+        scale: float,
+    ) -> Tensor:
+        """`zoo.kernels.delta_rule` as a recurrence, whose memory is zero at a document's start."""
+        rule = partial(self.strategy.delta_rule, scale=scale, kernel=self.kernel)
+
+        def scan(memory: Tensor, starts: Tensor, *tokens: Tensor) -> tuple[Tensor, Tensor]:
+            return rule(*tokens, state=memory, starts=starts if self.packed else None)
+
+        def step(memory: Tensor, *token: Tensor) -> tuple[Tensor, Tensor]:
+            out, memory = rule(*(x[:, None] for x in token), state=memory)
+            return out[:, 0], memory
+
+        zero = v.new_zeros((), dtype=torch.promote_types(v.dtype, torch.float32))
+        empty = zero.expand(len(v), v.size(2), k.size(3), v.size(3))
+        return self.recur(name, empty, step, q, k, v, log_decay, beta, scan=scan)
 
     def pool(self, name: str, size: int, reduce: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
         """One entry for each `size` tokens of a document, cached too: `[batch, slots, ...]`.

@@ -13,14 +13,12 @@ Cache: nothing for each token. In all, H·dk·dv in float32, and (taps − 1)(2g
 
 import math
 from dataclasses import replace
-from functools import partial
 from typing import Self
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from zoo import kernels
 from zoo.attention.context import Context
 from zoo.attention.contract import Attention, linear, split_heads
 from zoo.attention.conv import ShortConv
@@ -104,19 +102,8 @@ class GDN(Attention):
         return (q, k, v, log_decay, beta, gate), {}
 
     def mix(self, q: tuple[Tensor, ...], state: State, ctx: Context) -> Tensor:
-        *inputs, gate = q
-        rule = partial(kernels.delta_rule, scale=self.scale, kernel=ctx.kernel)
-
-        def scan(memory: Tensor, starts: Tensor, *tokens: Tensor) -> tuple[Tensor, Tensor]:
-            return rule(*tokens, state=memory, starts=starts if ctx.packed else None)
-
-        def step(memory: Tensor, *token: Tensor) -> tuple[Tensor, Tensor]:
-            out, memory = rule(*(x[:, None] for x in token), state=memory)
-            return out[:, 0], memory
-
-        shape = len(gate), self.site.n_heads, self.key_dim, self.value_dim
-        empty = _wide(gate.new_zeros(())).expand(shape)
-        return self.norm(ctx.recur("memory", empty, step, *inputs, scan=scan)) * gate
+        *operands, gate = q
+        return self.norm(ctx.delta_rule("memory", *operands, scale=self.scale)) * gate
 
     def shard(self, rank: int, ranks: int) -> Self:
         heads = share(self.site.n_heads, rank, ranks)

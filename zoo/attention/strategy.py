@@ -67,6 +67,9 @@ class Strategy:
             outputs.append(out)
         return torch.stack(outputs, dim=1), state
 
+    def delta_rule(self, *operands: Tensor, **options: Any) -> tuple[Tensor, Tensor]:
+        return kernels.delta_rule(*operands, **options)
+
     def pool(
         self,
         name: str,

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from zoo.attention import Read, State
 from zoo.kernels import Blocks, Call, Routing
+from zoo.kernels.delta.call import Call as DeltaCall
 
 ROUTERS = "router."  # what the names in a router's state start with, in the cache
 MEANS = "mean keys "  # and those of the blocks' means
@@ -59,6 +60,7 @@ class LayerFacts:
         fixed: Its recurrences, and the tails that it looks back at.
         pooled: Its entries and its mean keys, with the tokens in each.
         readings: How it reads, in training.
+        delta_calls: What it asks of the delta rule's kernels.
         work: What kernels do for it in training: the FLOPs for a query and a key, and how many
             keys the queries at some positions meet.
         chooses: Whether it ranks keys or blocks, where rounding can tip a choice.
@@ -75,6 +77,7 @@ class LayerFacts:
     fixed: dict[str, Tensor] = field(default_factory=dict)
     pooled: dict[str, tuple[Tensor, int]] = field(default_factory=dict)
     readings: list[Reading] = field(default_factory=list)
+    delta_calls: list[DeltaCall] = field(default_factory=list)
     work: list[tuple[int, Callable[[Tensor], Tensor]]] = field(default_factory=list)
     chooses: bool = False
     looks_at: set[str] = field(default_factory=set)

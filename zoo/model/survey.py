@@ -14,6 +14,7 @@ from zoo.attention import Attention, Context, Index, Read, State, Tokens, regist
 from zoo.attention.strategy import Step, Strategy
 from zoo.errors import ZooError
 from zoo.kernels import Blocks
+from zoo.kernels.delta.call import Call as DeltaCall
 from zoo.model.facts import ROUTERS, LayerFacts, Reach, Reading, means_name, tail_name
 from zoo.model.network import Network, read_by, sources
 
@@ -145,6 +146,14 @@ class Observer(Strategy):
             out, state = super().loop(step, state, [x[:, :1] for x in inputs], reset)
         self.facts.looped_flops.append(counter.get_total_flops())
         return out.repeat_interleave(inputs[0].size(1), dim=1), state
+
+    def delta_rule(self, *operands: Tensor, **options: Any) -> tuple[Tensor, Tensor]:
+        result = super().delta_rule(*operands, **options)  # which checks the shapes
+        q, k, v, log_decay, _ = operands
+        sizes = v.size(2), k.size(2), k.size(3), v.size(3)
+        by_column = log_decay.dim() == 4 and log_decay.size(3) > 1
+        self.facts.delta_calls.append(DeltaCall(q.device, q.dtype, *sizes, by_column, False))
+        return result
 
     def pool(
         self,
