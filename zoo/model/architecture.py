@@ -190,6 +190,12 @@ class Architecture:
             return self
         return self.overridden({"routing": {"warmup": 0.0}})
 
+    def shallow(self, n_layers: int) -> "Architecture":
+        """Only its first layers, but at least one whole pattern, and no `routing.full_layers`."""
+        n_layers = min(self.n_layers, max(n_layers, len(self.layers or [])))
+        routing = self.routing and replace(self.routing, full_layers=[])
+        return replace(self, n_layers=n_layers, routing=routing)
+
     def resolved(self, seq_len: int = 2048, vocab_size: int = 256) -> "Architecture":
         """The same model with every open setting decided, for training on such data."""
         routing = self.routing and replace(self.routing, **self.routing.defaults_for(seq_len))

@@ -16,7 +16,7 @@ from zoo.model.abilities import honours_masks, require_options_in_effect
 from zoo.model.initialisation import seeded
 from zoo.model.layer import Layer
 from zoo.model.network import Network
-from zoo.model.subject import SHORT, Declined, Failed, Subject, by_layer, in_pieces, shallow, widest
+from zoo.model.subject import SHORT, Declined, Failed, Subject, by_layer, in_pieces, widest
 from zoo.model.survey import survey
 
 Check = Callable[[Subject], str]
@@ -156,7 +156,7 @@ class _SameChoices(Strategy):
 def half_precision(subject: Subject, dtype: torch.dtype, cast: bool) -> float:
     """The logits' relative error where it is worst, under autocast or with the weights cast."""
     # Errors add up over layers, and they tip choices: routing is off, and an index keeps its own.
-    model = subject.model(shallow(subject.architecture, 3).without_routing())
+    model = subject.model(subject.architecture.shallow(3).without_routing())
     length = max(subject.length, SHORT)
     tokens = subject.tokens(1, length)
     choices = [_SameChoices() for _ in model.layers]

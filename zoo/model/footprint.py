@@ -13,7 +13,6 @@ from zoo.model.loss import head_bytes
 from zoo.model.network import Network
 from zoo.model.optimizers import by_role
 from zoo.model.rehearsal import Rehearsal, rehearse
-from zoo.model.subject import shallow
 from zoo.model.weights import freeze_all_but
 
 
@@ -112,7 +111,7 @@ class Footprint:
                 return self._rehearse(self._skeleton, self.most_rows)
             except Exception:  # it needs data, so a few of its layers get some
                 pass
-        few = replace(shallow(self.architecture, 2), vocab_size=256)
+        few = replace(self.architecture.shallow(2), vocab_size=256)
         return self._rehearse(self._built(few, self.device), min(2, self.most_rows))
 
     def _rehearse(self, model: Network, most: int) -> dict[int, Rehearsal]:

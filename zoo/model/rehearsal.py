@@ -10,23 +10,14 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from zoo.attention import Attention, Context, Index, Read
 from zoo.attention.strategy import Step, Strategy
+from zoo.model.dispatch import MetaAutocast, Watcher
 from zoo.model.facts import LayerFacts, Reach
 from zoo.model.network import Network
 from zoo.model.survey import Observer
-
-_PRODUCTS = {
-    *(F.linear, F.conv1d, F.conv2d, F.scaled_dot_product_attention),
-    *(torch.matmul, torch.mm, torch.bmm, torch.addmm, torch.baddbmm, torch.einsum),
-    *(Tensor.matmul, Tensor.mm, Tensor.bmm),
-}
 
 
 @dataclass
@@ -75,29 +66,27 @@ def rehearse(
     return found
 
 
-class _Ledger(TorchDispatchMode):
+class _Ledger(Watcher):
     """Counts each storage that an operator makes, for as long as it lives."""
 
     def __init__(self) -> None:
         super().__init__()
         self.live = self.peak = 0
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **kwargs or {})
-        given = _storages((args, kwargs))
-        for key, storage in _storages(result).items():
+    def saw(self, operator: Any, inputs: list[Tensor], outputs: list[Tensor]) -> None:
+        given = _storages(inputs)
+        for key, storage in _storages(outputs).items():
             if key not in given:
                 self._add(storage.nbytes())
                 weakref.finalize(storage, self._add, -storage.nbytes())
-        return result
 
     def _add(self, count: int) -> None:
         self.live += count
         self.peak = max(self.peak, self.live)
 
 
-def _storages(tree: Any) -> dict[int, torch.UntypedStorage]:
-    storages = (x.untyped_storage() for x in tree_leaves(tree) if isinstance(x, Tensor))
+def _storages(tensors: list[Tensor]) -> dict[int, torch.UntypedStorage]:
+    storages = (x.untyped_storage() for x in tensors)
     return {id(storage): storage for storage in storages}
 
 
@@ -158,24 +147,10 @@ class _Keeps(torch.autograd.Function):
 
 def _autocast(forward: Callable[..., Any], device: torch.device, dtype: torch.dtype) -> Any:
     def narrowed(*inputs: Any) -> Any:
-        meta = device.type == "meta"
-        with _MetaAutocast(dtype) if meta else torch.autocast(device.type, dtype, True, False):
+        if device.type == "meta":
+            with MetaAutocast(dtype):
+                return forward(*inputs)
+        with torch.autocast(device.type, dtype, cache_enabled=False):
             return forward(*inputs)
 
     return narrowed
-
-
-class _MetaAutocast(TorchFunctionMode):
-    """The meta device has no autocast. Products are the part of it that matters to memory."""
-
-    def __init__(self, dtype: torch.dtype) -> None:
-        super().__init__()
-        self.dtype = dtype
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in _PRODUCTS:
-            args, kwargs = tree_map_only(Tensor, self._narrow, (args, kwargs))
-        return func(*args, **kwargs or {})
-
-    def _narrow(self, x: Tensor) -> Tensor:
-        return x.to(self.dtype) if x.dtype == torch.float32 else x

@@ -10,7 +10,7 @@ from zoo.attention import registry
 from zoo.errors import ZooError, brief
 from zoo.model import abilities, checks
 from zoo.model.architecture import Architecture, count_parameters
-from zoo.model.subject import SHORT, Declined, Failed, Subject, shallow, widest
+from zoo.model.subject import SHORT, Declined, Failed, Subject, widest
 from zoo.model.survey import survey
 
 LONGEST = 4096  # tokens that a check before use goes up to, unless queries read half as many
@@ -141,7 +141,7 @@ class _Copy:
     def subject(self) -> Subject:
         """Narrow and in float32, as far as a plugin allows. Any of its layers may be at fault."""
         full = self.architecture
-        real = replace(shallow(full, full.n_layers if self.is_plugin else 4), ffn_dim=8)
+        real = replace(full.shallow(full.n_layers if self.is_plugin else 4), ffn_dim=8)
         narrow = replace(
             real, d_model=min(full.d_model, 64), vocab_size=min(full.vocab_size or 256, 256)
         )

@@ -152,13 +152,6 @@ class Subject:
         return (0.05 if self.autocast else 1e-4) * max(want.abs().max().item(), 0.01)
 
 
-def shallow(architecture: Architecture, layers: int) -> Architecture:
-    """Its first few layers, or one whole pattern, all with their routing."""
-    layers = min(architecture.n_layers, max(layers, len(architecture.layers or [])))
-    routing = architecture.routing and replace(architecture.routing, full_layers=[])
-    return replace(architecture, n_layers=layers, routing=routing)
-
-
 def widest(architecture: Architecture) -> int:
     """The most tokens that a window or routing lets a query read."""
     layers = architecture.all_layers()
