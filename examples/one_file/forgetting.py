@@ -25,7 +25,7 @@ class Forgetting(zoo.attention.GQA):
         q, state = super().project(x, ctx)
         log_f = F.logsigmoid(self.forget(x).float())  # a long sum needs float32
         zero = log_f.new_zeros(len(x), self.site.n_heads)
-        total = ctx.recur("sum", zero, lambda so_far, f: (so_far + f,) * 2, log_f, scan=running_sum)
+        total = ctx.recur("sum", zero, add_one, log_f, scan=running_sum)
         return q, state | {"total": total}
 
     def mix(self, q: Tensor, state: zoo.State, ctx: zoo.Context) -> Tensor:
@@ -33,6 +33,11 @@ class Forgetting(zoo.attention.GQA):
             return score + (state["total"][batch, t, head] - state["total"][batch, s, head])
 
         return ctx.attend(q, state["k"], state["v"], scale=self.scale, score_mod=forget)
+
+
+def add_one(before: Tensor, log_f: Tensor) -> tuple[Tensor, Tensor]:
+    total = before + log_f
+    return total, total  # the token's output, and the next state
 
 
 def running_sum(before: Tensor, starts: Tensor, log_f: Tensor) -> tuple[Tensor, Tensor]:

@@ -17,7 +17,7 @@ class NarrowRouter(zoo.Router):
     """Ranks blocks by narrow, learned summaries.
 
     Args:
-        width: Of a summary.
+        width: Width of a block's summary.
     """
 
     def __init__(

@@ -1,4 +1,7 @@
-"""The contract that a variant or a router fulfils, the built-in ones, and their registry.
+"""Attention variants and routers: their base classes, the built-in ones, and their registry.
+
+Read `contract.py` for the base class, `grouped.py` for the simplest variant, and then `context.py`
+for what a layer can call. `router.py` and `moba.py` are the same pair for routers.
 
 In the variants' equations, `x` is the layer's normed input of width `d`, there are `H` query heads
 of width `h`, and `[a | b]` joins columns.

@@ -41,12 +41,13 @@ class HCA(Attention):
     """Heavily Compressed Attention.
 
     Args:
-        size: Tokens in an entry. In training: a sixteenth of the length, from 8 to 128.
-        window: Tokens that are read whole, unless model.window is set. In training: likewise.
+        size: Tokens in an entry. Default in training: a sixteenth of the length, from 8 to 128.
+        window: Recent tokens that are read uncompressed, unless model.window is set. Default in
+            training: as for size.
         q_rank: Rank of the query projection. Default: d_model / 2.
         rope_dim: The columns that RoPE turns. Default: head_dim / 2.
-        groups: Of heads, in the output. Default: the largest divisor of n_heads up to n_heads / 4.
-        out_rank: Of each group's output. Default: half of the group's width.
+        groups: Head groups in the output. Default: n_heads' largest divisor up to n_heads / 4.
+        out_rank: Rank of each group's output. Default: half of the group's width.
     """
 
     paper = "arXiv 2606.19348"
@@ -91,7 +92,7 @@ class HCA(Attention):
         return (q, entries, chosen, ctx.positions), {"e": e}
 
     def choose(self, x: Tensor, latent: Tensor, read: Read, ctx: Context) -> Tokens | None:
-        """The entries that each query reads."""
+        """The entries that each query reads, or None for all."""
         return None
 
     @any_order
@@ -109,9 +110,9 @@ class CSA(HCA):
 
     Args:
         size: Tokens in an entry's own group.
-        top_k: Entries that a query reads. In training: a 32nd of the length, from 4 to 512.
-        index_heads: The indexer's queries. Default: n_heads / 2, and at least 4.
-        index_width: Of those and of its entries. Default: head_dim.
+        top_k: Entries that a query reads. Default in training: a 32nd of the length, from 4 to 512.
+        index_heads: The indexer's query heads. Default: n_heads / 2, and at least 4.
+        index_width: Width of the indexer's queries and entries. Default: head_dim.
     """
 
     overlap = True
@@ -149,7 +150,10 @@ class CSA(HCA):
 
 
 class Compressor(nn.Module):
-    """With `overlap`, the first half of the projections' columns serves the next group's entry."""
+    """Pools each `size` tokens into one entry, by a softmax over them in each column.
+
+    With `overlap`, the projections are twice as wide, and their first half goes to the next entry.
+    """
 
     def __init__(
         self, name: str, site: Site, size: int, width: int, rope_dim: int, overlap: bool
@@ -164,7 +168,7 @@ class Compressor(nn.Module):
         self.norm = RMSNorm(width, eps=site.norm_eps)
 
     def forward(self, x: Tensor, ctx: Context) -> Tensor:
-        """`[batch, slots, 1, width]`."""
+        """The entries, as `[batch, slots, 1, width]`."""
         both = torch.stack([self.values(x), self.logits(x)], dim=2)
         if self.overlap:
             for_next, own = both.chunk(2, dim=3)

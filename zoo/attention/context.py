@@ -1,4 +1,4 @@
-"""What a layer knows in each call, and what it can ask for."""
+"""`ctx`, the argument through which a layer gets positions, RoPE, the kernels and the cache."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -22,7 +22,9 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Context:
-    """Immutable, because activation checkpointing replays a layer with the same object.
+    """One layer's surroundings in one forward pass.
+
+    It is immutable, because activation checkpointing replays a layer with the same object.
 
     In `project`, `tokens`, `positions`, `previous` and `earlier` cover the tokens of `x`. In `mix`
     and `decode` they cover those of the state, which in generation include the cached ones.
@@ -51,10 +53,11 @@ class Context:
     losses: dict[str, Tensor] | None = None
     warming_up: bool = False
 
-    strategy: Strategy = field(default_factory=Strategy)
+    # The rest serve the methods below. The model fills these in:
+    strategy: Strategy = field(default_factory=Strategy)  # trains, decodes or observes
     rotary: Rope | None = field(default_factory=Rope)
-    angles: Mapping[int, Angles] = field(default_factory=dict)  # the new tokens', by width
-    # The layer fills these in.
+    angles: Mapping[int, Angles] = field(default_factory=dict)  # of the new tokens, by width
+    # And `Attention.forward` these:
     window: int | None = None
     sink: Tensor | None = None
     query_latent: Callable[[Tensor], Tensor] = torch.clone
@@ -127,7 +130,7 @@ class Context:
         return self.strategy.mask(self._limited(Read(q, (k, k, None), q.size(3) ** -0.5)), self)
 
     def _limited(self, read: Read) -> Read:
-        """With the layer's window, or with the blocks that its router chooses."""
+        """Restrict a read to the layer's window, or to the keys that its router chooses."""
         if not self.strategy.stepping:  # built once, for the router and the kernel
             read = read._replace(source=read.keys())
         if self.window is not None:
@@ -145,7 +148,7 @@ class Context:
         return read if self.warming_up else read._replace(chosen=chosen)
 
     def _sink(self, q: Tensor) -> Tensor | None:
-        """Queries may repeat the layer's heads, as MLRA's branches do."""
+        """A sink logit for each head of `q`, which may repeat the layer's, as MLRA's does."""
         if self.sink is None or q.size(2) == len(self.sink):
             return self.sink
         if q.size(2) % len(self.sink):
@@ -167,7 +170,7 @@ class Context:
         return tuple(delayed)
 
     def with_past(self, name: str, x: Tensor, count: int) -> Tensor:
-        """The new tokens' `x` after the `count` before them in the row, whatever their document."""
+        """`x` with the row's previous `count` tokens in front. It ignores document boundaries."""
         self._new_positions(name, x)
         return self.strategy.with_tail(name, x, count)
 

@@ -1,4 +1,4 @@
-"""A variant is what each token leaves behind, and how a query reads it."""
+"""The base class of variants. A variant says what each token caches, and how a query reads that."""
 
 import copy
 from abc import ABC, abstractmethod
@@ -18,9 +18,10 @@ from zoo.attention.strategy import State
 
 
 def any_order[Method: Callable[..., Tensor]](method: Method) -> Method:
-    """Marks a `mix` or `decode` that does not care in which order the cached tokens lie.
+    """Marks a `mix` or `decode` that does not depend on the order of the cached tokens.
 
-    A window's ring is then read in place. Otherwise each step first copies it, oldest token first.
+    With a window, the cache is a ring buffer. Such a method reads it in place. For any other, each
+    step first copies it, oldest token first.
     """
     method.any_order = True  # type: ignore[attr-defined]
     return method
@@ -30,7 +31,7 @@ class Attention(nn.Module, ABC):
     """The base class of every variant. The constructor's arguments after `site` are its options.
 
     Args:
-        site: Where the layer sits.
+        site: The layer's sizes, its number and its shared options.
         qk_dim: The width of queries and keys, which sets the softmax scale.
         v_dim: The width of each head's output.
         rope_dim: The width given to `ctx.rope`, if not `qk_dim`. Its angles are then computed once
@@ -45,13 +46,13 @@ class Attention(nn.Module, ABC):
     honours_masks: ClassVar[bool] = False
     """Set by a `mix` that does its own scoring and obeys `ctx.mask`."""
     decode_replaces: ClassVar[tuple[str, ...]] = ("mix",)
-    """The methods whose work `decode` does in another way."""
+    """The methods that `decode` bypasses. A subclass that overrides one does not inherit it."""
     reads_previous: bool = False
     """Set by a layer that needs `ctx.previous`. Otherwise that state is freed early."""
     reads_layers: tuple[int, ...] = ()
     """The earlier layers whose states this one needs, as `ctx.earlier`."""
     kv_heads: int = 1
-    """How many runs of heads have keys of their own, for a router that chooses for each."""
+    """The number of key heads, or of latents, for a router that chooses for each of them."""
     query_latent_dim: int | None = None
     """The width of `query_latent`, if not `d_model`."""
 
@@ -129,7 +130,8 @@ class Attention(nn.Module, ABC):
     def forward(self, x: Tensor, ctx: Context) -> tuple[Tensor, State]:
         site = self.site
         if site.window or site.sink or not site.rope:
-            sink, rotary = self.sink if site.sink else None, ctx.rotary if site.rope else None
+            sink = self.sink if site.sink else None
+            rotary = ctx.rotary if site.rope else None
             ctx = replace(ctx, window=site.window, sink=sink, rotary=rotary)
         q, state = self.project(x, ctx)
         if (router := ctx.router) is not None:
@@ -137,22 +139,21 @@ class Attention(nn.Module, ABC):
             router_queries, router_state = router.project(x, ctx)
             ctx = replace(ctx, router_queries=router_queries, router_state=router_state)
         cached, ctx = ctx.strategy.remember(state, ctx)
-        heads = (self.decode if ctx.strategy.stepping else self.mix)(q, cached, ctx).flatten(2)
+        read = self.decode if ctx.strategy.stepping else self.mix
+        heads = read(q, cached, ctx).flatten(2)
         if self.output_gate is not None:
             heads = heads * self.output_gate(x).sigmoid()
         return self.output(heads), state
 
     def __init_subclass__(cls, **options: Any) -> None:
-        """Drop inherited shortcuts that would compute a parent's mathematics, not this class's."""
+        """Drop an inherited `decode` or `shard` if this class changes what it stands in for."""
         super().__init_subclass__(**options)
 
         def depth(method: str) -> int:
             return min(n for n, base in enumerate(cls.__mro__) if method in vars(base))
 
-        for shortcut, methods in {
-            "decode": cls.decode_replaces,
-            "shard": ("project", *cls.decode_replaces),
-        }.items():
+        replaced = {"decode": cls.decode_replaces, "shard": ("project", *cls.decode_replaces)}
+        for shortcut, methods in replaced.items():
             if min(map(depth, methods)) < depth(shortcut):
                 setattr(cls, shortcut, getattr(Attention, shortcut))
 

@@ -11,8 +11,8 @@ class ShortConv(nn.Module):
     """Each column of `[batch, time, width]` as a weighted sum of its last `taps` values.
 
     Args:
-        name: Under which the cache keeps its past inputs.
-        width: The columns.
+        name: The name under which the cache keeps its past inputs.
+        width: The number of columns.
         taps: The tokens that it sees, the present one first.
     """
 

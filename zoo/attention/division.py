@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from zoo.errors import ZooError
 
 Widths = tuple[int, ...]
-"""Of consecutive heads, repeated until the rows end. A matrix that is one piece has none."""
+"""The widths of consecutive heads, repeated until the rows end. Empty if undivided."""
 
 _KEPT_AS = "head_widths"
 
@@ -18,7 +18,7 @@ def by_head[Module: nn.Module](module: Module, *widths: int, weight: str = "weig
 
     Args:
         module: A linear layer, or any module that holds the matrix.
-        widths: Of consecutive heads. They repeat until the rows end, so one width means equal
+        widths: The rows in each head. They repeat until the rows end, so one width means equal
             heads, and `key_dim, value_dim` means each head's key and then its value.
         weight: The matrix's name in the module. Its last two axes are outputs and inputs.
     """
@@ -37,7 +37,7 @@ def undivided[Module: nn.Module](module: Module, *, weight: str = "weight") -> M
 
 
 def divisions(root: nn.Module) -> dict[Tensor, Widths]:
-    """What has been said of the matrices under a module, unless a subclass has reshaped them."""
+    """The head widths declared under a module, except for matrices that no longer fit theirs."""
     return {
         matrix: widths
         for module in root.modules()

@@ -6,7 +6,8 @@ The queries come from MLA's query latent, or from `x`. RoPE turns the first colu
     I(t, s) = Σ over j of w_j(t) · relu(u_j(t) · κ(s)) / √(heads · width)
 
 All heads read the same `top_k` tokens. The indexer learns only from KL(attention ‖ softmax(I)).
-Cache: its host's, and `κ`.
+
+Cache: the attention layer's own, and `κ` for each token.
 """
 
 from typing import Any, Self
@@ -29,8 +30,8 @@ class DSA(Router):
     """DeepSeek Sparse Attention's indexer.
 
     Args:
-        heads: The indexer's queries. Default: n_heads / 2, and at least 4.
-        width: Of those and of its key. Default: head_dim.
+        heads: The indexer's query heads. Default: n_heads / 2, and at least 4.
+        width: Width of the indexer's queries and key. Default: head_dim.
         rope_dim: The columns that RoPE turns. Default: as in the attention, and at most half.
     """
 
@@ -79,7 +80,7 @@ class DSA(Router):
 
 
 def weighted_relu(kappa: Tensor, u: Tensor, w: Tensor) -> Tensor:
-    """I, as `[batch, queries, 1, keys]`."""
+    """The index scores I, as `[batch, queries, 1, keys]`."""
     _, queries, heads, width = u.shape
     dots = (u.flatten(1, 2) @ kappa[:, :, 0].mT).relu_().unflatten(1, (queries, heads))
     return (w * (heads * width) ** -0.5)[:, :, None] @ dots

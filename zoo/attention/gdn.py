@@ -1,7 +1,7 @@
-"""Gated DeltaNet.
+"""Gated DeltaNet, arXiv 2412.06464.
 
-arXiv 2412.06464. Each of the `H` value heads has a memory `S` of `dk × dv`, zero at a document's
-start. `g` key heads serve them, and `unit` scales a head to length 1. Nothing is rotated.
+Each of the `H` value heads has a memory `S` of `dk × dv`, zero at a document's start. `g` key heads
+serve them, and `unit` scales a head to length 1. Nothing is rotated.
 
     [q | k | v] = silu(conv(W x))      q = unit(q) / √dk      k = unit(k)
     β = sigmoid(Wb x)                  α = exp(−exp(a_log) · softplus(Wa x + dt_bias))
@@ -73,13 +73,14 @@ class GDN(Attention):
 
     @property
     def widths(self) -> list[int]:
-        """Of all queries, all keys and all values."""
-        return [*[self.key_heads * self.key_dim] * 2, self.site.n_heads * self.value_dim]
+        """How the outputs of `qkv` split into queries, keys and values."""
+        keys = self.key_heads * self.key_dim
+        return [keys, keys, self.site.n_heads * self.value_dim]
 
     @property
     def head_dims(self) -> list[int]:
-        """Of each query, each key and each value."""
-        return [self.key_dim] * 2 * self.key_heads + [self.value_dim] * self.site.n_heads
+        """How they split into heads."""
+        return [self.key_dim] * (2 * self.key_heads) + [self.value_dim] * self.site.n_heads
 
     def add_gates(self) -> int:
         """Build the weights of `gates`, and say how many decays they give."""
@@ -140,7 +141,7 @@ class GDN(Attention):
             maps = maps.flatten(0, 1)  # their size is free, since all three are normed
             ours.copy_(maps / (inputs @ maps.T).square().mean().sqrt() * _SMALL)
         for delay, tap in enumerate(self.conv.taps):
-            tap.fill_(delay == 0)
+            tap.fill_(1 if delay == 0 else 0)
         self.open_gate(original.constant)
 
     def open_gate(self, constant: Tensor) -> None:

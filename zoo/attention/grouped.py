@@ -95,6 +95,7 @@ class GQA(Attention):
             self.output.weight.copy_(heads.joined_output)
 
     def _average(self, old: Attention) -> None:
+        """Mean-pool the old key and value heads, as the GQA paper does."""
         n, h = self.site.n_heads, self.head_dim
         if not isinstance(old, GQA) or (old.site.n_heads, old.head_dim) != (n, h):
             return

@@ -28,7 +28,7 @@ class Index(NamedTuple):
         score: `(keys, *queries) -> [batch, queries, groups, keys]`, for any part of each. A group
             serves consecutive heads.
         keys: `[batch, time, ...]` from the state, or the entries of `ctx.pool`.
-        queries: Each `[batch, time, heads, ...]`, of the new tokens.
+        queries: The new tokens' inputs to `score`, each `[batch, time, heads, ...]`.
         pooled: How many tokens each of the keys stands for.
     """
 
@@ -75,8 +75,9 @@ def top_blocks(index: Index, size: int, picks: int, places: Places, packed: bool
         if tokens is not None:
             reached = tokens[..., : slots * size].clamp(max=end - 1)
             scores = scores.gather(3, reached.expand(*scores.shape[:3], -1))
-        peaks = scores[..., : slots * size].unflatten(3, (slots, size)).amax(dim=4)
-        best = best_places(peaks, _between(first[:, now], count[:, now], slots)[:, :, None], picks)
+        highest = scores[..., : slots * size].unflatten(3, (slots, size)).amax(dim=4)
+        earlier = _between(first[:, now], count[:, now], slots)[:, :, None]
+        best = best_places(highest, earlier, picks)
         parts.append((best - first[:, now, None, None]).clamp(min=-1).int())
     return Blocks.sound(torch.cat(parts, dim=1), size)
 
@@ -117,9 +118,9 @@ def loss(index: Index, read: Read, places: Places) -> Tensor:
         def take(x: Tensor) -> Tensor:
             return x[rows, key[:, :, 0]].flatten(0, 1)
 
-        theirs, *ours = (x[:, now].flatten(0, 1)[:, None] for x in (q, *index.queries))
-        scores = index.scores(take(index.keys), *ours)
-        target = products(theirs, take(k), None if k_shared is None else take(k_shared))
+        attention_q, *index_q = (x[:, now].flatten(0, 1)[:, None] for x in (q, *index.queries))
+        scores = index.scores(take(index.keys), *index_q)
+        target = products(attention_q, take(k), None if k_shared is None else take(k_shared))
         scores, target = (x[:, 0].unflatten(0, (batch, -1)) for x in (scores, target))
         return divergence(scores, target, seen, now, key)
 
@@ -156,7 +157,7 @@ def loss(index: Index, read: Read, places: Places) -> Tensor:
 
 
 def loss_bytes(scores: int, device: torch.device) -> int:
-    """The room that `loss` takes for one tile, in both passes, if it has so many scores in all."""
+    """The most memory that `loss` takes, forward and backward, with that many scores in all."""
     return _COPIES * 4 * min(scores, _SCORES_AT_ONCE[device.type])
 
 
@@ -188,13 +189,13 @@ def _key_indices(
 
 
 def _picked(scores: Tensor, key: Tensor) -> Tensor:
-    """Of `[batch, queries, heads, keys]`, each head's at the keys of its group."""
+    """From `[batch, queries, heads, keys]` scores, each head's at its group's chosen keys."""
     by_group = scores.unflatten(2, (key.size(2), -1))
     return by_group.gather(4, key[:, :, :, None].expand(*by_group.shape[:4], -1)).flatten(2, 3)
 
 
 def _tiles(index: Index, heads: int) -> Iterator[tuple[slice, int]]:
-    """Some queries, and how many keys the last of them can reach."""
+    """Each tile's slice of the queries, and how many keys its last query can reach."""
     (batch, queries), length = index.queries[0].shape[:2], index.keys.size(1)
     room = _SCORES_AT_ONCE["cuda" if index.keys.is_cuda else "cpu"]
     if torch.compiler.is_compiling():  # which unrolls the loop

@@ -1,7 +1,7 @@
-"""Kimi Delta Attention.
+"""Kimi Delta Attention, arXiv 2510.26692.
 
-arXiv 2510.26692. Gated DeltaNet with heads of width `h`, in which each row of the memory `S` decays
-at its own rate. Both gates have rank `h`.
+Gated DeltaNet with heads of width `h`, in which each row of the memory `S` decays at its own rate.
+Both gates have rank `h`.
 
     [q | k | v] = silu(conv(W x))      q = unit(q) / √h      k = unit(k)
     β = sigmoid(Wb x)                  α = exp(−exp(a_log) · softplus(Wf₂ Wf₁ x + dt_bias))
@@ -44,4 +44,4 @@ class KDA(GDN):
         return self.decay_up, self.gate_up
 
     def open_gate(self, constant: Tensor) -> None:
-        """A sigmoid is half open from the start."""
+        """Nothing to do: with small weights, the sigmoid is near a half for all tokens."""

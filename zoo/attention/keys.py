@@ -1,4 +1,4 @@
-"""What a layer hands to the kernels: queries, and keys that need not all be built at once."""
+"""The types that describe a call of `ctx.attend`: its keys, and which of them a query reads."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -33,17 +33,17 @@ Rebuild = Callable[[Take], Keys]
 
 
 class Places(NamedTuple):
-    """Where the new tokens stand, each as `[batch or 1, time]`."""
+    """Where the new tokens lie in their rows. Both fields are `[batch or 1, time]`."""
 
     starts: Tensor  # the index in the row of their document's first token
     positions: Tensor  # how far they are into that document
 
     def reach(self, pooled: int = 1) -> tuple[Tensor, Tensor]:
-        """The first of the keys that each may read, and how many. A key may pool several tokens."""
+        """Each token's first visible key, and how many it sees, if a key pools so many tokens."""
         return self.starts // pooled, (self.positions + 1) // pooled
 
     def key_positions(self, length: int) -> Tensor:
-        """Those of the first `length` keys. Any from a document that no new token is in get 0."""
+        """The positions of the first `length` keys. Keys of finished documents get 0."""
         key = torch.arange(length, device=self.starts.device)
         nearest = key - (self.starts + self.positions)[:, :1]
         starts = self.starts.gather(1, nearest.clamp(0, self.starts.size(1) - 1))
@@ -68,7 +68,7 @@ class Tokens(NamedTuple):
         return Tokens(numbers, numbers if self.numbers is self.checked else None)
 
     def indices(self, first: Tensor, count: Tensor) -> Tensor:
-        """On the keys' time axis, or -1, given `Places.reach`."""
+        """Each pick's index on the keys' time axis, or -1. `Places.reach` gives the arguments."""
         numbers = self.numbers
         allowed = (numbers >= 0) & (numbers < count[..., None])
         if numbers is not self.checked:
@@ -89,7 +89,7 @@ class Read(NamedTuple):
     chosen: Blocks | Tokens | None = None
 
     def keys(self, take: Take = lambda x: x) -> Keys:
-        """Those of the tokens that `take` picks, or of all."""
+        """Build the keys and values of the tokens that `take` picks. By default, of all."""
         if callable(self.source):
             return self.source(take)
         k, v, k_shared = self.source
@@ -98,7 +98,7 @@ class Read(NamedTuple):
 
 
 def products(q: Tensor, k: Tensor, k_shared: Tensor | None) -> Tensor:
-    """`[batch, queries, heads, keys]`: of a few queries with their heads' keys."""
+    """Each `q · k`, unscaled and unmasked, as `[batch, queries, heads, keys]`."""
     own = q[..., : k.size(3)].unflatten(2, (k.size(2), -1))
     dots = torch.einsum("btgrd,bsgd->btgrs", own, k).flatten(2, 3)
     if k_shared is None:
@@ -111,6 +111,7 @@ def taken(heads: Tensor | Factored, take: Take) -> Tensor | Factored:
 
 
 def whole(heads: Tensor | Factored) -> Tensor:
+    """Multiply factored heads out, to `[batch, time, heads, width]`."""
     if not isinstance(heads, Factored):
         return heads
     if not heads.mix.is_cpu:

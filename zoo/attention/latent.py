@@ -134,11 +134,8 @@ class MLA(Attention):
         latents, branches = serving(virtual, per_latent), serving(virtual, n_heads)
         heads, columns = _wrapped(virtual, n_heads), _wrapped(virtual, per_latent)
         layer = self.copy_for_heads(heads)
-        layer.latents, layer.branches, layer.kv_rank = (
-            len(latents),
-            len(branches),
-            len(latents) * width,
-        )
+        layer.latents, layer.branches = len(latents), len(branches)
+        layer.kv_rank = len(latents) * width
         keep_outputs(layer.q_up, heads, h + r)
         down = torch.cat([part(self.kv_down.weight, latents, width), self.kv_down.weight[-r:]])
         layer.kv_down.weight, layer.kv_down.out_features = nn.Parameter(down.detach()), len(down)
@@ -150,7 +147,7 @@ class MLA(Attention):
 
     @classmethod
     def defaults_from(cls, original: Attention) -> dict[str, Any]:
-        """The whole query, and half of the original's cache."""
+        """Full-rank queries, and half of the original's cache."""
         site = original.site
         rank = original.kv_heads * site.head_dim - rotary_width(site, None)
         if isinstance(original, MLA):
@@ -182,7 +179,7 @@ class MLA(Attention):
     def _latents_for(self, original: Original, heads: Heads) -> tuple[Tensor, Tensor]:
         """By branch, a latent and its [k | v]. The components are dealt to the branches in turn."""
         b, normed = self.branches, isinstance(self.kv_norm, RMSNorm)
-        shared = int(normed)  # each normed latent needs the constant
+        shared = 1 if normed else 0  # each normed latent needs the constant column
         columns = original.principal(
             torch.cat(original.weighted(heads), dim=1),
             rank=b * (self.kv_up.size(2) - shared) + shared,

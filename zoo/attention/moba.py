@@ -5,7 +5,8 @@ Each query reads its own block of keys, and the `top_k - 1` earlier blocks with 
     q · mean(keys of the block)
 
 under one softmax. The rule has no parameters, and `model.routing` adds it to any variant.
-Cache: its host's, and one mean key per block.
+
+Cache: the attention layer's own, and one mean key for each block.
 """
 
 from typing import Self

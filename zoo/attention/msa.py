@@ -1,4 +1,4 @@
-"""MiniMax's sparse attention: a router that chooses blocks by their best token.
+"""MiniMax Sparse Attention, as transformers runs it in MiniMax-M3: a router that chooses blocks.
 
 An indexer has one query `u = norm(Wq x)` for each key head, and one key `κ = norm(Wk x)`. Both are
 rotated as the attention's are.
@@ -6,7 +6,9 @@ rotated as the attention's are.
     I(t, s) = u(t) · κ(s) / √width      a block's score is its largest I
 
 The heads that share a key head read their `top_k` blocks, the query's own among them. The indexer
-learns only from KL(those heads' attention ‖ softmax(I)). Cache: its host's, and `κ`.
+learns only from KL(those heads' attention ‖ softmax(I)).
+
+Cache: the attention layer's own, and `κ` for each token.
 """
 
 import copy
@@ -32,7 +34,7 @@ class MSA(Router):
     """MiniMax's block indexer.
 
     Args:
-        width: Of the indexer's queries and key. Default: head_dim.
+        width: Width of the indexer's queries and key. Default: head_dim.
     """
 
     paper = "MiniMax-M3, as transformers runs it"

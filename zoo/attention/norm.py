@@ -1,4 +1,4 @@
-"""The one norm that blocks and variants share."""
+"""RMSNorm, for blocks and variants alike."""
 
 from typing import Any
 
@@ -23,13 +23,13 @@ class RMSNorm(nn.Module):
             parts = wide.unflatten(-1, (self.groups, -1))
             normed = F.rms_norm(parts, parts.shape[-1:], eps=self.eps).flatten(-2) * self.weight
         elif x.is_cpu and x.requires_grad and not torch.compiler.is_compiling():
-            normed = _FewPasses.apply(wide, self.weight.to(wide.dtype), self.eps)
+            normed = _CpuRMSNorm.apply(wide, self.weight.to(wide.dtype), self.eps)
         else:
             normed = F.rms_norm(wide, wide.shape[-1:], self.weight.to(wide.dtype), self.eps)
         return normed.to(x.dtype)
 
 
-class _FewPasses(torch.autograd.Function):
+class _CpuRMSNorm(torch.autograd.Function):
     """On a CPU, PyTorch fuses LayerNorm's backward pass but not RMSNorm's, so this borrows it."""
 
     @staticmethod

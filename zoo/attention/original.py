@@ -1,4 +1,4 @@
-"""The trained layer that a new one replaces, and the algebra that rebuilds it in another shape.
+"""For `zoo convert`: least-squares tools with which a new layer starts from a trained one.
 
 A map is a float64 matrix `[..., width, d_model]` that gives some columns from the layer's input.
 "Best" always means in least squares, over the inputs that the layer gets on real text.
@@ -24,7 +24,7 @@ _RIDGE = 1e-4  # of the inputs' mean square, so that a direction which no sample
 _BY_ATTENTION = 0.3  # how far a token counts by the attention that it receives
 _STEADY = 0.97  # the constant column's share of a normed latent's squared length
 _WORTH_SHARING = 0.01  # of a key that hardly turns, against 1 for one that needs its rotation
-_QUERIES = 128  # of each row, from which the attention's habits are measured
+_QUERIES = 128  # of each row, on which the attention's statistics are measured
 
 
 class Heads(NamedTuple):
@@ -59,7 +59,7 @@ class SharedKey(NamedTuple):
     Attributes:
         q: `[heads, width, d_model]`: the queries that go with it.
         k: `[width, d_model]`.
-        rest: The heads, with what it leaves of their keys, as well as that can do without RoPE.
+        rest: The heads with the remainder of their keys, approximated without RoPE.
     """
 
     q: Tensor
@@ -68,7 +68,7 @@ class SharedKey(NamedTuple):
 
 
 class Original:
-    """What `Attention.start_from` is given.
+    """A trained layer and its inputs, as `Attention.start_from` is given them.
 
     Attributes:
         layer: The trained layer.
@@ -109,7 +109,7 @@ class Original:
         return torch.cholesky_solve(mean[:, None], self._root).T
 
     def principal(self, maps: Tensor, rank: int, first: Tensor | None = None) -> Tensor:
-        """The `rank` columns that best give these, each of mean square 1, starting with `first`."""
+        """The maps' `rank` principal components, each of mean square 1, starting with `first`."""
         white = maps.flatten(0, -2) @ self._root
         moment = white.T @ white
         if first is not None:
@@ -126,10 +126,10 @@ class Original:
         return maps @ self._root @ torch.linalg.pinv(columns @ self._root, rtol=1e-9)
 
     def weighted(self, heads: Heads) -> tuple[Tensor, Tensor]:
-        """Their keys and values, scaled so that equal errors do the layer's output equal harm."""
+        """The heads' keys and values, each scaled by how much its error moves the output."""
         values = torch.linalg.qr(heads.output, mode="r").R @ heads.v
         queries = torch.linalg.qr((heads.q @ self._root).mT, mode="r").R
-        return queries @ heads.k * self._stakes(heads)[:, None, None], values
+        return queries @ heads.k * self._sensitivity(heads)[:, None, None], values
 
     def share_key(self, width: int, among: slice = slice(None)) -> SharedKey:
         """After TransMLA (arXiv 2502.07864). Mixing keys of one frequency commutes with RoPE.
@@ -137,7 +137,7 @@ class Original:
         Each new pair of columns takes the best mixture of the old pairs that turn most like it.
         """
         assert self.heads is not None
-        heads, distances = self.heads.only(among), self._habits[0][among]
+        heads, distances = self.heads.only(among), self._attention[0][among]
         r, device = heads.rope_dim, self.x.device
         old = self.rotary.frequencies(r, device)
         new = self._new_rotary.frequencies(width, device) if self._new_rotary else old[:0]
@@ -148,7 +148,7 @@ class Original:
 
         q, k = (torch.complex(x[:, : r // 2], x[:, r // 2 : r]) for x in (heads.q, heads.k))
         root, unturned = self._root.to(q.dtype), mean_turn(old)
-        size = (q @ root).norm(dim=2) * self._stakes(heads)[:, None]
+        size = (q @ root).norm(dim=2) * self._sensitivity(heads)[:, None]
         shared_q, shared_k = (q.new_zeros(*n, width // 2, q.size(2)) for n in ([len(q)], []))
         for pair, sources in _sources(old, new):
             turn = mean_turn(old[sources] - new[pair])
@@ -173,7 +173,7 @@ class Original:
         return SharedKey(q, k, rest)
 
     def regroup(self, groups: int, width: int, rope_dim: int) -> Heads:
-        """The best heads of this width, of which each of `groups` runs shares a key and a value.
+        """The best heads of this width, in `groups` groups that each share a key and a value.
 
         The result's `k` and `v` have one map for each group.
         """
@@ -206,7 +206,7 @@ class Original:
         ]
         return torch.cat(dropped, dim=1).median(dim=1).values
 
-    def _stakes(self, heads: Heads) -> Tensor:
+    def _sensitivity(self, heads: Heads) -> Tensor:
         """For each head, how far its output moves when it reads another token."""
         varying = heads.v - self.through(heads.v, self.constant) @ self.constant
         sizes = torch.linalg.qr(heads.output, mode="r").R @ varying @ self._root
@@ -228,7 +228,7 @@ class Original:
         return torch.einsum("thw,shw->hts", q, k).where(distance >= 0, -math.inf), distance
 
     @cached_property
-    def _habits(self) -> tuple[Tensor, Tensor]:
+    def _attention(self) -> tuple[Tensor, Tensor]:
         """Each head's attention by distance, and the attention that each token receives."""
         by_distance, received = [], []
         for scores, distance in map(self._scores, self.x):
@@ -243,9 +243,9 @@ class Original:
 
     @cached_property
     def _weights(self) -> Tensor:
-        """Of the tokens, summing to 1. A sink is rare, and yet much depends on it."""
+        """How much each token counts, summing to 1. Sink tokens are rare but matter greatly."""
         even = self.x.new_ones(self.x.shape[:2].numel()).double() / self.x.shape[:2].numel()
-        return even if self.heads is None else torch.lerp(even, self._habits[1], _BY_ATTENTION)
+        return even if self.heads is None else torch.lerp(even, self._attention[1], _BY_ATTENTION)
 
     @cached_property
     def _ridge(self) -> Tensor:
@@ -258,7 +258,7 @@ class Original:
 
     @cached_property
     def _root(self) -> Tensor:
-        """A map times this acts on inputs that are uncorrelated, each of mean square 1."""
+        """The Cholesky factor of the inputs' second moment. A map times it acts on white inputs."""
         x = self.x.flatten(0, 1).double()
         ridge = self._ridge * torch.eye(x.size(1), device=x.device)
         return torch.linalg.cholesky(x.T * self._weights @ x + ridge)

@@ -215,5 +215,5 @@ def _package(entry: EntryPoint) -> str:
 
 @cache
 def _name_of(package: Distribution) -> str:
-    """Asking parses all of its metadata, the README too."""
+    """Cached, because asking parses all of the package's metadata."""
     return package.name

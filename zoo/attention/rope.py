@@ -61,7 +61,7 @@ class RopeScaling:
 
     @property
     def rotary_gain(self) -> float:
-        """Of the rotated columns of queries and of keys."""
+        """What the rotated columns of queries and of keys are multiplied by."""
         default = yarn_gain(self.factor) if self.yarn and not self.mscale else 1.0
         return self.attention_factor or default
 
@@ -95,20 +95,20 @@ class RopeScaling:
 
 
 def yarn_gain(factor: float, weight: float = 1.0) -> float:
-    """What sharpens a softmax again, once it spans `factor` times as many tokens."""
+    """YaRN's inverse temperature, for a softmax over `factor` times as many tokens."""
     return 1 + 0.1 * weight * math.log(max(factor, 1))
 
 
 @dataclass(frozen=True)
 class Rope:
-    """The frequencies. It holds no tensor, so casting a model cannot round them."""
+    """RoPE's frequencies. It holds no tensor, so casting a model cannot round them."""
 
     base: float = 10_000.0
     scaling: RopeScaling | None = None
 
     @property
     def gain(self) -> float:
-        """Of the rotated columns."""
+        """What the rotated columns are multiplied by."""
         return 1.0 if self.scaling is None else self.scaling.rotary_gain
 
     def frequencies(self, width: int, device: torch.device) -> Tensor:

@@ -1,4 +1,4 @@
-"""A router decides which blocks of keys each query reads."""
+"""The base class of routers. A router chooses the blocks or tokens that each query reads."""
 
 from abc import ABC, abstractmethod
 from dataclasses import asdict, dataclass
@@ -17,7 +17,7 @@ from zoo.kernels import Blocks, Routing
 
 @dataclass(frozen=True)
 class RouterSite(Site):
-    """The site of the layer that a router serves, and that layer's attributes of the same names."""
+    """The `Site` of the layer that a router serves, with three more of that layer's sizes."""
 
     kv_heads: int = 1
     rope_dim: int = 0
@@ -38,7 +38,7 @@ class Router(nn.Module, ABC):
     """The base class of every router. Its constructor's arguments after `routing` are its options.
 
     Args:
-        site: That of the layer which it serves.
+        site: The sizes of the layer that it serves.
         routing: The size of a block, and how many a query reads, its own included.
     """
 
@@ -51,7 +51,7 @@ class Router(nn.Module, ABC):
 
     @classmethod
     def defaults_for(cls, seq_len: int | None) -> dict[str, Any]:
-        """Settings of `model.routing`. Without a training length, those that need none."""
+        """Defaults for `model.routing`. If `seq_len` is None, only those that do not need it."""
         return {"top_k": 3} | ({} if seq_len is None else {"block_size": max(16, seq_len // 16)})
 
     def project(self, x: Tensor, ctx: Context) -> tuple[Any, State]:

@@ -29,7 +29,7 @@ class _Forwarding(NamedTuple):
 
 
 def options(cls: type) -> dict[str, Parameter]:
-    """What a recipe may give the class. This ends with its `**options` if any name might do."""
+    """The options that a recipe may give the class. If it takes any name, `**options` is last."""
     base, filled = (Router, 2) if issubclass(cls, Router) else (Attention, 1)
     found: dict[str, Parameter] = {}
     fixed, open_end = set[str](), None
@@ -79,7 +79,7 @@ def check_type(setting: str, value: Any, annotation: Any) -> None:
 def _parameters(
     constructor: Callable[..., None], filled: int
 ) -> tuple[list[Parameter], Parameter | None]:
-    """Those that are left once `self` and some more are given by position, and any `**options`."""
+    """The named parameters after `self` and `filled` positional ones, and any `**options`."""
     try:
         signature = inspect.signature(constructor, eval_str=True)
     except NameError:  # an annotation that exists only for type checkers

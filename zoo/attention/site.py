@@ -1,11 +1,11 @@
-"""What a layer knows when it is built."""
+"""`site`, the first argument of every variant's constructor."""
 
 from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
 class Site:
-    """A layer's sizes and place, and the options that the base class applies for any variant."""
+    """A layer's sizes and number, and the options that the base class applies for any variant."""
 
     d_model: int
     n_heads: int

@@ -12,7 +12,7 @@ def option(name: str, given: int | None, default: int, section: str = "attention
 
 
 def multiple_of_8(width: float) -> int:
-    """Matrix units run fastest on such widths."""
+    """The nearest one, since matrix units run fastest on such widths."""
     return max(8, round(width / 8) * 8)
 
 

@@ -1,7 +1,7 @@
-"""How a layer's calls to its context are carried out.
+"""Carries out what a layer asks of its `Context`, in one of three modes.
 
-This class trains: it sees whole sequences and keeps nothing. Its subclasses decode from a cache,
-and observe a layer to measure it.
+`Strategy` itself trains: it sees whole sequences and keeps nothing. The model has subclasses that
+decode from a cache, and that observe a layer to measure it.
 """
 
 from collections.abc import Callable, Sequence
@@ -27,7 +27,7 @@ Step = Callable[..., tuple[Tensor, Tensor]]
 
 class Strategy:
     stepping = False
-    """Whether there is one new token in each row, after a cache."""
+    """Whether this is a decoding step: one new token in each row."""
 
     def places(self, ctx: "Context") -> Places:
         index = torch.arange(ctx.positions.size(1), device=ctx.positions.device)[None]
@@ -39,7 +39,7 @@ class Strategy:
         return Places(index - positions, positions)
 
     def rotary_positions(self, ctx: "Context", time: int) -> Tensor:
-        """Those of a tensor of this many tokens."""
+        """The positions by which to rotate a tensor of `time` tokens."""
         return ctx.positions[:, -time:]
 
     # What is kept
@@ -61,6 +61,7 @@ class Strategy:
     def loop(
         self, step: Step, state: Tensor, inputs: Sequence[Tensor], reset: Callable[..., Tensor]
     ) -> tuple[Tensor, Tensor]:
+        """Run a recurrence token by token, giving its outputs and its last state."""
         outputs = []
         for time, token in enumerate(zip(*(x.unbind(1) for x in inputs), strict=True)):
             out, state = step(reset(state, time), *token)
@@ -110,7 +111,9 @@ class Strategy:
             return (out, lse) if read.return_lse else out
         k, v, k_shared = read.keys()
         return kernels.attention(
-            *(read.q, k, v),
+            read.q,
+            k,
+            v,
             scale=read.scale,
             k_shared=k_shared,
             positions=ctx.documents,

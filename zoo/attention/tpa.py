@@ -68,6 +68,8 @@ class TPA(Attention):
 
 
 class Factors(nn.Module):
+    """The two projections behind q, k or v."""
+
     def __init__(self, site: Site, rank: int) -> None:
         super().__init__()
         self.rank, self.head_dim = rank, site.head_dim

@@ -1,4 +1,8 @@
-"""The transformer that every variant shares. It knows the contract, and never a variant."""
+"""The transformer that every variant shares. It knows the contract, and never a variant.
+
+Read `architecture.py` for its settings, `network.py` for the blocks and the forward pass, and
+`transformer.py` for the class that users hold.
+"""
 
 from zoo.model.architecture import Architecture
 from zoo.model.decoding.cache import Cache

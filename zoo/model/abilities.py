@@ -1,4 +1,4 @@
-"""What a model's layers can do, as their survey shows, and which fast paths they go without."""
+"""Conclusions from a survey: which options a layer would ignore, and which fast paths it loses."""
 
 from collections.abc import Iterator
 
@@ -8,6 +8,7 @@ from zoo.model.facts import LayerFacts
 from zoo.model.network import Network
 from zoo.model.survey import survey
 
+_DEFAULTS = {"window": None, "sink": False, "output_gate": False, "rope": True}
 _HOW = "Its `mix` must obey `ctx.mask`, and its class must set `honours_masks = True`."
 
 
@@ -33,12 +34,7 @@ def require_options_in_effect(model: Network, layers: list[LayerFacts]) -> None:
     for layer, block, facts in zip(model.layers, model.blocks, layers, strict=True):
         attends = any(each.call and not each.pooled for each in facts.readings)
         masks = attends or block.attention.honours_masks
-        for setting, unset in {
-            "window": None,
-            "sink": False,
-            "output_gate": False,
-            "rope": True,
-        }.items():
+        for setting, unset in _DEFAULTS.items():
             asked, own = getattr(layer.site, setting), getattr(block.attention.site, setting)
             if asked not in (unset, own):
                 raise ZooError(
@@ -60,7 +56,7 @@ def require_options_in_effect(model: Network, layers: list[LayerFacts]) -> None:
 
 
 def reads_in_any_order(attention: Attention, facts: LayerFacts) -> bool:
-    """Whether a step may see a ring as it lies. That needs every token in it to be read."""
+    """Whether a step may read its ring buffer in place, which needs it to read every slot."""
     cls = type(attention)
     method = cls.mix if cls.decode is Attention.decode else cls.decode
     all_read = all(each.reach.most == facts.ring for each in facts.readings if not each.pooled)
@@ -71,14 +67,14 @@ def slow_paths(model: Network) -> list[str]:
     """A sentence for each fast path that a layer loses."""
     layers = zip(model.layers, model.blocks, survey(model), strict=True)
     found = (
-        f"{layer.attention} {loss}"
+        f"{layer.attention} {sentence}"
         for layer, block, facts in layers
-        for loss in _losses(block.attention, facts)
+        for sentence in _slow_paths_of(block.attention, facts)
     )
     return list(dict.fromkeys(found))
 
 
-def _losses(attention: Attention, facts: LayerFacts) -> Iterator[str]:
+def _slow_paths_of(attention: Attention, facts: LayerFacts) -> Iterator[str]:
     cls = type(attention)
     if facts.scores_itself:
         yield (
@@ -93,13 +89,10 @@ def _losses(attention: Attention, facts: LayerFacts) -> Iterator[str]:
             f"decodes by `mix`: it changes what {faster[0].__name__}'s faster `decode` computes. "
             "Give it a `decode` of its own."
         )
-    if facts.ring and facts.state and not (facts.scores_itself or _in_place(attention, facts)):
+    # A ring that is shared with a wider window must be copied, whatever the author does.
+    own_ring = facts.ring and facts.state and facts.ring == attention.site.window
+    if own_ring and not (facts.scores_itself or reads_in_any_order(attention, facts)):
         yield (
             "copies its window at each decoding step, to put it in order. If the order does not "
             "matter to it, mark its `mix` with `@zoo.attention.any_order`."
         )
-
-
-def _in_place(attention: Attention, facts: LayerFacts) -> bool:
-    """Or else for a reason that the variant's author cannot mend."""
-    return reads_in_any_order(attention, facts) or facts.ring != attention.site.window

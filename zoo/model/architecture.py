@@ -18,7 +18,7 @@ from zoo.model.layer import Layer, RoutingPolicy, default_routing
 from zoo.registered import entries_of
 
 SUBSECTIONS = {"routing": RoutingPolicy, "rope_scaling": RopeScaling}
-_weights: dict[tuple[object, ...], int] = {}
+_counted: dict[tuple[object, ...], int] = {}
 
 
 @dataclass(frozen=True)
@@ -104,8 +104,18 @@ class Architecture:
     def layer(self, index: int) -> Layer:
         """The whole specification of one layer."""
         own = self._pattern[index % len(self._pattern)]
-        sizes = self.d_model, own.n_heads, own.head_width, self.vocab_size or 256
-        site = Site(*sizes, index, own.output_gate, own.window, own.sink, own.rope, self.norm_eps)
+        site = Site(
+            d_model=self.d_model,
+            n_heads=own.n_heads,
+            head_dim=own.head_width,
+            vocab_size=self.vocab_size or 256,
+            layer=index,
+            output_gate=own.output_gate,
+            window=own.window,
+            sink=own.sink,
+            rope=own.rope,
+            norm_eps=self.norm_eps,
+        )
         full = self.routing and index in (n % self.n_layers for n in self.routing.full_layers)
         routing, rotary = None if full else own.routing, Rope(own.rope_base, own.rope_scaling)
         return Layer(site, own.attention, own.attention_args or {}, routing, own.conv, rotary)
@@ -119,12 +129,12 @@ class Architecture:
 
     @property
     def routed(self) -> bool:
-        """Whether any design in it has routing."""
+        """Whether any entry of its pattern has routing."""
         return any(own.routing for own in self._pattern)
 
     @property
     def needs_length(self) -> bool:
-        """Whether a setting waits for the training length."""
+        """Whether any of its defaults depends on the training length."""
         return any(own._left_open(128) != own._left_open(2**16) for own in self._pattern)
 
     @property
@@ -139,7 +149,7 @@ class Architecture:
 
     @property
     def identity(self) -> tuple[object, ...]:
-        """A key for what is found out about it. A name can come to mean another class."""
+        """A key for caching results. It holds the classes, as a name can be registered again."""
         return repr(self), *self.plugins
 
     @property
@@ -156,7 +166,7 @@ class Architecture:
         return ", ".join(parts)
 
     def kind(self, index: int, routed: bool) -> str:
-        """Layers of one kind share their choice of kernel."""
+        """A name for the layer's design. Layers of one kind share their choice of kernel."""
         routed = routed and self.layer(index).routing is not None
         if not self.layers:
             return "routed" if routed else "full"
@@ -165,7 +175,7 @@ class Architecture:
 
     def overridden(self, changes: Mapping[str, Any]) -> "Architecture":
         """With some settings replaced. Those that are mappings merge by key."""
-        unrouted = changes.get("routing", ...) is None
+        unrouted = "routing" in changes and changes["routing"] is None
         settings = (self.without_routing() if unrouted else self).to_dict()
         try:
             return Architecture.from_dict(pattern.overridden(settings, changes))
@@ -173,7 +183,7 @@ class Architecture:
             raise ZooError(f"The model cannot take {dict(changes)}: {error}.") from error
 
     def varied(self, changes: Callable[[Layer], Mapping[str, Any]]) -> "Architecture":
-        """With more settings in each entry of `layers`, given the first layer that it describes."""
+        """Add `changes(layer)` to each entry of `layers`, for the first layer of that entry."""
         entries = self._entries or [{}]
         more = (changes(self.layer(index)) for index in range(len(entries)))
         return replace(self, layers=list(map(pattern.merged, entries, more)))
@@ -227,7 +237,7 @@ class Architecture:
         return designs
 
     def _left_open(self, seq_len: int) -> dict[str, dict[str, Any]]:
-        """What its variant and its router would set, of all that is not set."""
+        """The variant's and the router's defaults for the settings that are not given."""
         args, given = registry.variant(self.attention).defaults_for(seq_len), self.attention_args
         changes = {
             "attention_args": {key: args[key] for key in args if key not in (given or {})},
@@ -268,9 +278,10 @@ class Architecture:
             )
 
     def _matched_ffn(self) -> int:
-        if (key := self.identity) not in _weights:  # a run resolves its model many times
-            _weights[key] = sum(map(_mixing_weights, self.all_layers()))
-        d, ours = self.d_model, _weights[key]
+        """The width that brings the parameters level with multi-head attention's."""
+        if (key := self.identity) not in _counted:  # a run resolves its model many times
+            _counted[key] = sum(map(_parameters_beside_ffn, self.all_layers()))
+        d, ours = self.d_model, _counted[key]
         spare = 4 * d * self.n_heads * self.head_width - ours / self.n_layers
         width = multiple_of_8(8 * d / 3) + spare / (3 * d)
         if width < 4:
@@ -281,7 +292,7 @@ class Architecture:
         return multiple_of_8(width)
 
 
-def _mixing_weights(layer: Layer) -> int:
+def _parameters_beside_ffn(layer: Layer) -> int:
     with torch.device("meta"):
         attention, conv = layer.build_attention(), layer.build_conv("either")
         parts = attention, layer.build_router(attention), conv, conv

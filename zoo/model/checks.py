@@ -1,4 +1,7 @@
-"""The checks that results rest on. Each says what it saw, or raises `Failed` or `Declined`."""
+"""The checks that commands run on a design before they use it. `zoo.testing` adds the others.
+
+Each returns a sentence on what it saw, or raises `Failed` or `Declined`.
+"""
 
 import copy
 from collections.abc import Callable, Iterable
@@ -62,14 +65,14 @@ def _require_causal(subject: Subject, model: Network, length: int, cuts: Iterabl
 
 
 def _as_in_training(model: Network, tokens: Tensor, positions: Tensor | None = None) -> Tensor:
-    """The logits while losses are wanted, and gradients too, where their graph is small."""
+    """The logits with auxiliary losses on, as in training. A short input has gradients too."""
     with torch.set_grad_enabled(tokens.size(1) <= SHORT):
         hidden, _ = model.hidden(tokens, model.contexts(tokens, positions, losses={}))
     return model.logits(hidden.detach())
 
 
 def _despite_ties(check: Callable[..., str]) -> Callable[..., str]:
-    """Rounding can tip a router's near tie. A real fault recurs on other tokens, and that won't."""
+    """Retry on new tokens: rounding can tip a router's near tie, but only a real fault recurs."""
 
     @wraps(check)
     def repeated(subject: Subject, *options: object) -> str:
@@ -201,11 +204,10 @@ def shards(subject: Subject, degrees: tuple[int, ...] = (2, 4)) -> str:
 
 def routing(subject: Subject) -> str:
     plain = replace(subject, architecture=subject.architecture.without_routing())
-    model, tokens = (
-        with_option(plain, routing={"block_size": 4, "top_k": 4}).model(),
-        plain.tokens(1, 16),
-    )
-    everything, model.routed = model(tokens), False
+    model = with_option(plain, routing={"block_size": 4, "top_k": 4}).model()
+    tokens = plain.tokens(1, 16)
+    everything = model(tokens)
+    model.routed = False
     subject.same(everything, model(tokens), "routing to every block and full attention")
     local = with_option(plain, routing={"block_size": _far(plain), "top_k": 1})
     _require_local(local, "with top_k 1", lambda layer: layer.routing)
@@ -226,7 +228,7 @@ def window(subject: Subject) -> str:
 
 
 def with_option(subject: Subject, **option: object) -> Subject:
-    """For short sequences, with one more option in each layer that reads all earlier tokens."""
+    """The subject at `SHORT` tokens, with the option in each layer that has full attention."""
     layers = survey(subject.model())
 
     def changes(layer: Layer) -> dict[str, object]:
@@ -256,7 +258,7 @@ def _far(subject: Subject) -> int:
 
 
 def _require_local(subject: Subject, how: str, applies: Callable[[Layer], object]) -> None:
-    """Layer by layer, since a shift or a convolution may carry a change on in the next."""
+    """Far tokens must not matter. Each layer is tried alone, as a stack of them sees further."""
     far = _far(subject) + max(_far(subject), widest(subject.architecture))
     model, tokens, x = subject.model(), subject.tokens(1, far + 8), subject.inputs(1, far + 8)
     changed = torch.cat([subject.inputs(1, 4), x[:, 4:]], dim=1)
@@ -264,9 +266,9 @@ def _require_local(subject: Subject, how: str, applies: Callable[[Layer], object
     for layer, facts, (block, ctx, before) in layers:
         if not applies(layer):
             continue
-        after, whole = block.attention(changed, ctx)[0], f"layer {layer.site.layer}'s outputs"
+        after = block.attention(changed, ctx)[0]
+        what = f"{how}, layer {layer.site.layer}'s outputs before and after changing far tokens"
         try:
-            what = f"{how}, {whole} before and after changing far tokens"
             subject.same(after[:, far:], before[:, far:], what)
         except Failed:
             if not (facts.recurrences or facts.pooled):  # which may see any distance

@@ -30,12 +30,12 @@ class Cost:
         parameters: All but the attention layers' embedding tables.
         table_parameters: Those tables.
         attention_parameters: The part of `parameters` that is in attention layers and routers.
-        cache_per_token: The numbers that all layers keep, over the length. Mean keys and ids are
-            left out.
-        sequence_cache_bytes: The whole cache, of a model in bf16.
-        flops_per_token: Of a training step's matrix products, counting only the keys that a query
-            really reads, with the backward pass as twice the forward, less what frozen weights
-            spare it. It is a mean over a run with its routers' warm-up.
+        cache_per_token: The numbers that all layers cache, divided by the length. Mean keys and
+            token ids are left out.
+        sequence_cache_bytes: The whole cache's size, with the model in bf16.
+        flops_per_token: A training step's matrix products, counting only the keys that a query
+            reads. The backward pass counts as twice the forward, less what frozen weights spare.
+            It is a mean over the run, the routers' warm-up included.
         dense_flops_per_token: The same without routing.
         attended_share: What the queries read, as a share of all causal pairs.
         calls: What each layer asks of the kernels, on no particular device.
@@ -68,17 +68,17 @@ def measure(
 
 def cache_per_device(architecture: Architecture, ranks: int, seq_len: int = 2048) -> int | None:
     """`cache_per_token` on one tensor-parallel rank, or None if it cannot be split this way."""
-    layers = _first_ranks(architecture, ranks)
+    layers = _survey_of_a_shard(architecture, ranks)
     return None if layers is None else _numbers_per_token(layers, seq_len)
 
 
 def cache_bytes_per_device(architecture: Architecture, ranks: int, seq_len: int) -> float | None:
     """The same in bytes, of the whole cache in bf16."""
-    layers = _first_ranks(architecture, ranks)
+    layers = _survey_of_a_shard(architecture, ranks)
     return None if layers is None else row_bytes(layers, seq_len) / seq_len
 
 
-def _first_ranks(architecture: Architecture, ranks: int) -> list[LayerFacts] | None:
+def _survey_of_a_shard(architecture: Architecture, ranks: int) -> list[LayerFacts] | None:
     def examine(model: Network) -> list[LayerFacts] | None:
         try:
             if ranks > 1:
@@ -91,6 +91,7 @@ def _first_ranks(architecture: Architecture, ranks: int) -> list[LayerFacts] | N
 
 
 def without_weights[T](architecture: Architecture, examine: Callable[[Network], T]) -> T:
+    """Examine the model on the meta device, or with real weights if a plugin needs data."""
     try:
         with torch.device("meta"):
             model = Network(architecture)
@@ -104,7 +105,7 @@ def without_weights[T](architecture: Architecture, examine: Callable[[Network], 
 
 
 def bytes_read(facts: LayerFacts, length: int) -> int:
-    """Of its cache, by one row's decoding step. Heads that choose other blocks each read more."""
+    """The cache that one row's decoding step reads, if all heads choose the same blocks."""
     last = torch.tensor(length - 1)
     counts = [int(each.reach.keys(last)) for each in facts.readings if not each.pooled]
     tokens = max(counts, default=min(length, facts.ring or length))
@@ -122,9 +123,10 @@ def _measure(model: Network, seq_len: int, trainable: Sequence[str] | None) -> C
     positions = torch.arange(seq_len, dtype=torch.float64)
     warmups = {layer.routing.warmup or 0 for layer in model.layers if layer.routing}
     flops, calls = 0.0, [frozenset[Call]()] * len(model.layers)
-    for model.progress, until in pairwise(sorted({0, 1} | warmups)):
+    for start, end in pairwise(sorted({0, 1} | warmups)):
+        model.progress = start
         of_phase, layers = _flops(model.train(), positions)
-        flops += of_phase * (until - model.progress)
+        flops += of_phase * (end - start)
         calls = [known.union(facts.calls) for known, facts in zip(calls, layers, strict=True)]
     if any(facts.losses for facts in layers) or any(warmups):  # serving has neither
         layers = survey(model.eval())
@@ -148,29 +150,31 @@ def _measure(model: Network, seq_len: int, trainable: Sequence[str] | None) -> C
 
 
 def _flops(model: Network, positions: Tensor) -> tuple[float, list[LayerFacts]]:
-    """Per token, for both passes."""
-    layers = survey(model, max(length := len(positions), 2))
+    """The FLOPs per token, forward and backward, and the survey that counted them."""
+    length = len(positions)
+    layers = survey(model, max(length, 2))
     looped = sum(sum(facts.looped_flops) for facts in layers) * (length - 1)  # one step ran
     forward = (sum(facts.flops for facts in layers) + looped) / max(length, 2)
     flops = 3 * (forward + 2 * model.head_weight.numel())
     if not all(weight.requires_grad for weight in model.parameters()):
         with suppress(RuntimeError):  # a backward pass that needs data is counted in full
-            flops = _flops_taken(model, length) + 3 * looped / length
+            flops = _flops_when_frozen(model, length) + 3 * looped / length
     work = (each for facts in layers for each in facts.work)
     return flops + sum(per_key * keys(positions).mean().item() for per_key, keys in work), layers
 
 
-def _flops_taken(model: Network, length: int) -> float:
-    """Per token, with frozen weights: the products that run, less the kernels' that do not."""
+def _flops_when_frozen(model: Network, length: int) -> float:
+    """Per token: the products that run, less the kernels' backward passes that are skipped."""
     with FlopCounterMode(display=False) as counter:
         found = rehearse(model, 1, length, model.embedding.weight.dtype)
     head = model.head_weight
-    passes = 1 + (found.learns or head.requires_grad) + head.requires_grad
+    # The head's products: forward, back to its input, and back to its weight.
+    passes = 3 if head.requires_grad else 2 if found.learns else 1
     return counter.get_total_flops() / length + 2 * head.numel() * passes - found.frozen_flops
 
 
 def _share(facts: LayerFacts, positions: Tensor) -> float:
-    """Softmaxes over the same tokens count once, and pooled entries come on top."""
+    """The share of causal pairs that it reads: its widest softmax, plus any pooled entries."""
     shares = [
         (each.pooled, (each.reach.keys(positions).sum() / (positions + 1).sum()).item())
         for each in facts.readings

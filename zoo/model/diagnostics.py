@@ -1,4 +1,4 @@
-"""What each layer's attention looks like, from a few queries of one sequence."""
+"""Attention statistics for the logs, such as entropy, from a few queries of one sequence."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -38,7 +38,7 @@ def diagnose(model: Network, tokens: Tensor, positions: Tensor | None) -> dict[s
     observers = [_Examiner() for _ in model.layers]
     model(tokens[:1], None if positions is None else positions[:1], tokens[:1], observers)
     return {
-        f"layer_{layer}{'+' * call}": findings
+        f"layer_{layer}{'+' * call}": findings  # a layer's second call is `layer_0+`
         for layer, observer in enumerate(observers)
         for call, findings in enumerate(observer.found)
     }
@@ -84,7 +84,8 @@ def examine(read: Read, places: Places, pooled: int = 1) -> list[Findings]:
     if read.window is not None:
         read_keys = (query[:, None] - key < read.window)[:, None]
     elif read.chosen is not None and not past:
-        by_group = kept(chosen := read.chosen, places, query, length, pooled)[0]
+        chosen = read.chosen
+        by_group = kept(chosen, places, query, length, pooled)[0]
         read_keys = by_group.repeat_interleave(scores.size(1) // by_group.size(1), dim=1)
         starts = places.positions[0] % chosen.size == 0 if isinstance(chosen, Blocks) else key >= 0
         findings.blocks = (by_group & visible[:, None])[..., starts].float().mean(dim=1).cpu()

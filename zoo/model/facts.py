@@ -11,13 +11,13 @@ from zoo.attention import Read, State
 from zoo.kernels import Blocks, Call, Routing
 from zoo.kernels.delta.call import Call as DeltaCall
 
-ROUTERS = "router."  # what the names in a router's state start with, in the cache
-MEANS = "mean keys "  # and those of the blocks' means
+ROUTERS = "router."  # in the cache, the prefix of the names in a router's state
+MEANS = "mean keys "  # and that of the blocks' mean keys
 Shapes = dict[str, tuple[tuple[int, ...], torch.dtype]]
 
 
 class Reach(NamedTuple):
-    """Which keys a query meets."""
+    """What limits the number of keys that a query reads."""
 
     pooled: int = 1  # tokens in each key
     most: int | None = None  # a window's keys, or the chosen ones
@@ -30,7 +30,7 @@ class Reach(NamedTuple):
         return cls(pooled, read.window if read.chosen is None else read.chosen.numbers.size(2))
 
     def keys(self, positions: Tensor) -> Tensor:
-        """How many, for the queries at these positions of a document."""
+        """How many keys the queries at these positions of a document read."""
         if self.routing is None:
             every = (positions + 1) // self.pooled
             return every if self.most is None else every.clamp(max=self.most)
@@ -52,24 +52,25 @@ class Reading(NamedTuple):
 
 @dataclass
 class LayerFacts:
-    """One layer's findings. Its tensors are examples, for one row.
+    """What one layer keeps and reads. The tensors are examples, for one row.
 
     Attributes:
-        state: What it has for each token. A reused tensor is the very one that it came from.
-        own: The names in `state` that nothing earlier holds, and so must be cached.
-        fixed: Its recurrences, and the tails that it looks back at.
-        pooled: Its entries and its mean keys, with the tokens in each.
-        readings: How it reads, in training.
+        state: What it keeps for each token. A reused tensor is the same object as its source.
+        own: The names in `state` that no earlier layer holds, so that this one must cache them.
+        fixed: State of a fixed size: its recurrences, and the last tokens for `ctx.lookback`.
+        pooled: Its pooled entries and mean keys, each with the number of tokens in an entry.
+        readings: Its calls of `ctx.attend` and the like, in training.
         delta_calls: What it asks of the delta rule's kernels.
-        work: What kernels do for it in training: the FLOPs for a query and a key, and how many
-            keys the queries at some positions meet.
+        work: For each kernel that it runs in training, the FLOPs for one query and one key, and a
+            function from the queries' positions to how many keys each reads.
         chooses: Whether it ranks keys or blocks, where rounding can tip a choice.
-        looks_at: What `mix` and `decode` take from the context for all the cached tokens.
+        looks_at: Which of `ctx.tokens`, `ctx.previous` and `ctx.earlier` it uses in `mix` or
+            `decode`, where they must cover the cached tokens.
         ring: How many of the last tokens' states are kept, or None for all.
-        recurrences: Their names.
+        recurrences: The names in `fixed` that are recurrences.
         losses: The names of its auxiliary losses, which may have added to its `readings`.
-        flops: Of its block's own matrix products, forward, for all the survey's tokens.
-        looped_flops: For each token, of recurrences that have no scan.
+        flops: The forward FLOPs of its block outside the kernels, for all the survey's tokens.
+        looped_flops: One token's FLOPs, for each recurrence that has no scan.
     """
 
     state: State = field(default_factory=dict)
@@ -97,7 +98,7 @@ class LayerFacts:
         return len(self.calls) < len(self.readings) or (bool(self.state) and not self.readings)
 
     def shapes(self, capacity: int) -> Shapes:
-        """Of all that it caches for one row. Pooled entries have a spare slot."""
+        """The shape and dtype of each buffer, for one row. Pooled entries have a spare slot."""
         tokens = min(capacity, self.ring or capacity)
         examples = {name: (self.state[name], tokens) for name in self.own}
         examples |= {name: (x, max(1, capacity // n) + 1) for name, (x, n) in self.pooled.items()}

@@ -18,18 +18,18 @@ from zoo.model.weights import freeze_all_but
 
 @dataclass(frozen=True)
 class Footprint:
-    """Bytes, for a model that runs uncompiled.
+    """The bytes that a model takes, if it runs uncompiled.
 
     Args:
-        architecture: With nothing left open.
+        architecture: The model's, already resolved.
         seq_len: Tokens in a row.
         most_rows: The largest micro-batch that will be asked about.
         device: Where it will run.
-        dtype: Of its products.
-        weight_dtype: Of its weights and the optimiser's state.
+        dtype: The dtype of its matrix products.
+        weight_dtype: The dtype of its weights and the optimiser's state.
         masked: Whether rows hold several documents.
-        trainable: Patterns of the weights that learn: None for all, and none for inference.
-        recompute: Activation checkpointing.
+        trainable: Patterns of the weights that learn. None is all, and an empty list is inference.
+        recompute: Whether activation checkpointing is on.
         muon: Whether matrices have one moment, not two.
         taught: Whether the head reads a teacher's logits too.
     """
@@ -48,12 +48,12 @@ class Footprint:
 
     @property
     def at_a_glance(self) -> int:
-        """Several times what any likely design takes, from the sizes alone. It builds nothing."""
-        shape = self.architecture
-        attention = shape.n_heads * (shape.head_width + self.seq_len)
-        width = shape.n_layers * (shape.d_model + int(shape.ffn_dim) + attention)
-        rows = self.most_rows * self.seq_len + shape.d_model
-        return 64 * rows * (width + (shape.vocab_size or 0))
+        """A generous bound from the sizes alone, which spares the estimate if memory is ample."""
+        sizes = self.architecture
+        attention = sizes.n_heads * (sizes.head_width + self.seq_len)
+        width = sizes.n_layers * (sizes.d_model + int(sizes.ffn_dim) + attention)
+        rows = self.most_rows * self.seq_len + sizes.d_model
+        return 64 * rows * (width + (sizes.vocab_size or 0))
 
     @property
     def weights(self) -> int:
@@ -105,7 +105,7 @@ class Footprint:
 
     @cached_property
     def _rehearsed(self) -> dict[int, Rehearsal]:
-        """With one row, and with more."""
+        """By the number of rows: one and more, between which `passes` interpolates."""
         if self._skeleton.device.type == "meta":
             try:
                 return self._rehearse(self._skeleton, self.most_rows)
@@ -115,9 +115,11 @@ class Footprint:
         return self._rehearse(self._built(few, self.device), min(2, self.most_rows))
 
     def _rehearse(self, model: Network, most: int) -> dict[int, Rehearsal]:
-        """Layers that the model leaves out would each keep as much as its own."""
+        """If `model` has only some of the layers, what it keeps is scaled up to all of them."""
         found = {n: rehearse(model, n, self.seq_len, self.dtype, self.masked) for n in {1, most}}
-        for each in found.values() if self._learns else ():
+        if not self._learns:
+            return found
+        for each in found.values():
             more = round(each.kept_bytes * (self.architecture.n_layers / len(model.blocks) - 1))
             each.peak_bytes += more
             each.kept_bytes += more

@@ -48,7 +48,7 @@ class RoutingPolicy:
             raise ZooError(f"routing.full_after must be between 0 and 1, not {self.full_after}.")
 
     def defaults_for(self, seq_len: int | None) -> dict[str, Any]:
-        """The router's choice for each setting that is open."""
+        """The router's default for each setting that is not given."""
         defaults = registry.router(self.router).defaults_for(seq_len)
         return {key: value for key, value in defaults.items() if getattr(self, key) is None}
 
@@ -68,7 +68,7 @@ def default_routing(variant: str) -> RoutingPolicy | None:
 
 @dataclass(frozen=True)
 class Layer:
-    """The settings of one block, after its entry in `model.layers` has had its say."""
+    """The settings of one block: the model's, overridden by its entry in `model.layers`."""
 
     site: Site
     attention: str
@@ -79,7 +79,7 @@ class Layer:
 
     @property
     def blocks(self) -> Routing | None:
-        """The sizes of its routing."""
+        """Its routing's `block_size` and `top_k`, as the kernels take them."""
         if self.routing is None:
             return None
         if self.routing.block_size is None or self.routing.top_k is None:
@@ -94,7 +94,7 @@ class Layer:
 
     @property
     def label(self) -> str:
-        """The variant with whatever sets it apart, so that no run is sparse by accident."""
+        """The variant's name with each option that is on, so that a summary hides none."""
         site = self.site
         options = {
             "gated": site.output_gate,

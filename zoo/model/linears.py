@@ -13,7 +13,7 @@ _LEAST_WORK, _LEAST_THIN_WORK = 2**20, 2**16  # products, below which the defaul
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`F.linear`."""
+    """`F.linear`, by whichever product is fastest for this shape on this processor."""
     if torch.is_grad_enabled() or torch.compiler.is_compiling() or not _served(x, weight):
         return F.linear(x, weight, bias)
     outputs, inputs = weight.shape
@@ -52,7 +52,7 @@ class Linear(nn.Linear):
 
 
 def adopt(module: nn.Module) -> None:
-    """Take over its plain layers: a plugin's too, or it would seem slower than a built-in."""
+    """Make each `nn.Linear` a `Linear`: a plugin's too, or it would seem slower than a built-in."""
     for part in module.modules():
         if type(part) is nn.Linear:
             part.__class__ = Linear

@@ -23,7 +23,7 @@ Score = Callable[[Tensor, Tensor], Tensor]
 
 
 class Lesson(NamedTuple):
-    """A teacher's logits, as their two factors. Its width and its padding may be its own."""
+    """A teacher's logits, as `hidden @ weight.T`. Its width and vocabulary padding may differ."""
 
     hidden: Tensor  # [batch, time, width]
     weight: Tensor  # [vocab, width]
@@ -43,7 +43,7 @@ def head_loss(
     compiled: bool = False,
     lesson: Lesson | None = None,
 ) -> HeadLoss:
-    """Targets of -100 cost nothing."""
+    """The loss of the logits `hidden @ weight.T`. Targets of -100 are ignored."""
     device = hidden.device.type
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else hidden.dtype
     learning = torch.is_grad_enabled() and (hidden.requires_grad or weight.requires_grad)
@@ -65,11 +65,12 @@ def head_bytes(
     logits = min(tokens, _rows_in_a_slice(len(weight), device.type, taught)) * len(weight)
     copies = 2 * dtype.itemsize + 4 * wide if taught else dtype.itemsize + 2 * wide
     cast = 0 if dtype == weight.dtype else dtype.itemsize
-    return logits * copies + weight.numel() * (cast + 2 * wide * weight.requires_grad)
+    gradient = 2 * wide if weight.requires_grad else 0
+    return logits * copies + weight.numel() * (cast + gradient)
 
 
 def _rows_in_a_slice(vocab_size: int, device: str, taught: bool) -> int:
-    """At most. With a teacher, a slice has several copies in float32."""
+    """The most tokens in a slice. Fewer with a teacher, which needs several float32 copies."""
     return max(128, _LOGITS_AT_ONCE.get(device, 2**24) // vocab_size // (4 if taught else 1))
 
 
@@ -93,7 +94,7 @@ class _HeadLoss(torch.autograd.Function):
         head_learns = learning and weight.requires_grad
         d_weight = torch.zeros_like(weight, dtype=total) if head_learns else None
         if lesson is not None:
-            score = taught = _Taught(lesson, slices, len(weight), dtype)
+            score = taught = _Distillation(lesson, slices, len(weight), dtype)
         shortcut = learning and lesson is None and hidden.is_cpu and dtype == torch.bfloat16
         room = narrow.new_empty(-(-len(hidden) // slices), len(weight)) if learning else None
         for x, y in zip(hidden.to(dtype).chunk(slices), targets.chunk(slices), strict=True):
@@ -105,7 +106,8 @@ class _HeadLoss(torch.autograd.Function):
                 x = (x * scale).to(dtype)
             else:
                 loss = score(logits, y)
-                d_hidden += [logits @ narrow] if learning else []
+                if learning:
+                    d_hidden.append(logits @ narrow)
             losses.append(loss)
             if d_weight is not None:
                 _add_product(d_weight, logits.T, x)
@@ -128,7 +130,7 @@ class _HeadLoss(torch.autograd.Function):
         return d_hidden, d_weight, None, None, None, None, None
 
 
-class _Taught:
+class _Distillation:
     """A `Score` for one slice after another, which overwrites the logits with their gradient.
 
     Only padding sets the two vocabularies apart. The teacher's distribution is over the tokens

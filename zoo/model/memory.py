@@ -15,7 +15,7 @@ _CGROUPS, _OWN = Path("/sys/fs/cgroup"), Path("/proc/self")
 def retain_freed_memory() -> None:
     """Have glibc reuse the last step's memory. Mapping it afresh takes up to a third of a step.
 
-    The setting is the process's, so the module leaves it alone.
+    It affects the whole process, so `LanguageModel` never calls this.
     """
     if platform.libc_ver()[0] == "glibc":
         trim_threshold, most_mappings = -1, -4  # mallopt's names for them
@@ -41,7 +41,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 def _group_limits() -> Iterator[int]:
-    """A container's or a Slurm job's, in either version of Linux's control groups."""
+    """The memory limits of a container or a Slurm job, from cgroups v1 or v2."""
     with suppress(OSError):
         for line in (_OWN / "cgroup").read_text().splitlines():
             _, controllers, name = line.split(":", 2)

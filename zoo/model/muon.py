@@ -1,4 +1,4 @@
-"""Muon, head by head, with its matrices dealt out among the ranks."""
+"""The Muon optimiser. It orthogonalises each head on its own, and the ranks share that work."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
@@ -17,7 +17,7 @@ _NUMBERS_AT_ONCE = 2**26  # on each rank
 
 
 class _Alike(NamedTuple):
-    """The directions of matrices that have one shape and one division."""
+    """The updates of matrices that have the same shape and the same head widths."""
 
     matrices: list[Any]
     widths: Widths
@@ -32,9 +32,9 @@ class Muon(torch.optim.AdamW):
     Muon takes neither stacks of matrices nor other parameters, and iterates on one at a time.
 
     Args:
-        groups: Of parameters, each with its `role`.
+        groups: Parameter groups, each with its `role`.
         divisions: The matrices whose heads are orthogonalised apart, in a group with `by_head`.
-        dtype: The run's. The iteration is in bf16 if that is, and otherwise in float32.
+        dtype: The run's precision. Newton-Schulz runs in bf16 if that does, and else in float32.
         replicas: Ranks that all have these weights and gradients, and so can share the work.
             Sharded weights bring their own ranks.
     """
@@ -120,15 +120,16 @@ def _batches(kinds: Iterator[_Alike]) -> Iterator[list[_Alike]]:
 
 @contextmanager
 def _dealt_copies(matrices: list[Tensor], ranks: Any) -> Iterator[Tensor]:
-    """A stack of this rank's turn of the matrices. What it makes of them is sent to the others."""
+    """Yield this rank's share of the matrices to change in place, and then broadcast it."""
     rank, count = (ranks.rank(), ranks.size()) if ranks else (0, 1)
     if own := matrices[rank::count]:
         yield (stack := torch.stack(own))
         torch._foreach_copy_(own, stack.unbind())
     else:
         yield matrices[0].new_empty(0, *matrices[0].shape)
-    for number, matrix in enumerate(matrices if count > 1 else ()):
-        dist.broadcast(matrix, group=ranks, group_src=number % count)
+    if count > 1:
+        for number, matrix in enumerate(matrices):
+            dist.broadcast(matrix, group=ranks, group_src=number % count)
 
 
 @contextmanager
@@ -159,7 +160,7 @@ def _heads(matrices: Tensor, widths: Widths) -> list[Tensor]:
 
 
 def _orthogonalise_together_(stacks: list[Tensor], dtype: torch.dtype) -> None:
-    """One iteration serves all pieces of a shape or its transpose, whichever matrix each is of."""
+    """Orthogonalise in place, with one batched iteration for each shape and its transpose."""
     by_shape = defaultdict(list)
     for stack in filter(torch.numel, stacks):
         wide = stack.mT if stack.size(-2) > stack.size(-1) else stack

@@ -139,7 +139,7 @@ class Network(nn.Module):
             if self.head is not None:
                 initialise(self.head)
         blocks: list[Block] = []
-        self._last_reader: dict[int, int] = {}  # of each layer's state
+        self._last_reader: dict[int, int] = {}  # for each state, the last layer that reads it
         for index in range(architecture.n_layers):
             blocks.append(Block(architecture, index, seed))
             for source in sources(blocks[-1], index):
@@ -172,7 +172,7 @@ class Network(nn.Module):
             targets: The next ids, or -100 to ignore. With these, the result is a `Loss`, and the
                 logits never exist all at once.
             strategies: One for each layer, to observe it.
-            lesson: What a teacher makes of the same tokens, to be learned in place of the targets.
+            lesson: A teacher's logits for the same tokens, to distil from.
         """
         learning = targets is not None and torch.is_grad_enabled()
         contexts = self.contexts(tokens, positions, strategies, losses={} if learning else None)
@@ -190,7 +190,7 @@ class Network(nn.Module):
 
     @torch.no_grad()
     def lesson(self, tokens: Tensor, positions: Tensor | None, share: float = 1.0) -> Lesson:
-        """What another model can learn from this one."""
+        """This model's logits as a teacher's, for distillation."""
         hidden, _ = self.hidden(tokens, self.contexts(tokens, positions))
         return Lesson(hidden, self.head_weight, share)
 
@@ -223,7 +223,7 @@ class Network(nn.Module):
         strategies: Sequence[Strategy] | None = None,
         **shared: Any,
     ) -> list[Context]:
-        """Each layer's context. `shared` are more of their fields."""
+        """Each layer's context. Further keywords set that field in all of them."""
         shared = {"packed": positions is not None} | shared
         if positions is None:
             positions = torch.arange(tokens.size(1), device=tokens.device)[None]
@@ -269,3 +269,9 @@ def read_by(block: Block, index: int, states: Any) -> tuple[Any, tuple[Any, ...]
     attention = block.attention
     previous = states[index - 1] if attention.reads_previous and index else None
     return previous, tuple(states[source] for source in attention.reads_layers)
+
+
+def with_states(ctx: Context, block: Block, index: int, states: Any) -> Context:
+    """The context that `Block.forward` would make, for calling a part of the block directly."""
+    previous, earlier = read_by(block, index, states)
+    return replace(ctx, previous=previous, earlier=earlier)

@@ -67,8 +67,9 @@ class Optimization:
 
     def steps_before_decay(self, steps: int) -> int:
         """With a cooldown, these first steps are the same in any longer run."""
-        held = 0 if self.cooldown is None else steps - max(1, _in_steps(self.cooldown, steps))
-        return max(held, self.warmup_steps(steps) + (self.cooldown is None))
+        if self.cooldown is None:
+            return self.warmup_steps(steps) + 1
+        return max(steps - max(1, _in_steps(self.cooldown, steps)), self.warmup_steps(steps))
 
     def lr_at(self, step: int, steps: int) -> float:
         """The rate for a step, counted from 0, in a run of `steps`."""
@@ -82,7 +83,7 @@ class Optimization:
     def build(
         self, model: nn.Module, dtype: torch.dtype = torch.float32, replicas: Any = None
     ) -> torch.optim.AdamW:
-        """For a transformer, or a module that has one as `model`. The rest is for `Muon`."""
+        """For a transformer, or a module with one as `model`. Only Muon uses the rest."""
         groups = [{"params": named, "role": role} for role, named in by_role(model).items()]
         optimizer = (
             Muon(groups, divisions(model), dtype, replicas)
@@ -115,7 +116,7 @@ def by_role(model: nn.Module) -> dict[str, list[tuple[str, Tensor]]]:
 
 
 def unsaid_divisions(model: Network) -> list[str]:
-    """A sentence for each design with matrices of which Muon cannot know the heads."""
+    """A warning for each design that has matrices without `by_head` or `undivided`."""
     unsaid = {p for _, p in by_role(model)["matrix"]} - divisions(model).keys()
     names: dict[str, dict[str, None]] = defaultdict(dict)
     for layer, block in zip(model.layers, model.blocks, strict=True):

@@ -28,10 +28,12 @@ def merged(settings: Settings, changes: Mapping[str, Any]) -> Settings:
 
 def with_entry(model: Settings, entry: Settings) -> Settings:
     """The settings of a model that has only this entry's design."""
-    for key in entry.keys() - {*DESIGN, *GEOMETRY}:
+    if unknown := entry.keys() - {*DESIGN, *GEOMETRY}:
+        key = min(unknown, key=str)
         raise ZooError(f"a layer cannot set {key}. {suggest(str(key), DESIGN + GEOMETRY)}")
     routing = entry.get("routing")
-    for key in routing.keys() & {*OF_ALL_LAYERS} if isinstance(routing, dict) else ():
+    if isinstance(routing, dict) and (shared := routing.keys() & {*OF_ALL_LAYERS}):
+        key = min(shared)
         raise ZooError(f"routing.{key} is for the whole model. Set model.routing.{key}.")
     inherited = model | {"layers": None}
     if entry.get("attention", model["attention"]) != model["attention"]:
@@ -42,8 +44,13 @@ def with_entry(model: Settings, entry: Settings) -> Settings:
 
 
 def overridden(model: Settings, changes: Mapping[str, Any]) -> Settings:
-    """A setting that entries have is replaced there, and stays off in the layers that lack it."""
-    changes, entries = dict(changes), [] if "layers" in changes else entries_of(model)
+    """The model's settings with some changed.
+
+    If entries of `layers` have their own routing, window or RoPE, the change is made in those
+    entries, and the layers that had none still have none.
+    """
+    changes = dict(changes)
+    entries = [] if "layers" in changes else entries_of(model)
     for key in _OVERRIDDEN_IN_ENTRIES:
         if key in changes and any(entry.get(key) for entry in entries):
             change = {key: changes[key] if model[key] else changes.pop(key)}

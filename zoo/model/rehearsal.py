@@ -1,7 +1,7 @@
-"""Both passes through the blocks without attending, which tensors that hold no data can do too.
+"""A dry run of the forward and backward passes, to count memory. It works on the meta device.
 
-It stands in for the kernels as they are on a GPU: one keeps its inputs, its output and a
-log-sum-exp for the backward pass, and never its scores.
+The attention kernels are replaced by stand-ins that keep what a GPU's kernel keeps for its backward
+pass: its inputs, its output and a log-sum-exp, but no scores.
 """
 
 import weakref
@@ -22,14 +22,14 @@ from zoo.model.survey import Observer
 
 @dataclass
 class Rehearsal:
-    """What it showed.
+    """What a dry run found.
 
     Attributes:
-        peak_bytes: Of all that the passes allocate, beyond the weights and their gradients.
-        kept_bytes: What is still there when the last block has run.
-        frozen_flops: For each token, of the kernels' backward passes that nothing needed.
+        peak_bytes: The most that the passes hold at once, beyond the weights and their gradients.
+        kept_bytes: What is still held when the last block has run forward.
+        frozen_flops: The FLOPs per token of the kernels' backward passes that were not needed.
         learns: Whether the last block's output needs a gradient.
-        index_scores: The most that an indexer's loss scores, which it does a tile at a time.
+        index_scores: The most scores in any indexer's loss, over all its tiles.
     """
 
     peak_bytes: int = 0
@@ -42,15 +42,15 @@ class Rehearsal:
 def rehearse(
     model: Network, rows: int, length: int, dtype: torch.dtype, masked: bool = False
 ) -> Rehearsal:
-    """It leaves gradients behind, so it is for a model that is thrown away."""
+    """Make the dry run. It leaves gradients behind, so give it a model that is thrown away."""
     for weight in (weight for weight in model.parameters() if weight.requires_grad):
         weight.grad = torch.zeros_like(weight)  # as after a step's first micro-batch
     device, found, ledger = model.device, Rehearsal(), _Ledger()
-    mixed = dtype != model.embedding.weight.dtype
+    autocast_blocks = [] if dtype == model.embedding.weight.dtype else list(model.blocks)
     tokens = torch.zeros(rows, length, dtype=torch.long, device=device)
     positions = torch.arange(length, device=device).expand(rows, -1) if masked else None
     stand_ins = [_StandIn(block.attention, found, ledger) for block in model.blocks]
-    for block in model.blocks if mixed else ():  # here, so that recomputing has it too
+    for block in autocast_blocks:  # inside the block, so that recomputing has it too
         block.forward = _autocast(block.forward, device, dtype)
     try:
         with ledger, torch.enable_grad():
@@ -60,7 +60,7 @@ def rehearse(
             if (loss := hidden.sum() + sum(auxiliary.values())).requires_grad:
                 loss.backward()
     finally:
-        for block in model.blocks if mixed else ():
+        for block in autocast_blocks:
             del block.forward
     found.peak_bytes = ledger.peak
     return found
@@ -91,6 +91,8 @@ def _storages(tensors: list[Tensor]) -> dict[int, torch.UntypedStorage]:
 
 
 class _StandIn(Observer):
+    """An observer whose results keep alive what the real kernels would."""
+
     def __init__(self, attention: Attention, found: Rehearsal, ledger: _Ledger) -> None:
         super().__init__(LayerFacts(), attention)
         self.found, self.ledger = found, ledger
@@ -99,7 +101,7 @@ class _StandIn(Observer):
         return state, ctx
 
     def _claim(self, name: str) -> None:
-        """Recomputing runs a layer twice. It also must not hold on to what a survey notes."""
+        """Names may repeat, as recomputing runs a layer twice. Noted tensors are let go."""
         self.facts = LayerFacts()
 
     with_tail, recur, pool = Strategy.with_tail, Strategy.recur, Strategy.pool

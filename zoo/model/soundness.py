@@ -1,4 +1,4 @@
-"""What a result rests on, checked on a small copy of the model before the result is made."""
+"""Which checks a design must pass before it trains, decodes or is split. They run on a copy."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -13,9 +13,9 @@ from zoo.model.architecture import Architecture, count_parameters
 from zoo.model.subject import SHORT, Declined, Failed, Subject, widest
 from zoo.model.survey import survey
 
-LONGEST = 4096  # tokens that a check before use goes up to, unless queries read half as many
+LONGEST = 4096  # tokens in these checks, or twice what a window or routing reads if that is more
 _CACHE_FAULT = "gives other logits from its cache than in training"
-_passed: dict[tuple[object, ...], int] = {}  # the most tokens at which each check has
+_passed: dict[tuple[object, ...], int] = {}  # the greatest length at which each check has passed
 
 
 def require_for_scores(
@@ -28,62 +28,68 @@ def require_for_scores(
     masked: bool,
 ) -> None:
     """Before training or scoring: a false loss would become a false verdict."""
-    copy_of = _Copy(architecture, device, length, dtype)
-    copy_of.require(_options, "", masked)
-    copy_of.require(checks.causality, "reads the future, so its loss would mean nothing")
+    small = _SmallCopy(architecture, device, length, dtype)
+    small.require(_options, "", masked)
+    small.require(checks.causality, "reads the future, so its loss would mean nothing")
     if masked:
-        copy_of.require(checks.documents, "reads across masked documents")
-    if copy_of.is_plugin:
-        copy_of.require(checks.batch_rows, "lets the rows of a batch read each other")
+        small.require(checks.documents, "reads across masked documents")
+    if small.is_plugin:
+        small.require(checks.batch_rows, "lets the rows of a batch read each other")
         if architecture.routed:
-            copy_of.require(checks.routing, "reads more than its routing allows")
+            small.require(checks.routing, "reads more than its routing allows")
         if any(layer.site.window for layer in architecture.all_layers()):
-            copy_of.require(checks.window, "reads more than its window")
-        copy_of.require_precision(cast)
+            small.require(checks.window, "reads more than its window")
+        small.require_precision(cast)
 
 
 def require_for_any_micro_batch(
     architecture: Architecture, device: torch.device, dtype: torch.dtype
 ) -> None:
-    """Before the device's memory may choose one."""
-    if (copy_of := _Copy(architecture, device, SHORT, dtype)).is_plugin:
+    """Before the zoo picks a micro-batch to fit the memory, which must not change the loss."""
+    if (small := _SmallCopy(architecture, device, SHORT, dtype)).is_plugin:
         fault = "has a loss that depends on the micro-batch"
         advice = "Set data.micro_batch_size, to the same in all runs that you compare."
-        copy_of.require(checks.losses_by_row, fault, advice=advice)
+        small.require(checks.losses_by_row, fault, advice=advice)
 
 
 def require_for_decoding(
     architecture: Architecture, device: torch.device, length: int, dtype: torch.dtype
 ) -> None:
-    """The zoo's own designs are left to its tests, so that a first token does not wait."""
-    if (copy_of := _Copy(architecture, device, length, dtype)).is_plugin:
-        copy_of.require(_options, "", False)
-        copy_of.require(checks.decoding, _CACHE_FAULT)
-        copy_of.require_precision(cast=True)
+    """Before generating. Only plugins are checked, so that built-in designs start at once."""
+    if (small := _SmallCopy(architecture, device, length, dtype)).is_plugin:
+        small.require(_options, "", False)
+        small.require(checks.decoding, _CACHE_FAULT)
+        small.require_precision(cast=True)
 
 
 def decoding_fault(
     architecture: Architecture, device: torch.device, length: int, dtype: torch.dtype
 ) -> str | None:
     """Why a design that may still train cannot decode."""
-    if (copy_of := _Copy(architecture, device, length, dtype)).is_plugin:
+    if (small := _SmallCopy(architecture, device, length, dtype)).is_plugin:
         try:
-            copy_of.require(checks.decoding, _CACHE_FAULT)
+            small.require(checks.decoding, _CACHE_FAULT)
         except ZooError as error:
             return str(error)
         except Exception as error:  # the plugin's own, such as for a state that is longer than q
-            return f"{copy_of.names} cannot decode: {brief(error)}."
+            return f"{small.names} cannot decode: {brief(error)}."
     return None
+
+
+def require_for_shards(architecture: Architecture, device: torch.device, ranks: int) -> None:
+    """Before tensor parallelism."""
+    if (small := _SmallCopy(architecture, device, SHORT, torch.float32)).is_plugin:
+        small.require(checks.shards, "has a `shard` that changes its result", (ranks,))
 
 
 def slow_paths(
     architecture: Architecture, device: torch.device, dtype: torch.dtype = torch.float32
 ) -> list[str]:
     """A sentence for each fast path that a plugin loses."""
-    if not (copy_of := _Copy(architecture, device, SHORT, dtype)).is_plugin:
+    if not (small := _SmallCopy(architecture, device, SHORT, dtype)).is_plugin:
         return []
-    with copy_of.subject.conditions("slow paths"):
-        return abilities.slow_paths(copy_of.subject.model())
+    with small.subject.conditions("slow paths"):
+        return abilities.slow_paths(small.subject.model())
 
 
 def _options(subject: Subject, masked: bool) -> None:
@@ -97,13 +103,8 @@ def _options(subject: Subject, masked: bool) -> None:
         raise ZooError("routing.full_after would leave the router's weights without gradients.")
 
 
-def require_for_shards(architecture: Architecture, device: torch.device, ranks: int) -> None:
-    if (copy_of := _Copy(architecture, device, SHORT, torch.float32)).is_plugin:
-        copy_of.require(checks.shards, "has a `shard` that changes its result", (ranks,))
-
-
-class _Copy:
-    """Runs each check once in a process, for one design and size."""
+class _SmallCopy:
+    """A small copy of a design, on which each check runs at most once in a process."""
 
     def __init__(
         self, architecture: Architecture, device: torch.device, length: int, dtype: torch.dtype
@@ -139,7 +140,7 @@ class _Copy:
 
     @cached_property
     def subject(self) -> Subject:
-        """Narrow and in float32, as far as a plugin allows. Any of its layers may be at fault."""
+        """Narrow and in float32, if a plugin allows. A plugin keeps all its layers."""
         full = self.architecture
         real = replace(full.shallow(full.n_layers if self.is_plugin else 4), ffn_dim=8)
         narrow = replace(

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property, partial
 
 import torch
@@ -13,14 +13,14 @@ from zoo.model.architecture import Architecture
 from zoo.model.decoding.cache import Cache
 from zoo.model.initialisation import seeded
 from zoo.model.layer import Layer
-from zoo.model.network import Block, Network, read_by
+from zoo.model.network import Block, Network, with_states
 from zoo.model.survey import survey
 
-SHORT = 75  # tokens: no usual block size has all the cuts that the checks make on its edges
+SHORT = 75  # tokens in the quick checks, whose cuts then fall inside blocks of any usual size
 
 
 class Failed(Exception):
-    pass
+    """The design breaks the rule that a check tests."""
 
 
 class Declined(Exception):
@@ -32,7 +32,7 @@ class Subject:
     """What a check is given.
 
     Attributes:
-        architecture: Resolved.
+        architecture: The model's, already resolved.
         device: Where it runs.
         length: The most tokens to try, besides `SHORT`.
         autocast: For a design that cannot run in float32. It is then held to fewer digits.
@@ -49,14 +49,14 @@ class Subject:
         return self.architecture.routed or any(facts.chooses for facts in survey(self.model()))
 
     def cases(self) -> Iterator[tuple[Network, int]]:
-        """A model whose window and blocks bite within few tokens, and then the model as it is."""
+        """Models to check, each with a length: the `shrunk` one, and then the model as it is."""
         yield self.model(self.shrunk), SHORT
         if self.length > SHORT:
             yield self.model(), self.length
 
     @cached_property
     def shrunk(self) -> Architecture:
-        """With the smallest windows and blocks that its plugins accept."""
+        """With windows and blocks small enough to matter in `SHORT` tokens, if plugins allow."""
 
         def changes(size: int, layer: Layer) -> dict:
             if (blocks := layer.blocks) is not None:
@@ -68,7 +68,7 @@ class Subject:
         return next(filter(self.runs, smaller), self.architecture)
 
     def runs(self, architecture: Architecture) -> bool:
-        """A plugin may need sizes, or a precision, that a check would like to change."""
+        """Whether a forward pass works. A plugin may refuse the sizes or dtype of a check."""
         if all(map(registry.built_in, architecture.plugins)):
             return True
         try:
@@ -79,7 +79,7 @@ class Subject:
         return True
 
     def model(self, architecture: Architecture | None = None) -> Network:
-        """One whose every weight matters. A fresh one's attention puts out zeros."""
+        """A model with random weights throughout, since a fresh one's attention gives zeros."""
         with torch.device("cpu"):
             model = Network(architecture or self.architecture, kernel="torch")
         with torch.no_grad():
@@ -97,12 +97,12 @@ class Subject:
         return (order[:, :length] % vocab_size).to(self.device)
 
     def inputs(self, rows: int, length: int) -> Tensor:
-        """For one layer."""
+        """Random inputs for one attention layer."""
         return torch.randn(rows, length, self.architecture.d_model, device="cpu").to(self.device)
 
     @contextmanager
     def conditions(self, name: str) -> Iterator[None]:
-        """The same draws and true float32, whatever the caller has set, which is then restored."""
+        """Run with a fixed seed and without TF32, and then restore the caller's settings."""
         precision = torch.get_float32_matmul_precision()
         torch.set_float32_matmul_precision("highest")
         try:
@@ -119,7 +119,7 @@ class Subject:
 
     def same(self, got: Tensor, want: Tensor, what: str, hint: str = "") -> str:
         if not (error := (got - want).abs().max().item()) <= self._allowed(want):
-            raise Failed(f"{what} differ by {error:.2g}" + (hint and f". {hint}"))
+            raise _mismatch(what, error, hint)
         return f"{what} agree"
 
     def difference(
@@ -145,11 +145,16 @@ class Subject:
         self, got: Tensor, model: Network, run: Callable[[], Tensor], what: str, hint: str = ""
     ) -> str:
         if error := self.difference(got, run(), model, run):
-            raise Failed(f"{what} differ by {error:.2g}" + (hint and f". {hint}"))
+            raise _mismatch(what, error, hint)
         return f"{what} agree"
 
     def _allowed(self, want: Tensor) -> float:
         return (0.05 if self.autocast else 1e-4) * max(want.abs().max().item(), 0.01)
+
+
+def _mismatch(what: str, error: float, hint: str) -> Failed:
+    message = f"{what} differ by {error:.2g}"
+    return Failed(f"{message}. {hint}" if hint else message)
 
 
 def widest(architecture: Architecture) -> int:
@@ -162,7 +167,7 @@ def widest(architecture: Architecture) -> int:
 def in_pieces(
     model: Network, tokens: Tensor, sizes: list[int], padding: Sequence[int] | None = None
 ) -> Tensor:
-    """The logits, through a cache."""
+    """The logits, from feeding the tokens through a cache in pieces of these sizes."""
     cache = Cache(model, len(tokens), tokens.size(1), padding)
     return torch.cat([cache.extend(model, piece) for piece in tokens.split(sizes, dim=1)], dim=1)
 
@@ -171,8 +176,7 @@ def by_layer(model: Network, tokens: Tensor, x: Tensor) -> Iterator[tuple[Block,
     """Each block, its context with the earlier states, and its attention's output, all for `x`."""
     states: list[State] = []
     for index, (block, ctx) in enumerate(zip(model.blocks, model.contexts(tokens), strict=True)):
-        previous, earlier = read_by(block, index, states)
-        ctx = replace(ctx, previous=previous, earlier=earlier)
+        ctx = with_states(ctx, block, index, states)
         out, state = block.attention(x, ctx)
         states.append(state)
         yield block, ctx, out

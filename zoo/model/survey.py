@@ -25,12 +25,12 @@ def survey(model: Network, length: int = 1) -> list[LayerFacts]:
     firsts = _first_of_each_kind(model)
     distinct = {index: LayerFacts() for index in firsts}
     layers = [distinct[index] for index in firsts]
-    observers = [Observer(facts, block.attention) for facts, block in _both(layers, model)]
+    observers = [Observer(facts, block.attention) for facts, block in _with_blocks(layers, model)]
     _run(model, observers, length, list(distinct))
     for index, facts in distinct.items():
         seen = observers[index]
         facts.state = seen.state | {ROUTERS + name: x for name, x in seen.router_state.items()}
-    for index, (facts, block) in enumerate(_both(layers, model)):
+    for index, (facts, block) in enumerate(_with_blocks(layers, model)):
         held = {id(x) for n in sources(block, index) for x in layers[n].state.values()}
         first_names = {id(x): key for key, x in reversed(facts.state.items()) if id(x) not in held}
         facts.own = list(reversed(first_names.values()))
@@ -40,20 +40,22 @@ def survey(model: Network, length: int = 1) -> list[LayerFacts]:
 def survey_steps(model: Network, layers: list[LayerFacts]) -> list[LayerFacts]:
     """Add what only a decoding step shows: mean keys, and what a `decode` looks at."""
     blocks = [(n, model.blocks[n]) for n in sorted(set(_first_of_each_kind(model)))]
-    apart = [n for n, b in blocks if b.router or type(b.attention).decode is not Attention.decode]
+    differing = [
+        n for n, b in blocks if b.router or type(b.attention).decode is not Attention.decode
+    ]
     observers = [
         Observer(LayerFacts(pooled=facts.pooled, looks_at=facts.looks_at), block.attention, True)
-        for facts, block in _both(layers, model)
+        for facts, block in _with_blocks(layers, model)
     ]
     for observer, facts in zip(observers, layers, strict=True):
         observer.state = {k: x[:, :1] for k, x in facts.state.items() if not k.startswith(ROUTERS)}
     with torch.no_grad(), suppress(Exception):  # a fault recurs in decoding, and is reported there
-        _run(model, observers, 1, apart)
+        _run(model, observers, 1, differing)
     return _with_rings(model, layers)
 
 
 def _first_of_each_kind(model: Network) -> list[int]:
-    """For each layer, one that stands for it. A plugin may be different in every layer."""
+    """For each layer, the first one that is just like it. A plugin may differ in every layer."""
     kinds: list[object] = []
     for index, (layer, block) in enumerate(zip(model.layers, model.blocks, strict=True)):
         linked = block.passes_state or sources(block, index)
@@ -78,9 +80,9 @@ def _run(model: Network, observers: list["Observer"], length: int, which: Sequen
 
 
 def _with_rings(model: Network, layers: list[LayerFacts]) -> list[LayerFacts]:
-    """Layers that read each other's caches keep as many tokens as the one that needs most."""
+    """Set each `ring`. Layers that share a cache keep as many tokens as the widest needs."""
     groups = [{index} for index in range(len(layers))]
-    for index, (facts, block) in enumerate(_both(layers, model)):
+    for index, (facts, block) in enumerate(_with_blocks(layers, model)):
         ours = {id(x) for x in facts.state.values()}
         for source in sources(block, index):
             borrows = ours & {id(x) for x in layers[source].state.values()}
@@ -93,11 +95,13 @@ def _with_rings(model: Network, layers: list[LayerFacts]) -> list[LayerFacts]:
     return layers
 
 
-def _both(layers: list[LayerFacts], model: Network) -> list[tuple[LayerFacts, Any]]:
+def _with_blocks(layers: list[LayerFacts], model: Network) -> list[tuple[LayerFacts, Any]]:
     return list(zip(layers, model.blocks, strict=True))
 
 
 class Observer(Strategy):
+    """Notes what a layer asks for in its `facts`, and answers `ctx.attend` with zeros."""
+
     def __init__(self, facts: LayerFacts, attention: Attention, stepping: bool = False) -> None:
         self.facts, self.attention, self.stepping = facts, attention, stepping
         self.state: State = {}
@@ -122,7 +126,8 @@ class Observer(Strategy):
         self.names.add(name)
 
     def with_tail(self, name: str, x: Tensor, count: int) -> Tensor:
-        self._claim(name := tail_name(name))
+        name = tail_name(name)
+        self._claim(name)
         joined = super().with_tail(name, x, count)
         self.facts.fixed[name] = joined[:, :count]
         return joined
@@ -235,7 +240,7 @@ class Observer(Strategy):
 
 
 class _Watched(Context):
-    """Notes which of the things that would have to be cached a layer asks for."""
+    """Fills `looks_at`, so that the cache keeps ids and earlier states only if they are used."""
 
     def __getattribute__(self, name: str) -> Any:
         if name in ("tokens", "previous", "earlier"):

@@ -1,4 +1,4 @@
-"""Time and memory of a model's work on random data, and what the machine could do at best."""
+"""Benchmarks: a model's time and memory on random data, and the machine's peak rates."""
 
 import os
 import statistics

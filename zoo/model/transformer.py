@@ -29,14 +29,14 @@ class Transformer(Network):
         place: Callable[[Block], object] = lambda block: None,
     ) -> None:
         super().__init__(architecture, seed, kernel, place)
-        options = any(
+        has_options = any(
             layer.site.window
             or layer.site.sink
             or layer.routing
             or layer.site != block.attention.site
             for layer, block in zip(self.layers, self.blocks, strict=True)
         )
-        if options and not any(map(is_sharded, self.parameters())):
+        if has_options and not any(map(is_sharded, self.parameters())):
             try:
                 layers = survey(self)
             except ZooError:
@@ -75,7 +75,7 @@ class Transformer(Network):
         soundness.require_for_decoding(self.design, self.device, length, self.dtype)
 
     def require_scoring(self, length: int, masked: bool = False) -> None:
-        """Refuse a design whose loss would be false, as it runs now."""
+        """Refuse a design whose loss would mislead, such as one that reads the future."""
         where = self.device, length, self.dtype
         soundness.require_for_scores(self.design, *where, cast=True, masked=masked)
 

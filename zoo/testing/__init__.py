@@ -1,8 +1,10 @@
 """The checks of `zoo check`, for a plugin's own tests.
 
-@pytest.mark.parametrize("check", zoo.testing.CHECKS)
-def test_conforms(check):
-    zoo.testing.require(check, "my_attention")
+`checks.py` lists them. A test looks like this:
+
+    @pytest.mark.parametrize("check", zoo.testing.CHECKS)
+    def test_conforms(check):
+        zoo.testing.require(check, "my_attention")
 """
 
 import traceback
@@ -62,7 +64,7 @@ def run(
     device: torch.device | None = None,
     length: int | None = None,
 ) -> Result:
-    """On a GPU if there is one, and up to `beyond_its_sizes`, unless told otherwise."""
+    """Run one check. By default it uses a GPU if there is one, at `beyond_its_sizes` tokens."""
     if check not in CHECKS:
         raise ZooError(f"There is no check '{check}'. {suggest(check, CHECKS)}")
     device = device or torch.device("cuda" if torch.cuda.is_available() else "cpu")

@@ -19,7 +19,7 @@ _DEEP = 13  # layers: past the periods of 2, 3, 4, 6 and 12 that designs have
 
 
 def _also_routed(check: Check) -> Check:
-    """On the design as it is, and then with MoBA's routing in the layers that take it."""
+    """Check the design as it is, and then with MoBA's routing in the layers that take it."""
 
     def both(subject: Subject) -> str:
         detail = check(subject)
@@ -49,13 +49,14 @@ def gradients(subject: Subject) -> str:
         if not unreached:
             return f"all {len(grads)} parameters get one"
     assert unreached
-    hint = " A router learns through ctx.add_loss." if ".router." in unreached[0] else ""
-    raise Failed(f"{unreached[0]} gets no gradient" + (hint and f".{hint}"))
+    hint = ". A router learns through ctx.add_loss." if ".router." in unreached[0] else ""
+    raise Failed(f"{unreached[0]} gets no gradient{hint}")
 
 
 def _require_recomputable(subject: Subject, model: Network) -> None:
     tokens, grads = subject.tokens(1, 13), []
-    for model.recompute in (False, True):
+    for recompute in (False, True):
+        model.recompute = recompute
         grads.append(_gradients(model.eval(), tokens))
     for name, kept in grads[0].items():
         what = f"gradients of {name} with and without activation checkpointing"
@@ -140,8 +141,14 @@ CHECKS: dict[str, Check] = {
     "gradients": gradients,
     "decoding": _also_routed(checks.decoding),
     "documents": _also_routed(checks.documents),
-    **{check.__name__: check for check in (checks.routing, checks.window, bf16, depth)},
-    **{check.__name__: check for check in (compilation, checkpoint, kernels, shards)},
+    "routing": checks.routing,
+    "window": checks.window,
+    "bf16": bf16,
+    "depth": depth,
+    "compilation": compilation,
+    "checkpoint": checkpoint,
+    "kernels": kernels,
+    "shards": shards,
 }
 
 

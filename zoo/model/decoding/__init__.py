@@ -1,1 +1,4 @@
-"""Generation, above the network: the cache, how a pass reads it, and sampling."""
+"""Generation: the KV cache, how a layer writes and reads it, and sampling.
+
+Read `generation.py` for the loop, `cache.py` for the buffers, and `stores.py` for one layer's part.
+"""

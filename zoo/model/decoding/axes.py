@@ -1,4 +1,4 @@
-"""Which tokens one pass writes, and along which time axis a layer sees its cache.
+"""Where tokens lie in the cache: in a buffer that grows, or in a ring buffer for a window.
 
 Rows are padded on the left, so all of them end at the same index and grow together. A row's padding
 is a document of its own.
@@ -36,7 +36,7 @@ class Pass:
 
     @cached_property
     def index(self) -> Tensor:
-        """`[1, count]`: of the new tokens."""
+        """`[1, count]`: the new tokens' indices in their rows."""
         return self.last(self.count)
 
     @cached_property
@@ -63,8 +63,8 @@ class Axis(ABC):
     """The tokens that a layer sees in a pass.
 
     Attributes:
-        length: How many.
-        whole: Whether a step reads all of them in every row.
+        length: How many tokens it sees.
+        whole: Whether a step reads all of them in every row, so that it needs no `span`.
     """
 
     now: Pass
@@ -100,6 +100,7 @@ class Axis(ABC):
         return self.span[:, 1].long() - 1
 
     def of_ids(self, ids: Tensor) -> Tensor:
+        """The ids of the tokens on this axis, out of all the cached ones."""
         return ids[self.now.rows, self.index.clamp(min=0)]
 
 

@@ -14,9 +14,9 @@ def by_length(
     """The rows of each batch, longest first. No batch's padding costs more than another batch.
 
     Args:
-        lengths: Of each row.
+        lengths: Each row's length.
         overhead: What a batch costs, whatever it holds.
-        cost: What a row costs that is padded to some length.
+        cost: What a row costs, given the length that it is padded to.
     """
     batches: list[list[int]] = []
     wasted = 0

@@ -76,7 +76,7 @@ class Cache:
         return model.logits(hidden[:, -1:] if last_only else hidden)
 
     def finish_prompt(self, model: Network) -> None:
-        """From here on, tokens are generated, and may read everything."""
+        """Mark the prompt's end. With `routing.decode: full`, later tokens are not routed."""
         if (policy := model.architecture.routing) and policy.decode == "full":
             self.routed = False
 
@@ -89,8 +89,15 @@ class Cache:
 
     def run(self, model: Network, tokens: Tensor, visible: int | None = None) -> Tensor:
         """The hidden states of the newest tokens. Giving `visible` fixes the shapes."""
-        sizes = tokens.size(1), self.length, visible or self.length, visible is not None
-        now = Pass(*sizes, self.padding, self.firsts, self.ends)
+        now = Pass(
+            count=tokens.size(1),
+            end=self.length,
+            visible=visible or self.length,
+            fixed=visible is not None,
+            padding=self.padding,
+            firsts=self.firsts,
+            ends=self.ends,
+        )
         if self.ids is not None:
             self.ids.index_copy_(1, now.index[0], tokens.int())
         axes: dict[tuple[int | None, bool], Axis] = {}
@@ -106,7 +113,7 @@ class Cache:
         return model.hidden(tokens, contexts)[0]
 
     def bookmark(self) -> Callable[[], None]:
-        """What lets the next step be repeated. Only tails and recurrences would move on twice."""
+        """A function that undoes the next step. Only state of a fixed size needs restoring."""
         moving = [layer.buffers[name] for layer in self.layers for name in layer.facts.fixed]
         copies = [buffer.clone() for buffer in moving]
 

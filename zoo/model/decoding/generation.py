@@ -74,7 +74,7 @@ def stream(
 
 
 def _sharing_a_cache(model: Network, lengths: list[int], new: int) -> list[list[int]]:
-    """The prompts of each cache. Each cache takes steps of its own."""
+    """Group the prompts' numbers into batches, each with a cache and steps of its own."""
     if len(set(lengths)) > 1 and not honours_masks(model):  # it would read the padding
         return by_length(lengths, overhead=0)
     if len(set(lengths)) == 1 or model.device.type != "cpu" or model.ranks > 1:
@@ -93,7 +93,7 @@ class _Batch:
         self.step = Stepper(model, self.cache)
 
     def prefill(self) -> Tensor:
-        """Prompts of unlike lengths fill small caches of their own, which spares the padding."""
+        """Each prompt's last logits. Very different lengths run apart, to spare the padding."""
         model, cache, lengths = self.model, self.cache, list(map(len, self.rows))
         if len(groups := for_passes(lengths, model.device)) == 1:
             last = self._fill(cache, self.rows)
@@ -130,9 +130,8 @@ def _steps(
     generator = (
         None if sampling.seed is None else torch.Generator(device).manual_seed(sampling.seed)
     )
-    stop = set(
-        sampling.stop if sampling.stop is not None else tokenizer.stop_ids if tokenizer else []
-    )
+    end_of_text = tokenizer.stop_ids if tokenizer else []
+    stop = set(end_of_text if sampling.stop is None else sampling.stop)
     real = tokenizer.vocab_size if tokenizer else None  # the embedding's padding is not text
     going, sizes = [True] * len(order), [len(batch.rows) for batch in batches]
     grouped = torch.tensor(order, device=device)

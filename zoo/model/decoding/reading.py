@@ -93,11 +93,12 @@ def _step(read: Read, axis: Axis, take: Take, place_of: KeyIndex, span: Tensor |
 
 
 def is_built(read: Read) -> bool:
+    """Whether its keys and values are plain tensors, with nothing left to compute."""
     return not callable(read.source) and all(isinstance(x, Tensor) for x in read.source[:2])
 
 
 def _is_factored(read: Read) -> bool:
-    """In the form that the kernels read as it is."""
+    """Whether its keys and values are both `Factored`, in a form that the kernels can read."""
     if callable(read.source):
         return False
     k, v, k_shared = read.source

@@ -28,7 +28,7 @@ class Store:
         state: The buffers behind each name in its state, some of which other layers may fill.
         previous: The same for `ctx.previous`, if `mix` looks at it.
         earlier: And for `ctx.earlier`.
-        in_place: Whether a step may read its ring as it lies.
+        in_place: Whether a step may read its ring buffer without putting it in order.
         means_end: How many tokens there were when its mean keys were last brought up to date.
     """
 
@@ -42,7 +42,7 @@ class Store:
 
 
 class Decoding(Strategy):
-    """For one layer in one pass: a chunk of a prompt, or a step."""
+    """Writes and reads one layer's cache in one pass: a chunk of a prompt, or a step."""
 
     def __init__(self, store: Store, now: Pass, axis: Axis, ids: Tensor | None) -> None:
         self.store, self.now, self.axis, self.ids = store, now, axis, ids
@@ -114,7 +114,7 @@ class Decoding(Strategy):
         return entries[:, : max(1, now.visible // size)]
 
     def mean_keys(self, read: Read, size: int, ctx: Context) -> Tensor:
-        """A step adds those of the blocks that were completed since the last step."""
+        """A step caches the mean keys of the blocks that were completed since the last step."""
         if not self.stepping:
             return super().mean_keys(read, size, ctx)
         now, means = self.now, self.store.buffers[means_name(self.means)]
@@ -125,7 +125,8 @@ class Decoding(Strategy):
             return [max(end - 1 - first, 0) // size for first in now.padding]
 
         pairs = zip(blocks_before(now.end), blocks_before(self.means_since), strict=True)
-        stale = max(*(whole - done for whole, done in pairs), int(now.fixed))
+        least = 1 if now.fixed else 0  # a CUDA graph does the same work in every step
+        stale = max(least, *(whole - done for whole, done in pairs))
         at_once = max(1, reading.tokens_at_once(now) // size)
         for back in range(0, stale, at_once):
             newest = (now.ends - 1 - now.firsts) // size - 1 - back
