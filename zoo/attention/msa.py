@@ -1,4 +1,4 @@
-"""MiniMax Sparse Attention, as transformers runs it in MiniMax-M3: a router that chooses blocks.
+"""MiniMax-M3's sparse attention, as transformers runs it: a router that chooses blocks.
 
 An indexer has one query `u = norm(Wq x)` for each key head, and one key `κ = norm(Wk x)`. Both are
 rotated as the attention's are.
