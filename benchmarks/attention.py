@@ -21,7 +21,7 @@ from benchmarks.race import DEVICE, DTYPE, DTYPES, PRECISION, main, race
 from zoo.kernels import Call, Routing, ScoreMod, attention, mask
 from zoo.kernels.call import Operands
 from zoo.kernels.trials import sample
-from zoo.model.timing import Work
+from zoo.model.measuring.timing import Work
 from zoo.studies.style import RC, log_ticks, look
 from zoo.training.machine import device_name
 

@@ -20,7 +20,7 @@ import torch
 
 import zoo
 from tests.studies.simulated import write_run
-from zoo.model.timing import Work, seconds
+from zoo.model.measuring.timing import Work, seconds
 
 SHAPES = {
     1: "{d_model: 168, n_layers: 3, n_heads: 6}",

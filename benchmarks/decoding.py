@@ -15,7 +15,7 @@ import torch
 from benchmarks.race import DEVICE, DTYPES, INFERENCE, main, race
 from zoo.attention import Attention
 from zoo.model import Architecture, RoutingPolicy, Transformer
-from zoo.model.timing import Work, decoding_step
+from zoo.model.measuring.timing import Work, decoding_step
 
 GQA = Architecture("gqa", d_model=512, n_layers=4, n_heads=8, ffn_dim=1368, vocab_size=8192)
 RANKS = {

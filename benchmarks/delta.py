@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from benchmarks.race import DEVICE, main, mixed_precision, race
 from benchmarks.training import SMALL, zoo_step
 from zoo.model import Architecture, Transformer
-from zoo.model.timing import Work, decoding_step
+from zoo.model.measuring.timing import Work, decoding_step
 
 GDN, KDA = replace(SMALL, attention="gdn"), replace(SMALL, attention="kda")
 STEPS = {

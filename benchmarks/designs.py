@@ -12,8 +12,8 @@ from pathlib import Path
 from benchmarks.race import DEVICE, DTYPE, INFERENCE
 from zoo.attention import plugin_files
 from zoo.model import Architecture, Transformer
+from zoo.model.measuring.timing import Work, decoding_step, prefill, seconds, training_step
 from zoo.model.memory import retain_freed_memory
-from zoo.model.timing import Work, decoding_step, prefill, seconds, training_step
 
 GQA = Architecture("gqa", d_model=224, n_layers=4, n_heads=8)
 LENGTHS = 700, 7000

@@ -19,7 +19,7 @@ from zoo.kernels.backends import backend
 from zoo.kernels.call import Step
 from zoo.kernels.triton_backend import decoding, launch
 from zoo.kernels.triton_backend.tilings import Tiling
-from zoo.model.timing import Work, peak_bandwidth
+from zoo.model.measuring.timing import Work, peak_bandwidth
 
 Decoder = Callable[[Step], tuple[Tensor, Tensor]]
 

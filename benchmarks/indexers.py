@@ -17,8 +17,8 @@ import torch
 import zoo
 from zoo.attention import Context, Read
 from zoo.attention.strategy import Strategy
-from zoo.model.cost import measure
-from zoo.model.diagnostics import examine
+from zoo.model.measuring.cost import measure
+from zoo.model.measuring.diagnostics import examine
 from zoo.training import launch
 
 SOURCE, LENGTH, SEQUENCES = "HuggingFaceTB/SmolLM2-135M", 512, 8

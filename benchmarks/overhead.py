@@ -14,7 +14,7 @@ import zoo
 from benchmarks.optimizers import fit
 from benchmarks.race import DTYPE
 from zoo.model import Architecture, Transformer
-from zoo.model.timing import training_step
+from zoo.model.measuring.timing import training_step
 from zoo.training.speed import Speed
 from zoo.training.trainers import in_our_words
 

@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
+from zoo.model.measuring.timing import Work, extra_memory, now
 from zoo.model.memory import retain_freed_memory
-from zoo.model.timing import Work, extra_memory, now
 from zoo.training.machine import default_precision, device_name
 
 DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")

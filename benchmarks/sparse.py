@@ -10,7 +10,8 @@ from functools import partial
 import torch
 
 from benchmarks.race import DEVICE, DTYPES, main, race
-from zoo.model import Architecture, Transformer, timing
+from zoo.model import Architecture, Transformer
+from zoo.model.measuring import timing
 
 RANKS = {"kv_rank": 128, "q_rank": 128, "rope_dim": 32}
 

@@ -16,9 +16,9 @@ import torch
 from benchmarks.race import DEVICE, DTYPE, main, mixed_precision, race
 from zoo import kernels
 from zoo.model import Architecture, Transformer
-from zoo.model.cost import measure
+from zoo.model.measuring.cost import measure
+from zoo.model.measuring.timing import Work, peak_flops, training_step
 from zoo.model.optimizers import Optimization
-from zoo.model.timing import Work, peak_flops, training_step
 
 SMALL = Architecture(d_model=256, n_layers=4, n_heads=4, ffn_dim=688, zero_init=False)
 RANKS = {"kv_rank": 128, "q_rank": 128, "rope_dim": 32}

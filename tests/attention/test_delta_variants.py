@@ -8,9 +8,9 @@ from zoo.attention import GDN, KDA, Context, Site
 from zoo.errors import ZooError
 from zoo.kernels import delta
 from zoo.model import Architecture, Transformer
-from zoo.model.cost import measure
-from zoo.model.survey import survey
-from zoo.model.timing import decoding_step
+from zoo.model.measuring.cost import measure
+from zoo.model.measuring.timing import decoding_step
+from zoo.model.surveying.survey import survey
 
 SITE = Site(d_model=12, n_heads=4, head_dim=6, norm_eps=1e-3)
 GROUPED = {"key_heads": 2, "key_dim": 5, "value_dim": 7, "taps": 3}

@@ -9,9 +9,9 @@ from zoo import Architecture
 from zoo.attention import Index, Read, indexing
 from zoo.attention.dsa import weighted_relu
 from zoo.attention.keys import Places
-from zoo.model import timing
-from zoo.model.cost import measure
-from zoo.model.subject import in_pieces
+from zoo.model.checking.subject import in_pieces
+from zoo.model.measuring import timing
+from zoo.model.measuring.cost import measure
 
 POSITIONS = torch.cat([torch.arange(n) for n in (9, 1, 30)])[None]
 PLACES = Places(torch.arange(40) - POSITIONS, POSITIONS)

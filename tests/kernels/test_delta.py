@@ -12,7 +12,7 @@ from zoo.kernels import delta_rule, depthwise
 from zoo.kernels.delta import fla_backend, reference, selection
 from zoo.kernels.delta.call import Call, Operands
 from zoo.kernels.delta.trials import both_passes, check, sample
-from zoo.model.timing import extra_memory
+from zoo.model.measuring.timing import extra_memory
 
 CPU = torch.device("cpu")
 CALL = Call(CPU, torch.float64, 4, 2, 6, 5, by_column=False, documents=False)

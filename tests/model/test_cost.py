@@ -3,7 +3,7 @@
 import pytest
 
 from zoo.model import Architecture, RoutingPolicy
-from zoo.model.cost import measure
+from zoo.model.measuring.cost import measure
 
 H, h = 24, 128
 PAPER = {

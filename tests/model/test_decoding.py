@@ -12,10 +12,10 @@ from tests.helpers import (
     random_tokens,
 )
 from zoo.model import Cache, memory
-from zoo.model.cost import measure
+from zoo.model.checking.subject import in_pieces
 from zoo.model.decoding import batching, generation, reading, stepping
 from zoo.model.decoding.generation import Sampling
-from zoo.model.subject import in_pieces
+from zoo.model.measuring.cost import measure
 
 CLOSE = {"atol": 2e-5, "rtol": 1e-5}
 

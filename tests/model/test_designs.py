@@ -7,11 +7,13 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from tests.helpers import ROOT, random_model, random_tokens
 from zoo.attention import plugin_files
 from zoo.kernels.score_mods import tiled
-from zoo.model import Cache, soundness, timing
-from zoo.model.cost import measure
+from zoo.model import Cache
+from zoo.model.checking import soundness
+from zoo.model.checking.subject import in_pieces
 from zoo.model.decoding import reading, stepping
-from zoo.model.diagnostics import diagnose
-from zoo.model.subject import in_pieces
+from zoo.model.measuring import timing
+from zoo.model.measuring.cost import measure
+from zoo.model.measuring.diagnostics import diagnose
 
 ROUTED = {"block_size": 4, "top_k": 2}
 OPTIONS = {"window": 5, "sink": True, "conv": 3}

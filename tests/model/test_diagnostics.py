@@ -5,7 +5,7 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from tests.helpers import random_model, random_tokens
-from zoo.model.diagnostics import diagnose
+from zoo.model.measuring.diagnostics import diagnose
 
 
 def test_uniform_attention_has_known_statistics():

@@ -11,8 +11,8 @@ from tests.helpers import ROOT, random_model, random_tokens
 from zoo import Architecture, ZooError
 from zoo.attention import plugin_files
 from zoo.model import parallel
-from zoo.model.cost import cache_per_device, measure
-from zoo.model.diagnostics import diagnose
+from zoo.model.measuring.cost import cache_per_device, measure
+from zoo.model.measuring.diagnostics import diagnose
 
 T, H, h = 14, 8, 8
 AGE = torch.arange(T)[:, None] - torch.arange(T)

@@ -4,9 +4,10 @@ import torch
 from tests.helpers import DESIGNS, ROOT, UNSPLIT, every_design, python, random_model
 from tests.training.test_distributed import free_port, torchrun
 from zoo import ZooError
-from zoo.model import Architecture, Cache, checks, parallel
-from zoo.model.cost import cache_per_device
-from zoo.model.subject import Declined, Subject
+from zoo.model import Architecture, Cache, parallel
+from zoo.model.checking import checks
+from zoo.model.checking.subject import Declined, Subject
+from zoo.model.measuring.cost import cache_per_device
 
 
 @every_design

@@ -8,7 +8,7 @@ import zoo.testing
 from tests.helpers import ROOT, ROUTABLE, UNSPLIT, every_variant, random_model
 from zoo.attention import plugin_files
 from zoo.kernels import KERNELS
-from zoo.model import soundness
+from zoo.model.checking import soundness
 from zoo.testing import CHECKS, checks
 
 FAULTY = Path(__file__).with_name("faulty.py").read_text()

@@ -190,7 +190,8 @@ def test_routing_that_is_off_stays_off(lab, monkeypatch):
 
     timed = []
     monkeypatch.setattr(
-        "zoo.model.timing.decoding_step", lambda model, *_: timed.append(model.routed) or [int]
+        "zoo.model.measuring.timing.decoding_step",
+        lambda model, *_: timed.append(model.routed) or [int],
     )
     zoo.compare(lab.logs("hybrid"), serving=True)
     assert timed == [False]

@@ -12,8 +12,8 @@ from tests.helpers import DSA
 from tests.lightning.stock import assert_same_weights, data, fitted, module
 from zoo.lightning.budget import Budget
 from zoo.model import Architecture, Transformer, memory
-from zoo.model.footprint import Footprint
-from zoo.model.rehearsal import rehearse
+from zoo.model.measuring.footprint import Footprint
+from zoo.model.measuring.rehearsal import rehearse
 from zoo.model.rounding import always_rounded
 from zoo.training import cluster, machine
 

@@ -8,10 +8,11 @@ import torch
 from zoo import kernels
 from zoo.errors import ZooError, first_line
 from zoo.kernels import Kernel
-from zoo.model import Architecture, Transformer, parallel, timing
-from zoo.model.cost import bytes_read, measure
+from zoo.model import Architecture, Transformer, parallel
 from zoo.model.decoding.cache import row_bytes
-from zoo.model.survey import survey
+from zoo.model.measuring import timing
+from zoo.model.measuring.cost import bytes_read, measure
+from zoo.model.surveying.survey import survey
 
 Row = dict[str, Any]
 WORKS = "train", "prefill", "decode"

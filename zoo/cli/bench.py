@@ -17,7 +17,8 @@ from zoo.data.tokenizer import load_tokenizer
 from zoo.errors import ZooError, require_positive
 from zoo.kernels.selection import candidates
 from zoo.lightning.settings import ModelSettings
-from zoo.model import Architecture, timing
+from zoo.model import Architecture
+from zoo.model.measuring import timing
 from zoo.progress import tracked
 from zoo.studies.plan import known_vocabulary
 from zoo.training import machine, recipes, resolving

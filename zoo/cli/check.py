@@ -7,8 +7,9 @@ from zoo.attention import registry
 from zoo.cli.options import ready_device
 from zoo.cli.parser import Parser
 from zoo.errors import ZooError, require_known, require_positive
-from zoo.model import Architecture, Transformer, soundness
-from zoo.model.cost import measure
+from zoo.model import Architecture, Transformer
+from zoo.model.checking import soundness
+from zoo.model.measuring.cost import measure
 from zoo.model.optimizers import unsaid_divisions
 from zoo.training import recipes
 

@@ -12,7 +12,7 @@ from zoo.errors import ZooError, first_line, suggest
 from zoo.kernels import KERNELS, Call
 from zoo.kernels.selection import obstacle
 from zoo.model import Architecture
-from zoo.model.cost import measure
+from zoo.model.measuring.cost import measure
 from zoo.registered import Key, how_to_get
 from zoo.training import recipes
 

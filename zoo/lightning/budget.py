@@ -13,7 +13,7 @@ from zoo.lightning.ranks import largest_over_ranks
 from zoo.lightning.settings import ModelSettings
 from zoo.lightning.teacher import read_teacher
 from zoo.model import Architecture, memory
-from zoo.model.footprint import Footprint
+from zoo.model.measuring.footprint import Footprint
 
 # The share of the memory to plan for. The rest is for fragmentation and the kernels' own room,
 # and on a CPU for everything else that runs.

@@ -12,7 +12,7 @@ from zoo import kernels
 from zoo.errors import ZooError
 from zoo.kernels import Call, Choice, Kernel, build_tools
 from zoo.model import Architecture
-from zoo.model.cost import Cost
+from zoo.model.measuring.cost import Cost
 
 # Training FLOPs per device from which compiling a block saves more time than it takes.
 WORTH_COMPILING = {"cpu": 1e14, "cuda": 3e16}

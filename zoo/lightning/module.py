@@ -22,8 +22,9 @@ from zoo.lightning.scores import HeldOutScores, TrainingLoss
 from zoo.lightning.sharding import unsynced
 from zoo.lightning.stored_model import StoredModel
 from zoo.lightning.teacher import Teacher, read_teacher, require_same_tokens
-from zoo.model import Architecture, soundness
-from zoo.model.cost import measure
+from zoo.model import Architecture
+from zoo.model.checking import soundness
+from zoo.model.measuring.cost import measure
 from zoo.model.metrics import TokenLoss
 from zoo.model.optimizers import clip, unsaid_divisions
 from zoo.model.weights import require_matches

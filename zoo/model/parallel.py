@@ -10,7 +10,7 @@ from torch import Tensor
 
 from zoo.attention.sharding import keep_inputs, keep_outputs
 from zoo.model.network import Network
-from zoo.model.survey import survey
+from zoo.model.surveying.survey import survey
 
 
 def shard(model: Network, rank: int, ranks: int) -> None:

@@ -10,7 +10,7 @@ from torch import Tensor
 from zoo.model.architecture import Architecture
 from zoo.model.dispatch import Watcher, is_cast
 from zoo.model.network import Network
-from zoo.model.survey import survey
+from zoo.model.surveying.survey import survey
 
 
 def always_rounded(

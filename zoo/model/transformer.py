@@ -8,13 +8,14 @@ from torch import Tensor
 
 from zoo.errors import ZooError
 from zoo.kernels import Kernel
-from zoo.model import parallel, soundness
-from zoo.model.abilities import require_masks, require_options_in_effect
+from zoo.model import parallel
 from zoo.model.architecture import Architecture
+from zoo.model.checking import soundness
 from zoo.model.decoding import generation
 from zoo.model.decoding.cache import Cache
 from zoo.model.network import Block, Network
-from zoo.model.survey import survey
+from zoo.model.surveying.abilities import require_masks, require_options_in_effect
+from zoo.model.surveying.survey import survey
 from zoo.model.weights import is_sharded
 
 

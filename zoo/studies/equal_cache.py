@@ -14,7 +14,7 @@ import torch
 from zoo.attention import registry
 from zoo.errors import ZooError
 from zoo.lightning.settings import ModelSettings
-from zoo.model.cost import measure
+from zoo.model.measuring.cost import measure
 from zoo.training.experiment import Experiment
 from zoo.training.recipes import Recipe
 

@@ -14,9 +14,9 @@ from zoo.attention import registry
 from zoo.attention.sizes import multiple_of_8
 from zoo.data.datamodule import TextData
 from zoo.errors import ZooError
-from zoo.model.cost import Cost, without_weights
+from zoo.model.checking.soundness import require_for_scores
+from zoo.model.measuring.cost import Cost, without_weights
 from zoo.model.optimizers import unsaid_divisions
-from zoo.model.soundness import require_for_scores
 from zoo.registered import entries_of
 from zoo.storage.records import RECORD, read_record
 from zoo.studies import conditions, controls, equal_cache, examining, values

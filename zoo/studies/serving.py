@@ -7,8 +7,8 @@ from typing import Any
 from zoo.errors import ZooError
 from zoo.files import atomic
 from zoo.model import Architecture
-from zoo.model.cost import cache_bytes_per_device, cache_per_device
-from zoo.model.timing import decode_seconds
+from zoo.model.measuring.cost import cache_bytes_per_device, cache_per_device
+from zoo.model.measuring.timing import decode_seconds
 from zoo.progress import tracked
 from zoo.studies.results import SERVING, Result
 

@@ -17,7 +17,7 @@ import torch
 from zoo.attention import registry
 from zoo.errors import ZooError, brief, suggest
 from zoo.model import Architecture
-from zoo.model.subject import Declined, Failed, Subject, widest
+from zoo.model.checking.subject import Declined, Failed, Subject, widest
 from zoo.testing.checks import CHECKS
 
 __all__ = ["CHECKS", "Result", "require", "run", "small"]

@@ -8,11 +8,12 @@ from torch import Tensor
 
 from zoo.kernels import KERNELS
 from zoo.kernels.selection import obstacle
-from zoo.model import Architecture, checks
-from zoo.model.checks import Check
+from zoo.model import Architecture
+from zoo.model.checking import checks
+from zoo.model.checking.checks import Check
+from zoo.model.checking.subject import SHORT, Declined, Failed, Subject, in_pieces
 from zoo.model.network import Network
-from zoo.model.subject import SHORT, Declined, Failed, Subject, in_pieces
-from zoo.model.survey import survey
+from zoo.model.surveying.survey import survey
 from zoo.model.weights import load_weights
 
 _DEEP = 13  # layers: past the periods of 2, 3, 4, 6 and 12 that designs have

@@ -35,8 +35,7 @@ _NO_PART = re.compile(
     r"|zoo\.data\.(?!(batch|datamodule|loader|probes|probe_tasks|windows)$).*"
     r"|zoo\.kernels\.(torch_decode|trials|verdicts|triton_backend\.(decoding|factors))"
     r"|zoo\.lightning\.(budget|checkpoint_io|choices|ranks|refusals|resuming)"
-    r"|zoo\.model\.(abilities|checks|cost|decoding(\..*)?"
-    r"|facts|footprint|memory|parallel|rehearsal|soundness|subject|survey)"
+    r"|zoo\.model\.((checking|decoding|measuring|surveying)(\..*)?|memory|parallel)"
     r"|zoo\.training\.(?!(experiment|trainers)$).*"
 )
 _first_seen: dict[str, tuple[object, str]] = {}

@@ -12,8 +12,9 @@ from zoo.data.datamodule import TextData
 from zoo.errors import ZooError
 from zoo.interop.folders import require_new
 from zoo.interop.scoring import score_batches
-from zoo.model import Transformer, soundness
-from zoo.model.cost import measure
+from zoo.model import Transformer
+from zoo.model.checking import soundness
+from zoo.model.measuring.cost import measure
 from zoo.training import converted, recipes, resolving, scoring
 from zoo.training.experiment import Experiment
 from zoo.training.recipes import Recipe

@@ -4,7 +4,7 @@ from typing import Any
 
 from lightning.pytorch import Callback, Trainer
 
-from zoo.model.diagnostics import diagnose
+from zoo.model.measuring.diagnostics import diagnose
 from zoo.training.board import Board
 
 _PICTURE_SIZE = 256

@@ -16,8 +16,8 @@ from zoo.errors import ZooError, require_positive
 from zoo.lightning.settings import ModelSettings, fitted, require_sparse
 from zoo.lightning.teacher import read_teacher
 from zoo.model import Architecture
-from zoo.model.cost import Cost, measure
 from zoo.model.layer import default_routing
+from zoo.model.measuring.cost import Cost, measure
 from zoo.model.optimizers import Optimization
 from zoo.storage.records import Run
 from zoo.training import cluster, code, identity, machine

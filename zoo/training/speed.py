@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from lightning.pytorch import Callback, Trainer
 
+from zoo.model.measuring.timing import now, peak_flops
 from zoo.model.network import Network
-from zoo.model.timing import now, peak_flops
 from zoo.training.machine import peak_memory
 
 

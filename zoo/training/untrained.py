@@ -4,7 +4,7 @@ from typing import Any
 
 from lightning.pytorch import Trainer
 
-from zoo.model import soundness
+from zoo.model.checking import soundness
 from zoo.training.recording import Recorder, say
 
 

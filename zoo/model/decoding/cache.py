@@ -8,12 +8,12 @@ from torch import Tensor
 
 from zoo.errors import ZooError
 from zoo.model import memory
-from zoo.model.abilities import reads_in_any_order
 from zoo.model.decoding.axes import Axis, Growing, Pass, Ring, Unrolled
 from zoo.model.decoding.stores import Decoding, Store
-from zoo.model.facts import ROUTERS, LayerFacts
 from zoo.model.network import Network, read_by
-from zoo.model.survey import survey, survey_steps
+from zoo.model.surveying.abilities import reads_in_any_order
+from zoo.model.surveying.facts import ROUTERS, LayerFacts
+from zoo.model.surveying.survey import survey, survey_steps
 
 
 class Cache:

@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from zoo.errors import ZooError, require_positive
-from zoo.model.abilities import honours_masks
 from zoo.model.decoding.batching import by_length, for_passes
 from zoo.model.decoding.cache import Cache, row_bytes
 from zoo.model.decoding.joining import copy_rows
 from zoo.model.decoding.stepping import Stepper
 from zoo.model.network import Network
-from zoo.model.survey import survey
+from zoo.model.surveying.abilities import honours_masks
+from zoo.model.surveying.survey import survey
 
 _BYTES_WORTH_A_STEP = 2**24  # of cache, which take as long to read as a step's small operators
 

@@ -15,7 +15,7 @@ from zoo.attention.strategy import Strategy
 from zoo.kernels.blocks import mean_keys
 from zoo.model.decoding import reading
 from zoo.model.decoding.axes import Axis, Pass
-from zoo.model.facts import ROUTERS, LayerFacts, means_name, tail_name
+from zoo.model.surveying.facts import ROUTERS, LayerFacts, means_name, tail_name
 
 
 @dataclass

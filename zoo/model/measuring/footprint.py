@@ -10,9 +10,9 @@ from torch import nn
 from zoo.attention.indexing import loss_bytes
 from zoo.model.architecture import Architecture
 from zoo.model.loss import head_bytes
+from zoo.model.measuring.rehearsal import Rehearsal, rehearse
 from zoo.model.network import Network
 from zoo.model.optimizers import by_role
-from zoo.model.rehearsal import Rehearsal, rehearse
 from zoo.model.weights import freeze_all_but
 
 

@@ -15,12 +15,12 @@ from zoo.attention import CannotShard, Context, Index, Tokens
 from zoo.attention.strategy import Strategy
 from zoo.errors import ZooError
 from zoo.model import parallel
-from zoo.model.abilities import honours_masks, require_options_in_effect
+from zoo.model.checking.subject import SHORT, Declined, Failed, Subject, by_layer, in_pieces, widest
 from zoo.model.initialisation import seeded
 from zoo.model.layer import Layer
 from zoo.model.network import Network
-from zoo.model.subject import SHORT, Declined, Failed, Subject, by_layer, in_pieces, widest
-from zoo.model.survey import survey
+from zoo.model.surveying.abilities import honours_masks, require_options_in_effect
+from zoo.model.surveying.survey import survey
 
 Check = Callable[[Subject], str]
 

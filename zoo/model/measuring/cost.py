@@ -15,10 +15,10 @@ from zoo.kernels import Call
 from zoo.model import parallel
 from zoo.model.architecture import Architecture, count_parameters
 from zoo.model.decoding.cache import row_bytes
-from zoo.model.facts import MEANS, ROUTERS, LayerFacts
+from zoo.model.measuring.rehearsal import rehearse
 from zoo.model.network import Network
-from zoo.model.rehearsal import rehearse
-from zoo.model.survey import survey, survey_steps
+from zoo.model.surveying.facts import MEANS, ROUTERS, LayerFacts
+from zoo.model.surveying.survey import survey, survey_steps
 from zoo.model.weights import freeze_all_but
 
 

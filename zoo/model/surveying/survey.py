@@ -15,8 +15,8 @@ from zoo.attention.strategy import Step, Strategy
 from zoo.errors import ZooError
 from zoo.kernels import Blocks
 from zoo.kernels.delta.call import Call as DeltaCall
-from zoo.model.facts import ROUTERS, LayerFacts, Reach, Reading, means_name, tail_name
 from zoo.model.network import Network, read_by, sources
+from zoo.model.surveying.facts import ROUTERS, LayerFacts, Reach, Reading, means_name, tail_name
 
 
 @torch.no_grad()

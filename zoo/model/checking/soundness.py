@@ -8,10 +8,11 @@ import torch
 
 from zoo.attention import registry
 from zoo.errors import ZooError, brief
-from zoo.model import abilities, checks
 from zoo.model.architecture import Architecture, count_parameters
-from zoo.model.subject import SHORT, Declined, Failed, Subject, widest
-from zoo.model.survey import survey
+from zoo.model.checking import checks
+from zoo.model.checking.subject import SHORT, Declined, Failed, Subject, widest
+from zoo.model.surveying import abilities
+from zoo.model.surveying.survey import survey
 
 LONGEST = 4096  # tokens in these checks, or twice what a window or routing reads if that is more
 _CACHE_FAULT = "gives other logits from its cache than in training"

@@ -14,7 +14,7 @@ from zoo.model.decoding.cache import Cache
 from zoo.model.initialisation import seeded
 from zoo.model.layer import Layer
 from zoo.model.network import Block, Network, with_states
-from zoo.model.survey import survey
+from zoo.model.surveying.survey import survey
 
 SHORT = 75  # tokens in the quick checks, whose cuts then fall inside blocks of any usual size
 

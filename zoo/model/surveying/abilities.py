@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 from zoo.attention import Attention
 from zoo.errors import ZooError
-from zoo.model.facts import LayerFacts
 from zoo.model.network import Network
-from zoo.model.survey import survey
+from zoo.model.surveying.facts import LayerFacts
+from zoo.model.surveying.survey import survey
 
 _DEFAULTS = {"window": None, "sink": False, "output_gate": False, "rope": True}
 _HOW = "Its `mix` must obey `ctx.mask`, and its class must set `honours_masks = True`."

@@ -15,9 +15,9 @@ from torch import Tensor
 from zoo.attention import Attention, Context, Index, Read
 from zoo.attention.strategy import Step, Strategy
 from zoo.model.dispatch import MetaAutocast, Watcher
-from zoo.model.facts import LayerFacts, Reach
 from zoo.model.network import Network
-from zoo.model.survey import Observer
+from zoo.model.surveying.facts import LayerFacts, Reach
+from zoo.model.surveying.survey import Observer
 
 
 @dataclass
