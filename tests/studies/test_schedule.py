@@ -30,7 +30,8 @@ PLANS = {}
 
 def end(task, loss):
     """As its worker would leave it."""
-    record = TEMPLATE | task.trial.facts | {"cost": asdict(task.trial.cost) | {"calls": None}}
+    cost = asdict(task.trial.cost) | {"calls": None, "delta_calls": None}
+    record = TEMPLATE | task.trial.facts | {"cost": cost}
     record["data"] = TEMPLATE["data"] | record["data"]
     routing = record["recipe"]["model"]["routing"]
     record["architecture"] = TEMPLATE["architecture"] | {"routing": routing}

@@ -85,3 +85,9 @@ def test_a_studys_options_and_control_follow_its_patterns(lab):
 )
 def test_refusals(lab, flags, message):
     assert message in lab.error("fit", "--config=small.yaml", *flags, *ROUTER)
+
+
+def test_a_run_names_the_delta_rules_back_end(lab):
+    printed = lab.fit("run", "--model.attention=gdn", "--trainer.max_steps=2")
+    assert "torch for the delta rule (not fla: " in printed
+    assert lab.record("run")["kernels"]["the delta rule"]["name"] == "torch"

@@ -1,7 +1,7 @@
-"""Gated DeltaNet.
+"""Gated DeltaNet, arXiv 2412.06464.
 
-arXiv 2412.06464. Each of the `H` value heads has a memory `S` of `dk × dv`, zero at a document's
-start. `g` key heads serve them, and `unit` scales a head to length 1. Nothing is rotated.
+Each of the `H` value heads has a memory `S` of `dk × dv`, zero at a document's start. `g` key heads
+serve them, and `unit` scales a head to length 1. Nothing is rotated.
 
     [q | k | v] = silu(conv(W x))      q = unit(q) / √dk      k = unit(k)
     β = sigmoid(Wb x)                  α = exp(−exp(a_log) · softplus(Wa x + dt_bias))
@@ -13,14 +13,12 @@ Cache: nothing for each token. In all, H·dk·dv in float32, and (taps − 1)(2g
 
 import math
 from dataclasses import replace
-from functools import partial
 from typing import Self
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from zoo import kernels
 from zoo.attention.context import Context
 from zoo.attention.contract import Attention, linear, split_heads
 from zoo.attention.conv import ShortConv
@@ -75,13 +73,14 @@ class GDN(Attention):
 
     @property
     def widths(self) -> list[int]:
-        """Of all queries, all keys and all values."""
-        return [*[self.key_heads * self.key_dim] * 2, self.site.n_heads * self.value_dim]
+        """How the outputs of `qkv` split into queries, keys and values."""
+        keys = self.key_heads * self.key_dim
+        return [keys, keys, self.site.n_heads * self.value_dim]
 
     @property
     def head_dims(self) -> list[int]:
-        """Of each query, each key and each value."""
-        return [self.key_dim] * 2 * self.key_heads + [self.value_dim] * self.site.n_heads
+        """How they split into heads."""
+        return [self.key_dim] * (2 * self.key_heads) + [self.value_dim] * self.site.n_heads
 
     def add_gates(self) -> int:
         """Build the weights of `gates`, and say how many decays they give."""
@@ -104,19 +103,8 @@ class GDN(Attention):
         return (q, k, v, log_decay, beta, gate), {}
 
     def mix(self, q: tuple[Tensor, ...], state: State, ctx: Context) -> Tensor:
-        *inputs, gate = q
-        rule = partial(kernels.delta_rule, scale=self.scale, kernel=ctx.kernel)
-
-        def scan(memory: Tensor, starts: Tensor, *tokens: Tensor) -> tuple[Tensor, Tensor]:
-            return rule(*tokens, state=memory, starts=starts if ctx.packed else None)
-
-        def step(memory: Tensor, *token: Tensor) -> tuple[Tensor, Tensor]:
-            out, memory = rule(*(x[:, None] for x in token), state=memory)
-            return out[:, 0], memory
-
-        shape = len(gate), self.site.n_heads, self.key_dim, self.value_dim
-        empty = _wide(gate.new_zeros(())).expand(shape)
-        return self.norm(ctx.recur("memory", empty, step, *inputs, scan=scan)) * gate
+        *operands, gate = q
+        return self.norm(ctx.delta_rule("memory", *operands, scale=self.scale)) * gate
 
     def shard(self, rank: int, ranks: int) -> Self:
         heads = share(self.site.n_heads, rank, ranks)
@@ -153,7 +141,7 @@ class GDN(Attention):
             maps = maps.flatten(0, 1)  # their size is free, since all three are normed
             ours.copy_(maps / (inputs @ maps.T).square().mean().sqrt() * _SMALL)
         for delay, tap in enumerate(self.conv.taps):
-            tap.fill_(delay == 0)
+            tap.fill_(1 if delay == 0 else 0)
         self.open_gate(original.constant)
 
     def open_gate(self, constant: Tensor) -> None:

@@ -8,10 +8,12 @@ import torch
 from zoo import kernels
 from zoo.errors import ZooError, first_line
 from zoo.kernels import Kernel
-from zoo.model import Architecture, Transformer, parallel, timing
-from zoo.model.cost import bytes_read, measure
+from zoo.kernels.delta import selection as delta
+from zoo.model import Architecture, Transformer, parallel
 from zoo.model.decoding.cache import row_bytes
-from zoo.model.survey import survey
+from zoo.model.measuring import timing
+from zoo.model.measuring.cost import bytes_read, measure
+from zoo.model.surveying.survey import survey
 
 Row = dict[str, Any]
 WORKS = "train", "prefill", "decode"
@@ -97,7 +99,8 @@ class Case:
 
     def _ran_on(self, model: Transformer) -> str:
         decoding, documents = self.work == "decode", self.documents and self.work == "train"
-        calls = (call for layer in survey(model) for call in layer.calls)
+        layers = survey(model)
+        calls = (call for layer in layers for call in layer.calls)
         work: dict[str, Any] = {"decoding": decoding, "documents": documents}
         alike = {
             c._replace(dtype=self.dtype, inference=self.work != "train", **work) for c in calls
@@ -106,4 +109,7 @@ class Case:
             kernels.choose(self.kernel, [c], batch=self.batch, length=self.length).name
             for c in alike
         }
+        for call in (call for layer in layers for call in layer.delta_calls):
+            call = call._replace(dtype=self.dtype, documents=documents)
+            names.add("reference" if decoding else delta.choose(self.kernel, call).name)
         return ", ".join(sorted(names)) or "its own"

@@ -11,7 +11,7 @@ from torch import Tensor
 from zoo.attention import Context, State
 from zoo.model import Transformer
 from zoo.model.loss import head_loss
-from zoo.model.network import Block, read_by
+from zoo.model.network import Block, with_states
 from zoo.progress import progress_bar
 
 
@@ -50,12 +50,12 @@ def layer_pairs(old: Transformer, new: Transformer, text: Text) -> Iterator[Laye
     old_states, new_states = dict[int, State](), dict[int, State]()
     layers = zip(old.blocks, old.contexts(*text), new.blocks, new.contexts(*text), strict=True)
     for number, (old_block, old_ctx, new_block, new_ctx) in enumerate(layers):
-        old_ctx = _with_states(old_ctx, old_block, number, old_states)
+        old_ctx = with_states(old_ctx, old_block, number, old_states)
         with torch.no_grad():
             output, state = old_block.attend(x, old_ctx)
         if old_block.passes_state:
             old_states[number] = state
-        ctx = _with_states(new_ctx, new_block, number, new_states)
+        ctx = with_states(new_ctx, new_block, number, new_states)
         yield LayerPair(number, x, output, new_block, ctx)
         with torch.no_grad():
             if new_block.passes_state:
@@ -88,8 +88,3 @@ def harm_by_layer(
                 harm[number] += loss.total.item() / text.tokens.numel() / len(sample)
                 bar.advance(task)
     return harm
-
-
-def _with_states(ctx: Context, block: Block, number: int, states: dict[int, State]) -> Context:
-    previous, earlier = read_by(block, number, states)
-    return replace(ctx, previous=previous, earlier=earlier)

@@ -11,8 +11,9 @@ from lightning.pytorch.utilities import rank_zero_only
 from zoo import kernels
 from zoo.errors import ZooError
 from zoo.kernels import Call, Choice, Kernel, build_tools
+from zoo.kernels.delta import selection as delta
 from zoo.model import Architecture
-from zoo.model.cost import Cost
+from zoo.model.measuring.cost import Cost
 
 # Training FLOPs per device from which compiling a block saves more time than it takes.
 WORTH_COMPILING = {"cpu": 1e14, "cuda": 3e16}
@@ -40,6 +41,13 @@ def choose_kernels(
     for kind, alike in sorted(kinds.items()):
         allowed = kept[kind].name if kind in kept else kernel
         choices[kind] = kept.get(kind, kernels.choose(allowed, alike, batch=batch, length=length))
+    where = {key: conditions[key] for key in ("device", "dtype", "documents")}
+    for index, delta_calls in enumerate(cost.delta_calls):
+        kind = architecture.kind(index, routed=True)
+        allowed = choices[kind].name if kind in choices else kernel  # as the layer's context has it
+        name = f"the delta rule in {kind}" if architecture.layers else "the delta rule"
+        for delta_call in delta_calls:
+            choices[name] = delta.choose(allowed, delta_call._replace(**where))
     return choices
 
 

@@ -9,13 +9,15 @@ from pathlib import Path
 
 import torch
 
+from zoo.kernels.checking import gpu_capacity
+
 _CGROUPS, _OWN = Path("/sys/fs/cgroup"), Path("/proc/self")
 
 
 def retain_freed_memory() -> None:
     """Have glibc reuse the last step's memory. Mapping it afresh takes up to a third of a step.
 
-    The setting is the process's, so the module leaves it alone.
+    It affects the whole process, so `LanguageModel` never calls this.
     """
     if platform.libc_ver()[0] == "glibc":
         trim_threshold, most_mappings = -1, -4  # mallopt's names for them
@@ -27,9 +29,7 @@ def retain_freed_memory() -> None:
 def capacity(device: torch.device, processes: int = 1) -> int:
     """The bytes that this process can have, if that many share the machine."""
     if device.type == "cuda":
-        free, total = torch.cuda.mem_get_info(device)
-        allowed = total * torch.cuda.get_per_process_memory_fraction(device)  # runs may share it
-        return min(free + torch.cuda.memory_reserved(device), int(allowed))
+        return gpu_capacity(device)
     # Not what is free just now, or the same command would not round the same way twice.
     installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     return min([min([installed, *_group_limits()]) // processes, *_address_limit()])
@@ -41,7 +41,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 def _group_limits() -> Iterator[int]:
-    """A container's or a Slurm job's, in either version of Linux's control groups."""
+    """The memory limits of a container or a Slurm job, from cgroups v1 or v2."""
     with suppress(OSError):
         for line in (_OWN / "cgroup").read_text().splitlines():
             _, controllers, name = line.split(":", 2)

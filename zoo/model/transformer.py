@@ -8,13 +8,14 @@ from torch import Tensor
 
 from zoo.errors import ZooError
 from zoo.kernels import Kernel
-from zoo.model import parallel, soundness
-from zoo.model.abilities import require_masks, require_options_in_effect
+from zoo.model import parallel
 from zoo.model.architecture import Architecture
+from zoo.model.checking import soundness
 from zoo.model.decoding import generation
 from zoo.model.decoding.cache import Cache
 from zoo.model.network import Block, Network
-from zoo.model.survey import survey
+from zoo.model.surveying.abilities import require_masks, require_options_in_effect
+from zoo.model.surveying.survey import survey
 from zoo.model.weights import is_sharded
 
 
@@ -29,14 +30,14 @@ class Transformer(Network):
         place: Callable[[Block], object] = lambda block: None,
     ) -> None:
         super().__init__(architecture, seed, kernel, place)
-        options = any(
+        has_options = any(
             layer.site.window
             or layer.site.sink
             or layer.routing
             or layer.site != block.attention.site
             for layer, block in zip(self.layers, self.blocks, strict=True)
         )
-        if options and not any(map(is_sharded, self.parameters())):
+        if has_options and not any(map(is_sharded, self.parameters())):
             try:
                 layers = survey(self)
             except ZooError:
@@ -75,7 +76,7 @@ class Transformer(Network):
         soundness.require_for_decoding(self.design, self.device, length, self.dtype)
 
     def require_scoring(self, length: int, masked: bool = False) -> None:
-        """Refuse a design whose loss would be false, as it runs now."""
+        """Refuse a design whose loss would mislead, such as one that reads the future."""
         where = self.device, length, self.dtype
         soundness.require_for_scores(self.design, *where, cast=True, masked=masked)
 

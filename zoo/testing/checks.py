@@ -8,18 +8,19 @@ from torch import Tensor
 
 from zoo.kernels import KERNELS
 from zoo.kernels.selection import obstacle
-from zoo.model import Architecture, checks
-from zoo.model.checks import Check
+from zoo.model import Architecture
+from zoo.model.checking import checks
+from zoo.model.checking.checks import Check
+from zoo.model.checking.subject import SHORT, Declined, Failed, Subject, in_pieces
 from zoo.model.network import Network
-from zoo.model.subject import SHORT, Declined, Failed, Subject, in_pieces
-from zoo.model.survey import survey
+from zoo.model.surveying.survey import survey
 from zoo.model.weights import load_weights
 
 _DEEP = 13  # layers: past the periods of 2, 3, 4, 6 and 12 that designs have
 
 
 def _also_routed(check: Check) -> Check:
-    """On the design as it is, and then with MoBA's routing in the layers that take it."""
+    """Check the design as it is, and then with MoBA's routing in the layers that take it."""
 
     def both(subject: Subject) -> str:
         detail = check(subject)
@@ -49,13 +50,14 @@ def gradients(subject: Subject) -> str:
         if not unreached:
             return f"all {len(grads)} parameters get one"
     assert unreached
-    hint = " A router learns through ctx.add_loss." if ".router." in unreached[0] else ""
-    raise Failed(f"{unreached[0]} gets no gradient" + (hint and f".{hint}"))
+    hint = ". A router learns through ctx.add_loss." if ".router." in unreached[0] else ""
+    raise Failed(f"{unreached[0]} gets no gradient{hint}")
 
 
 def _require_recomputable(subject: Subject, model: Network) -> None:
     tokens, grads = subject.tokens(1, 13), []
-    for model.recompute in (False, True):
+    for recompute in (False, True):
+        model.recompute = recompute
         grads.append(_gradients(model.eval(), tokens))
     for name, kept in grads[0].items():
         what = f"gradients of {name} with and without activation checkpointing"
@@ -140,8 +142,14 @@ CHECKS: dict[str, Check] = {
     "gradients": gradients,
     "decoding": _also_routed(checks.decoding),
     "documents": _also_routed(checks.documents),
-    **{check.__name__: check for check in (checks.routing, checks.window, bf16, depth)},
-    **{check.__name__: check for check in (compilation, checkpoint, kernels, shards)},
+    "routing": checks.routing,
+    "window": checks.window,
+    "bf16": bf16,
+    "depth": depth,
+    "compilation": compilation,
+    "checkpoint": checkpoint,
+    "kernels": kernels,
+    "shards": shards,
 }
 
 

@@ -132,7 +132,7 @@ class Recorder(Callback):
             "changes": before.get("changes", [])
             + [{"step": step, "setting": k, "from": a, "to": b} for k, (a, b) in changes.items()],
             "architecture": shape.to_dict(),
-            "cost": {k: v for k, v in asdict(module.cost).items() if k != "calls"},
+            "cost": {k: v for k, v in asdict(module.cost).items() if not k.endswith("calls")},
             "decodes": module.decodes,
             "data": module.data.summary(),
             "kernels": {kind: asdict(choice) for kind, choice in module.kernels.items()},

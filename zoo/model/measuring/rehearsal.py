@@ -1,7 +1,7 @@
-"""Both passes through the blocks without attending, which tensors that hold no data can do too.
+"""A dry run of the forward and backward passes, to count memory. It works on the meta device.
 
-It stands in for the kernels as they are on a GPU: one keeps its inputs, its output and a
-log-sum-exp for the backward pass, and never its scores.
+The attention kernels are replaced by stand-ins that keep what a GPU's kernel keeps for its backward
+pass: its inputs, its output and a log-sum-exp, but no scores.
 """
 
 import weakref
@@ -10,35 +10,26 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from zoo.attention import Attention, Context, Index, Read
 from zoo.attention.strategy import Step, Strategy
-from zoo.model.facts import LayerFacts, Reach
+from zoo.model.dispatch import MetaAutocast, Watcher
 from zoo.model.network import Network
-from zoo.model.survey import Observer
-
-_PRODUCTS = {
-    *(F.linear, F.conv1d, F.conv2d, F.scaled_dot_product_attention),
-    *(torch.matmul, torch.mm, torch.bmm, torch.addmm, torch.baddbmm, torch.einsum),
-    *(Tensor.matmul, Tensor.mm, Tensor.bmm),
-}
+from zoo.model.surveying.facts import LayerFacts, Reach
+from zoo.model.surveying.survey import Observer
 
 
 @dataclass
 class Rehearsal:
-    """What it showed.
+    """What a dry run found.
 
     Attributes:
-        peak_bytes: Of all that the passes allocate, beyond the weights and their gradients.
-        kept_bytes: What is still there when the last block has run.
-        frozen_flops: For each token, of the kernels' backward passes that nothing needed.
+        peak_bytes: The most that the passes hold at once, beyond the weights and their gradients.
+        kept_bytes: What is still held when the last block has run forward.
+        frozen_flops: The FLOPs per token of the kernels' backward passes that were not needed.
         learns: Whether the last block's output needs a gradient.
-        index_scores: The most that an indexer's loss scores, which it does a tile at a time.
+        index_scores: The most scores in any indexer's loss, over all its tiles.
     """
 
     peak_bytes: int = 0
@@ -51,15 +42,15 @@ class Rehearsal:
 def rehearse(
     model: Network, rows: int, length: int, dtype: torch.dtype, masked: bool = False
 ) -> Rehearsal:
-    """It leaves gradients behind, so it is for a model that is thrown away."""
+    """Make the dry run. It leaves gradients behind, so give it a model that is thrown away."""
     for weight in (weight for weight in model.parameters() if weight.requires_grad):
         weight.grad = torch.zeros_like(weight)  # as after a step's first micro-batch
     device, found, ledger = model.device, Rehearsal(), _Ledger()
-    mixed = dtype != model.embedding.weight.dtype
+    autocast_blocks = [] if dtype == model.embedding.weight.dtype else list(model.blocks)
     tokens = torch.zeros(rows, length, dtype=torch.long, device=device)
     positions = torch.arange(length, device=device).expand(rows, -1) if masked else None
     stand_ins = [_StandIn(block.attention, found, ledger) for block in model.blocks]
-    for block in model.blocks if mixed else ():  # here, so that recomputing has it too
+    for block in autocast_blocks:  # inside the block, so that recomputing has it too
         block.forward = _autocast(block.forward, device, dtype)
     try:
         with ledger, torch.enable_grad():
@@ -69,39 +60,39 @@ def rehearse(
             if (loss := hidden.sum() + sum(auxiliary.values())).requires_grad:
                 loss.backward()
     finally:
-        for block in model.blocks if mixed else ():
+        for block in autocast_blocks:
             del block.forward
     found.peak_bytes = ledger.peak
     return found
 
 
-class _Ledger(TorchDispatchMode):
+class _Ledger(Watcher):
     """Counts each storage that an operator makes, for as long as it lives."""
 
     def __init__(self) -> None:
         super().__init__()
         self.live = self.peak = 0
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **kwargs or {})
-        given = _storages((args, kwargs))
-        for key, storage in _storages(result).items():
+    def saw(self, operator: Any, inputs: list[Tensor], outputs: list[Tensor]) -> None:
+        given = _storages(inputs)
+        for key, storage in _storages(outputs).items():
             if key not in given:
                 self._add(storage.nbytes())
                 weakref.finalize(storage, self._add, -storage.nbytes())
-        return result
 
     def _add(self, count: int) -> None:
         self.live += count
         self.peak = max(self.peak, self.live)
 
 
-def _storages(tree: Any) -> dict[int, torch.UntypedStorage]:
-    storages = (x.untyped_storage() for x in tree_leaves(tree) if isinstance(x, Tensor))
+def _storages(tensors: list[Tensor]) -> dict[int, torch.UntypedStorage]:
+    storages = (x.untyped_storage() for x in tensors)
     return {id(storage): storage for storage in storages}
 
 
 class _StandIn(Observer):
+    """An observer whose results keep alive what the real kernels would."""
+
     def __init__(self, attention: Attention, found: Rehearsal, ledger: _Ledger) -> None:
         super().__init__(LayerFacts(), attention)
         self.found, self.ledger = found, ledger
@@ -110,7 +101,7 @@ class _StandIn(Observer):
         return state, ctx
 
     def _claim(self, name: str) -> None:
-        """Recomputing runs a layer twice. It also must not hold on to what a survey notes."""
+        """Names may repeat, as recomputing runs a layer twice. Noted tensors are let go."""
         self.facts = LayerFacts()
 
     with_tail, recur, pool = Strategy.with_tail, Strategy.recur, Strategy.pool
@@ -158,24 +149,10 @@ class _Keeps(torch.autograd.Function):
 
 def _autocast(forward: Callable[..., Any], device: torch.device, dtype: torch.dtype) -> Any:
     def narrowed(*inputs: Any) -> Any:
-        meta = device.type == "meta"
-        with _MetaAutocast(dtype) if meta else torch.autocast(device.type, dtype, True, False):
+        if device.type == "meta":
+            with MetaAutocast(dtype):
+                return forward(*inputs)
+        with torch.autocast(device.type, dtype, cache_enabled=False):
             return forward(*inputs)
 
     return narrowed
-
-
-class _MetaAutocast(TorchFunctionMode):
-    """The meta device has no autocast. Products are the part of it that matters to memory."""
-
-    def __init__(self, dtype: torch.dtype) -> None:
-        super().__init__()
-        self.dtype = dtype
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in _PRODUCTS:
-            args, kwargs = tree_map_only(Tensor, self._narrow, (args, kwargs))
-        return func(*args, **kwargs or {})
-
-    def _narrow(self, x: Tensor) -> Tensor:
-        return x.to(self.dtype) if x.dtype == torch.float32 else x
