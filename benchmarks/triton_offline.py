@@ -61,7 +61,7 @@ def all_passes(x: Operands, routing: Routing | None) -> None:
         size, places = routing.block_size, x.query_places()
         means = mean_keys(x.k, x.k_shared, size, x.positions)
         numbers = choice.top_blocks(ranking(x.q, means, size, routing.top_k - 1, *places))
-        blocks = Blocks(numbers, size, checked=True)
+        blocks = Blocks.sound(numbers, size)
         x = x._replace(chosen=blocks.first_tokens(*places, x.q.size(2)), block_size=size)
         del means, numbers
     out, lse = forward.forward(x)

@@ -17,7 +17,7 @@ from zoo.kernels import (
 )
 from zoo.kernels.best import best_places
 from zoo.kernels.blocks import ranking
-from zoo.kernels.call import Operands, Upstream
+from zoo.kernels.call import Operands, Step, Upstream
 from zoo.kernels.composed import Composed
 from zoo.kernels.trials import disagreement, routed, sample
 
@@ -86,6 +86,23 @@ def test_masked_blocks_in_several_panels(monkeypatch, dtype, rule, queries, docu
     monkeypatch.setattr(aten, "ONEDNN_LEADS", torch.backends.mkldnn.is_available())
     x = sample(Call(CPU, dtype, 6, 2, 12, 4, 10, documents, lse=True), 2, 203, queries)
     assert disagreement("torch", x, rule) is None
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("rule", [None, Routing(64, 2)], ids=["dense", "routed"])
+def test_a_pytorch_without_the_private_operators_gives_the_same(monkeypatch, dtype, rule):
+    monkeypatch.setitem(aten.HAS_FUSED, "cpu", False)
+    monkeypatch.setattr(aten, "aten", None)
+    monkeypatch.delattr(torch, "_softmax_backward_data")
+    monkeypatch.setattr(torch_backend, "_masking_is_faster", lambda x: False)
+    call = Call(CPU, dtype, 4, 2, 16, 0, 16, documents=True, lse=True)
+    assert disagreement("torch", sample(call, 2, 203), rule) is None
+    q, k = torch.randn(2, 4, 16, dtype=dtype), torch.randn(2, 9, 2, 16, dtype=dtype)
+    step = Step(q=q, k=k, v=k, k_shared=None, scale=0.25)
+    torch.testing.assert_close(
+        torch_backend.decode(step)[0], reference.decode(step)[0], atol=0.03, rtol=0
+    )
+    assert "lacks" in torch_backend.decline(call._replace(dtype=torch.float64))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

@@ -1,6 +1,7 @@
 """What this CPU is fast at, and the private PyTorch operators that the kernels call.
 
 Only private operators give fused attention's log-sum-exp, or oneDNN's float32 matrix product.
+A release of PyTorch that lacks one costs speed: the flags below send the work another way.
 """
 
 from collections.abc import Iterator
@@ -17,12 +18,16 @@ aten = torch.ops.aten
 _CPU = torch.cpu.get_capabilities()
 
 
-def has_fast_bf16() -> bool:
-    """Whether this CPU has bf16 instructions. Emulated bf16 is far slower than float32."""
-    return torch.backends.mkldnn.is_available() and _CPU.get("avx512_bf16", False)
+def _has_both_passes(name: str) -> bool:
+    return hasattr(aten, name) and hasattr(aten, f"{name}_backward")
 
 
-FAST_BF16 = has_fast_bf16()  # as a constant, for code that torch.compile traces
+HAS_FUSED = {
+    "cpu": _has_both_passes("_scaled_dot_product_flash_attention_for_cpu"),
+    "cuda": _has_both_passes("_scaled_dot_product_efficient_attention"),
+}
+# Without these instructions bf16 is emulated, and far slower than float32.
+FAST_BF16 = torch.backends.mkldnn.is_available() and _CPU.get("avx512_bf16", False)
 # Intel's matrix units. The fused kernel has a path for them, but only in its forward pass.
 HAS_AMX = FAST_BF16 and _CPU.get("amx_tile", False)
 # In practice, AMD's Zen 4 and later. There oneDNN's float32 products are twice as fast as MKL's.
@@ -98,4 +103,7 @@ def with_autograd() -> Iterator[None]:
 
 def softmax_backward_(grad: Tensor, weights: Tensor) -> None:
     """Turn the gradient of a softmax over the last axis into that of its scores, in one pass."""
-    torch._softmax_backward_data(grad, weights, -1, grad.dtype, grad_input=grad)
+    if hasattr(torch, "_softmax_backward_data"):
+        torch._softmax_backward_data(grad, weights, -1, grad.dtype, grad_input=grad)
+    else:
+        grad.sub_((grad * weights).sum(dim=-1, keepdim=True)).mul_(weights)

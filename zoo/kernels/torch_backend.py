@@ -55,6 +55,9 @@ def decline(call: Call) -> str | None:
         return f"it runs on CPUs and CUDA GPUs, not on {call.device.type}"
     if call.device.type == "cuda" and call.dtype == torch.float64:
         return "it has no fused float64 kernel on a GPU"
+    panels_serve = call.device.type == "cpu" and call.dtype != torch.float64
+    if not (aten.HAS_FUSED[call.device.type] or panels_serve or call.decoding):
+        return "this release of PyTorch lacks the fused operator that it calls"
     flex = call.device.type == "cuda" and call.score_mod and not call.decoding
     if flex and (missing := missing_for_triton()):
         return f"it compiles a score_mod, and that needs {missing}, which is not installed"
@@ -73,8 +76,11 @@ def attend(x: Operands) -> tuple[Tensor, Tensor | None]:
         return score_mods.attend(x)
     if x.q.is_cpu and _float32_is_faster(x):
         return _in_float32(attend, x)
-    if x.q.is_cpu and _panels_are_faster(x):
-        return _attend_in_panels(x.padded(qk_dim, v_dim))
+    if x.q.is_cpu and (_panels_are_faster(x) or not aten.HAS_FUSED["cpu"]):
+        x = x.padded(qk_dim, v_dim)
+        if x.q.dtype == torch.float16:  # whose range is too small for a panel's sums
+            return _in_float32(_attend_in_panels, x)
+        return _attend_in_panels(x)
     if x.q.is_cpu:  # the CPU's kernel needs equal widths, and the GPU's need multiples of 8
         x = x.padded(max(qk_dim, v_dim), max(qk_dim, v_dim))
     else:

@@ -44,7 +44,8 @@ def _fused_is_faster(x: Step) -> bool:
     """Whether the CPU's fused kernel can serve the step, and beats separate products."""
     batch, length, kv_heads, k_dim = x.k.shape
     plain = x.span is None and x.k_mix is None and x.k_shared is None and x.score_mod is None
-    if not (plain and x.q.is_cpu and k_dim == x.v.size(3) and x.k.stride(3) == x.v.stride(3) == 1):
+    fused = x.q.is_cpu and aten.HAS_FUSED["cpu"]
+    if not (plain and fused and k_dim == x.v.size(3) and x.k.stride(3) == x.v.stride(3) == 1):
         return False
     # In half precision it also wins if it has rows to multiply, and a key head for each thread.
     busy = x.q.size(1) >= 4 * kv_heads and batch * kv_heads >= torch.get_num_threads()
