@@ -10,7 +10,7 @@ from torch.profiler import profile
 import zoo
 from tests.helpers import DSA
 from tests.lightning.stock import assert_same_weights, data, fitted, module
-from zoo.lightning.budget import Budget
+from zoo.lightning.budget import RANKS_AT_ONCE, Budget
 from zoo.model import Architecture, Transformer, memory
 from zoo.model.footprint import Footprint
 from zoo.model.rehearsal import rehearse
@@ -162,6 +162,25 @@ def test_what_cannot_fit_is_refused_before_it_is_built(lab, monkeypatch):
     assert "lower data.micro_batch_size" in lab.error(*small, *long, "--data.micro_batch_size=6")
     with pytest.raises(AssertionError, match="it was built"):
         lab.zoo(*small, *long, "--model.recompute=true")
+
+
+def test_runs_that_share_a_cpu_plan_for_their_share(lab, monkeypatch):
+    sizes = "--data.seq_len=1024", "--data.batch_size=2", "--data.eval_tokens=1024"
+    short = *sizes, "--trainer.max_steps=1"
+    budgets = []
+
+    def note(budget, plain=Budget.require_fit):
+        budgets.append(budget)
+        plain(budget)
+
+    monkeypatch.setattr(Budget, "require_fit", note)
+    lab.fit("alone", *short)
+    room_for_one_row = budgets[0].need(1) + budgets[0].need(2)  # half of it is planned for
+    monkeypatch.setenv(RANKS_AT_ONCE, str(budgets[0].capacity // room_for_one_row))
+    lab.fit("shared", *short)
+    assert [lab.record(name)["plan"]["rows"] for name in ("alone", "shared")] == [2, 1]
+    monkeypatch.setenv(RANKS_AT_ONCE, str(budgets[0].capacity // 1000))
+    assert "lower the sweep's jobs" in lab.error("fit", "--config=small.yaml", *short)
 
 
 def test_running_out_all_the_same_names_the_settings(lab, monkeypatch):

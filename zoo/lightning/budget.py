@@ -1,5 +1,6 @@
 """Fit a step into the device's memory, or refuse before anything is allocated."""
 
+import os
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -19,6 +20,8 @@ from zoo.model.footprint import Footprint
 # and on a CPU for everything else that runs.
 _PLANNED = {"cuda": 0.85, "cpu": 0.5}
 _LEEWAY = 1.1  # for a resumed run's plan, as a GPU's free memory is never quite the same
+# A sweep sets this variable to the number of ranks, of all its runs, that share the CPU's memory.
+RANKS_AT_ONCE = "ZOO_RANKS_AT_ONCE"
 
 
 class Plan(NamedTuple):
@@ -43,13 +46,14 @@ class Budget:
         optimizer: str,
     ) -> None:
         device = trainer.strategy.root_device
-        self.ranks, self.fitting = (
-            trainer.num_devices * trainer.num_nodes,
-            trainer.state.fn == "fit",
-        )
+        self.ranks = trainer.num_devices * trainer.num_nodes
+        self.fitting = trainer.state.fn == "fit"
         self.sharded = isinstance(trainer.strategy, ModelParallelStrategy)
-        self.most_rows, self.given = data.rows_at_once(self.ranks), bool(data.micro_batch_size)
-        self.capacity = memory.capacity(device, trainer.num_devices)
+        self.most_rows = data.rows_at_once(self.ranks)
+        self.rows_given = bool(data.micro_batch_size)
+        processes = max(trainer.num_devices, int(os.getenv(RANKS_AT_ONCE) or 1))
+        self.beside_other_runs = device.type == "cpu" and processes > trainer.num_devices
+        self.capacity = memory.capacity(device, processes)
         self.planned = self.capacity * _PLANNED[device.type]
         dtypes = precision.compute_dtype(trainer), precision.weight_dtype(trainer)
         self.model = inference = Footprint(
@@ -67,30 +71,29 @@ class Budget:
                 muon=optimizer == "muon",
                 taught=bool(settings.teacher),
             )
-        # Measuring takes longer than a tiny run does.
+        # If a rough bound fits, nothing is measured: that takes longer than a tiny run does.
         self.ample = sum(each.at_a_glance for each in (self.model, *self.teachers)) < self.planned
 
     def require_fit(self) -> None:
-        """A micro-batch that was given has the benefit of the doubt, as compiling can save much."""
+        """A given micro-batch passes if half its estimate fits, as compiling can save that much."""
         if self.ample:
             return
         if self.state > self.capacity:
             raise ZooError(self._too_many_weights())
-        rows, doubt = (self.most_rows, 2) if self.given else (1, 1)
+        rows, doubt = (self.most_rows, 2) if self.rows_given else (1, 1)
         if self.state + (self.need(rows) - self.state) / doubt > self.capacity:
             raise ZooError(self._too_large_a_pass(rows))
 
     def plan(self, strategy: Strategy, kept: Plan | None = None) -> Plan:
         """The same on every rank. A resumed run's is `kept` for as long as it fits."""
         own = self._own_plan(kept)
-        fewest, syncs_often = largest_over_ranks(
-            strategy, -(own.rows or self.most_rows), not own.syncs_once
-        )
-        return Plan(-fewest if -fewest < self.most_rows else None, not syncs_often)
+        own_cut = self.most_rows - (own.rows or self.most_rows)
+        cut, syncs_often = largest_over_ranks(strategy, own_cut, not own.syncs_once)
+        return Plan(self.most_rows - cut if cut else None, not syncs_often)
 
     @property
     def state(self) -> int:
-        """What is certain: weights, gradients and the optimiser's moments."""
+        """The bytes that no micro-batch changes: weights, gradients and the optimiser's moments."""
         shards = self.ranks if self.sharded else 1
         return self.model.state // shards + sum(each.weights for each in self.teachers)
 
@@ -98,24 +101,27 @@ class Budget:
         model = self.model
         passes = sum(each.passes(rows) for each in (model, *self.teachers))
         if not self.sharded:
-            buckets = model.gradients if self.ranks > 1 else 0  # apart in a launch's first step
+            # In its first step, DDP's buckets are a second copy of the gradients.
+            buckets = model.gradients if self.ranks > 1 else 0
             return self.state + passes + buckets
         # Weights and gradients, and their copies in transit, of the root and of a block or two.
         gathered = 4 * (model.outside_blocks + model.largest_block)
-        return self.state + passes + gathered + (model.weights + model.gradients) * syncs_once
+        if syncs_once:
+            gathered += model.weights + model.gradients
+        return self.state + passes + gathered
 
     def _own_plan(self, kept: Plan | None) -> Plan:
         if kept is not None:
-            rows = (
-                self.most_rows if self.given else min(kept.rows or self.most_rows, self.most_rows)
-            )
+            rows = self.most_rows
+            if kept.rows and not self.rows_given:
+                rows = min(rows, kept.rows)
             kept = Plan(rows, kept.syncs_once and self.sharded)
             if self.ample or self.need(rows, kept.syncs_once) <= self.planned * _LEEWAY:
                 return kept
         ways = [True, False] if self.sharded and self.fitting else [False]
         # Equal micro-batches, so that one compiled graph serves them all.
         sizes = [n for n in range(self.most_rows, 0, -1) if self.most_rows % n == 0]
-        sizes = [self.most_rows] if self.given else sizes
+        sizes = [self.most_rows] if self.rows_given else sizes
         for syncs_once in ways:  # the traffic that this saves is worth a smaller micro-batch
             for rows in sizes:
                 if self.ample or self.need(rows, syncs_once) <= self.planned:
@@ -132,7 +138,7 @@ class Budget:
         devices = int(self.model.state // self.planned) + 1
         if devices > (self.ranks if self.sharded else 1):
             helps.append(f"shard over at least {devices} such devices with trainer.strategy fsdp2")
-        return f"{what} need {_gib(self.state)} {self._against()} {_either(helps)}"
+        return f"{what} need {_gib(self.state)} {self._advice(helps)}"
 
     def _too_large_a_pass(self, rows: int) -> str:
         helps = ["lower data.micro_batch_size, or leave it out"] if rows > 1 else []
@@ -143,20 +149,19 @@ class Budget:
         helps.append("lower data.seq_len, or the model's depth or widths")
         if self.fitting and self.state > self.capacity / 4:
             helps.append("shard over more devices with trainer.strategy fsdp2")
-        if not self.given and self.need(1) + self.state <= 2 * self.capacity:
+        if not self.rows_given and self.need(1) + self.state <= 2 * self.capacity:
             helps.append("set data.micro_batch_size to 1 to try all the same")
         return (
             f"A micro-batch of {rows} × {self.model.seq_len:,} tokens needs about "
-            f"{_gib(self.need(rows))} {self._against()} {_either(helps)}"
+            f"{_gib(self.need(rows))} {self._advice(helps)}"
         )
 
-    def _against(self) -> str:
-        return f"on each device, and this one has {_gib(self.capacity)}."
+    def _advice(self, helps: list[str]) -> str:
+        if self.beside_other_runs:
+            helps = ["lower the sweep's jobs, which share the memory", *helps]
+        has = _gib(self.capacity)
+        return f"on each device, and this one has {has}. To fit, {'; or '.join(helps)}."
 
 
 def _gib(count: float) -> str:
     return f"{count / 2**30:,.1f} GiB"
-
-
-def _either(helps: list[str]) -> str:
-    return f"To fit, {'; or '.join(helps)}."
