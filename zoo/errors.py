@@ -34,7 +34,7 @@ def one_line(text: object) -> str:
 
 
 def brief(error: BaseException) -> str:
-    """Someone else's error, for one line of ours."""
+    """The type and first line of an error, to quote in a message of ours."""
     return f"{type(error).__name__}: {first_line(error)}"
 
 

@@ -1,4 +1,4 @@
-"""Where the zoo caches, and how it keeps files whole through crashes and rival processes."""
+"""The cache folder, atomic writes and file locks."""
 
 import errno
 import fcntl
@@ -25,7 +25,8 @@ def user_cache() -> Path:
 def atomic(path: Path, contested: bool = False) -> Iterator[IO[bytes]]:
     """A file that replaces `path` only once it is whole and on the disk.
 
-    Unless other processes may write it too, the draft has a fixed name, so kills leave just one.
+    The temporary file has a fixed name, so repeated kills leave only one behind. If other processes
+    may write the same path, pass `contested` for a unique name.
     """
     path.parent.mkdir(parents=True, exist_ok=True)
     # Without the name itself, or TensorBoard would read a partial event file.

@@ -1,4 +1,4 @@
-"""The bar for any wait but training. It shows on a terminal, and leaves nothing behind."""
+"""A progress bar for all but training. It shows only on a terminal, and is erased at the end."""
 
 import sys
 from collections.abc import Iterator, Sequence

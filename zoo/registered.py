@@ -1,4 +1,7 @@
-"""The variants and routers that no package provides. Their names are known without PyTorch."""
+"""Which variants and routers a model names, and which came from `--plugin` or `zoo.register`.
+
+It does not import PyTorch, so the command line can look a name up at once.
+"""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -31,14 +34,14 @@ _recorded_files: dict[str, str] = {}
 
 
 def entries_of(model: Mapping[str, Any]) -> list[dict[str, Any]]:
-    """Those of `model.layers`, where a name stands for `{attention: name}`."""
+    """The entries of `model.layers` as dicts, where a name stands for `{attention: name}`."""
     layers = model.get("layers")
     entries = layers if isinstance(layers, list | tuple) else []
     return [dict(each) if isinstance(each, Mapping) else {"attention": each} for each in entries]
 
 
 def used_by(model: Mapping[str, Any]) -> list[Key]:
-    """All that a recipe's `model` section, or an architecture's dict, names.
+    """The variants and routers in a recipe's `model` section, or in an architecture's dict.
 
     A run's identity, its record and what is sent to other processes all follow from this.
     """
@@ -55,12 +58,12 @@ def used_by(model: Mapping[str, Any]) -> list[Key]:
 
 
 def note_files(files: Mapping[str, str]) -> None:
-    """Take a run's word for where its plugins were. That is only ever shown, never imported."""
+    """Remember where a run's record says its plugins were: for messages, never for importing."""
     _recorded_files.update(files)
 
 
 def how_to_get(key: Key) -> str:
-    """For a name that nothing here provides."""
+    """Advice for the error about an unknown variant or router."""
     if file := _recorded_files.get(str(key)):
         return f"The run had it from a file, which a checkpoint may not import: add --plugin {file}"
     return "If it is a plugin, add --plugin FILE, call zoo.register, or install its package."

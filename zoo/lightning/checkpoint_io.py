@@ -1,4 +1,4 @@
-"""Lightning's plug for reading and writing checkpoints."""
+"""Read and write checkpoints through Lightning's `CheckpointIO`."""
 
 from pathlib import Path
 from typing import Any

@@ -1,4 +1,4 @@
-"""What `kernel: auto` and `compile: auto` come to on a device."""
+"""Decide `kernel: auto` and `compile: auto` for a device."""
 
 import logging
 from collections import defaultdict
@@ -39,7 +39,8 @@ def choose_kernels(
     choices = {}
     for kind, alike in sorted(kinds.items()):
         allowed = kept[kind].name if kind in kept else kernel
-        choices[kind] = kept.get(kind, kernels.choose(allowed, alike, batch=batch, length=length))
+        chosen = kernels.choose(allowed, alike, batch=batch, length=length)  # checks a kept one too
+        choices[kind] = kept.get(kind, chosen)
     return choices
 
 

@@ -1,4 +1,4 @@
-"""Sharded training whose checkpoints are the same kind as everyone else's."""
+"""The FSDP2 strategy. Unlike Lightning's, its checkpoints load under any other strategy."""
 
 import uuid
 from collections.abc import Mapping
@@ -20,6 +20,8 @@ class FSDP2(ModelParallelStrategy):
     """Shards the weights and the optimiser's state over all devices. Each rank saves its rows."""
 
     def setup_environment(self) -> None:
+        # Lightning takes these only in the constructor, before the world's size is known. If a
+        # release renames them, `require_ranks_as_asked` refuses the mesh that results.
         self._data_parallel_size, self._tensor_parallel_size = self.world_size, 1
         super().setup_environment()
 

@@ -1,4 +1,4 @@
-"""The one LightningModule. It runs the same in anyone's Trainer as under `zoo fit`."""
+"""The LightningModule. It runs the same in anyone's Trainer as under `zoo fit`."""
 
 import logging
 from collections.abc import Iterator, Mapping
@@ -15,12 +15,12 @@ from torch.nn.parallel import DistributedDataParallel
 from zoo.data.datamodule import TextData
 from zoo.errors import ZooError
 from zoo.lightning import choices, precision, refusals, resuming, schedule
-from zoo.lightning import settings as keywords
+from zoo.lightning.base import LanguageModelBase
 from zoo.lightning.checkpoint_io import AtomicIO
 from zoo.lightning.ranks import on_first_rank
 from zoo.lightning.scores import HeldOutScores, TrainingLoss
+from zoo.lightning.settings import require_room_for_tokens, require_sparse
 from zoo.lightning.sharding import unsynced
-from zoo.lightning.stored_model import StoredModel
 from zoo.lightning.teacher import Teacher, read_teacher, require_same_tokens
 from zoo.model import Architecture, soundness
 from zoo.model.cost import measure
@@ -30,24 +30,24 @@ from zoo.model.weights import require_matches
 from zoo.storage import saved
 
 
-class LanguageModel(StoredModel):
+class LanguageModel(LanguageModelBase):
     """A transformer around any attention, trained on a `zoo.TextData`.
 
     The other keywords are a recipe's `model` section. The weights are made when the module first
     meets its data, which brings the vocabulary, the tokenizer and the length.
 
     Args:
-        optimizer: A recipe's `optimizer` section. On resuming, it is laid over the checkpoint's.
+        optimizer: A recipe's `optimizer` section. On resuming, it overrides the checkpoint's.
         seed: Decides the initial weights and any dropout. Default: `seed_everything`'s, or 0.
 
     Attributes:
         model: The transformer, as `zoo.load` would give it.
         latest: The newest value of each logged scalar.
-        loss_by_position: Of the newest validation or test.
+        loss_by_position: The mean loss at each position, in the newest validation or test.
         kernels: The back end of each kind of layer.
         decodes: Whether its cache gives the logits of a full pass, so that its size is a cost.
         plan: The micro-batch that suits the device's memory, and how often shards sync.
-        kept_kernels: Set these before a fit to spare those layers a new choice.
+        kept_kernels: Back ends to use without a new choice, such as a resumed run's.
         shows_every_loss: Whether callbacks get `train/loss`, which costs a millisecond a step.
     """
 
@@ -77,11 +77,11 @@ class LanguageModel(StoredModel):
         self.configure_model()
         if stage == "predict":
             return
-        data, shape = self.data, self.model.architecture
+        data, architecture = self.data, self.model.architecture
         self._share_tokenizer(data)
-        self.plan = self._require_room(shape).plan(trainer.strategy)
+        self.plan = self._require_room(architecture).plan(trainer.strategy)
         if fitting:
-            keywords.require_sparse(shape, data.seq_len)
+            require_sparse(architecture, data.seq_len)
             if self.settings.trainable is not None:
                 require_matches(self.model, self.settings.trainable)
             self._train_loss, self._kept_warmup = TrainingLoss(self.device), None
@@ -101,7 +101,7 @@ class LanguageModel(StoredModel):
         if default := own or self._teachers_tokenizer():
             data.default_to(default)
         saved.require_same_tokenizer("the model", own, data.tokenizer)
-        keywords.fitted(self.model.architecture, data.seq_len, data.tokenizer)
+        require_room_for_tokens(self.model.architecture, data.tokenizer)
         self.model.tokenizer = data.tokenizer
 
     def _load_teacher(self) -> Teacher | None:
@@ -115,11 +115,19 @@ class LanguageModel(StoredModel):
         return Teacher(settings.teacher, settings.teacher_weight, settings.kernel, device, dtype)
 
     def _require_true_scores(self, architecture: Architecture) -> None:
-        """On the run's own device, which may be the only kind that a plugin supports."""
-        where = self.trainer.strategy.root_device, self.data.seq_len, self.compute_dtype
+        """Refuse a design whose loss would mislead, as one that reads the future.
+
+        It is checked on the run's own device, which may be the only kind that a plugin supports.
+        """
+        device, data = self.trainer.strategy.root_device, self.data
         cast = precision.autocast_dtype(self.trainer) is None
         soundness.require_for_scores(
-            architecture, *where, cast=cast, masked=self.data.mask_documents
+            architecture,
+            device,
+            data.seq_len,
+            self.compute_dtype,
+            cast=cast,
+            masked=data.mask_documents,
         )
 
     def _require_sound(self, fitting: bool) -> None:
@@ -127,18 +135,19 @@ class LanguageModel(StoredModel):
         self._require_true_scores(architecture)
         if not fitting:
             return
-        where = self.trainer.strategy.root_device, self.data.seq_len
+        device, dtype = self.trainer.strategy.root_device, self.compute_dtype
         if self.plan.rows and not self.data.micro_batch_size:
-            soundness.require_for_any_micro_batch(architecture, where[0], self.compute_dtype)
-        notes = soundness.slow_paths(architecture, where[0], self.compute_dtype)
-        fault = soundness.decoding_fault(architecture, *where, self.compute_dtype)
+            soundness.require_for_any_micro_batch(architecture, device, dtype)
+        notes = soundness.slow_paths(architecture, device, dtype)
+        fault = soundness.decoding_fault(architecture, device, self.data.seq_len, dtype)
         self.decodes = fault is None
         if fault:
             notes.append(f"{fault} It will not generate, and reports will give it no cache size.")
         if self.optimization.name == "muon" and self.optimization.by_head:
             notes += unsaid_divisions(self.model)
-        for note in notes if self.trainer.is_global_zero else ():
-            logging.getLogger("zoo").warning(note)
+        if self.trainer.is_global_zero:
+            for note in notes:
+                logging.getLogger("zoo").warning(note)
 
     def _choose_how_to_run(self, fitting: bool) -> None:
         data, model, ranks = self.data, self.model, self.trainer.world_size
@@ -147,7 +156,10 @@ class LanguageModel(StoredModel):
         )
         choose = partial(
             choices.choose_kernels,
-            *(self.settings.kernel, model.architecture, self.cost, self.kept_kernels),
+            self.settings.kernel,
+            model.architecture,
+            self.cost,
+            self.kept_kernels,
             batch=self.rows_at_once,
             length=data.seq_len,
             device=self.device,
@@ -163,7 +175,7 @@ class LanguageModel(StoredModel):
         model.kernels = {kind: choice.name for kind, choice in self.kernels.items()}
 
     def teardown(self, stage: str) -> None:
-        """The choice was for training's shapes, and need not suit decoding."""
+        """Forget the kernels, which were chosen for training and need not suit decoding."""
         self.model.kernels, self.model.progress = {}, 1.0
         self._teacher = self._budget = None
 
@@ -179,22 +191,24 @@ class LanguageModel(StoredModel):
         }
 
     def _schedule(self, optimizer: torch.optim.Optimizer) -> None:
-        self._followed.prepare(optimizer, self.global_step, self.steps)
+        self._optimization_in_effect.prepare(optimizer, self.global_step, self.steps)
 
     def _begin_step(self) -> None:
-        """Not in a hook that is empty in Lightning, since subclasses override those freely."""
+        """`training_step` calls this, as a subclass may replace `on_train_batch_start`."""
         trainer, step = self.trainer, self.global_step
         if not self._conditions:
             raise ZooError("A subclass's setup must call super().setup(stage).")
         if self._step_under_way is None:
             self.data.require_own(trainer.train_dataloader, "train")
             refusals.require_on_course(trainer)
-        for config in trainer.lr_scheduler_configs if step == 0 else ():
-            if isinstance(config.scheduler, schedule.Schedule):  # LearningRateFinder leaves its own
-                config.scheduler.step()
+        if step == 0:  # LearningRateFinder leaves its last rate in the optimiser
+            for config in trainer.lr_scheduler_configs:
+                if isinstance(config.scheduler, schedule.Schedule):
+                    config.scheduler.step()
         self._step_under_way = step
         self._clear_gradients()
-        architecture, self._auxiliary = self.model.architecture, {}
+        self._auxiliary = {}
+        architecture = self.model.architecture
         full_after = architecture.routing and architecture.routing.full_after
         self.model.routed = architecture.routed and step < round(self.steps * (full_after or 1))
         self.model.progress = step / self.steps
@@ -209,9 +223,10 @@ class LanguageModel(StoredModel):
         ddp = self._ddp
         views = ddp is not None and ddp.gradient_as_bucket_view and not ddp.find_unused_parameters
         self.trainer.optimizers[0].zero_grad(set_to_none=not views)
-        for weight in self.parameters() if views else ():
-            if not weight.requires_grad:  # frozen since the last step, so it must not decay
-                weight.grad = None
+        if views:
+            for weight in self.parameters():
+                if not weight.requires_grad:  # frozen since the last step, so it must not decay
+                    weight.grad = None
 
     def training_step(self, batch: Mapping[str, Tensor]) -> Tensor:
         if self._step_under_way != self.global_step:
@@ -219,7 +234,8 @@ class LanguageModel(StoredModel):
         trainer, accumulated = self.trainer, self.trainer.accumulate_grad_batches
         rows_of_step = self.data.batch_size * accumulated // trainer.world_size
         targets = batch["targets"]
-        count = (targets >= 0).sum() * rows_of_step // len(targets)  # every row has as many
+        # This rank's targets in the whole step. Every row has equally many.
+        count = (targets >= 0).sum() * rows_of_step // len(targets)
         *earlier, last = self._micro_batches(batch)
         with unsynced(self.model) if self.plan.syncs_once else nullcontext():
             for part in earlier:  # Lightning runs the last one backward, and only then syncs DDP
@@ -254,7 +270,7 @@ class LanguageModel(StoredModel):
         params = [p for group in optimizer.param_groups for p in group["params"]]
         self._step_applied = self.global_step
         self._grad_norm = clip(params, gradient_clip_val, gradient_clip_algorithm or "norm")
-        if self.trainer.scaler is None:  # else it skips the step
+        if self.trainer.scaler is None:  # a loss scaler would skip such a step
             self._train_loss.note_unless_finite(self._grad_norm, self.global_step + 1)
 
     def optimizer_step(self, *args: Any, **kwargs: Any) -> None:
@@ -288,14 +304,14 @@ class LanguageModel(StoredModel):
         return step == self.steps or (every > 0 and step % every == 0)
 
     def report(self, scalars: Mapping[str, float], step: int) -> None:
-        """To every logger. `log` would count from 0, and can lose count when a run resumes."""
+        """Send to every logger. `log` counts steps from 0, and can lose count on resuming."""
         self.latest |= scalars
         for logger in self.loggers:
             logger.log_metrics(dict(scalars), step)
             logger.save()
 
     def _show(self, scalars: Mapping[str, Tensor | float], **options: Any) -> None:
-        """To callbacks and progress bars."""
+        """Give to callbacks and progress bars, and by default to no logger."""
         if not self.trainer.barebones:
             tensors = {k: torch.as_tensor(v, dtype=torch.float64) for k, v in scalars.items()}
             self.log_dict(tensors, **{"logger": False, **options})
@@ -308,8 +324,8 @@ class LanguageModel(StoredModel):
             self._train_loss.require_finite()
         role, sets = ("test", data.test_names) if trainer.testing else ("val", data.val_names)
         data.require_own(getattr(trainer, f"{role}_dataloaders"), *(f"{role}/{s}" for s in sets))
-        kind = data.seq_len, bool(data.probe), trainer.world_size
-        self._scores = HeldOutScores(role, sets, lambda: TokenLoss(*kind).to(self.device))
+        metric = partial(TokenLoss, data.seq_len, bool(data.probe), trainer.world_size)
+        self._scores = HeldOutScores(role, sets, lambda: metric().to(self.device))
 
     def validation_step(
         self, batch: Mapping[str, Tensor], _: int, dataloader_idx: int = 0

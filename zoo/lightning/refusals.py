@@ -1,4 +1,4 @@
-"""What a Trainer can ask for that would not give the right run."""
+"""Refuse a Trainer whose settings would quietly give a wrong run."""
 
 import math
 
@@ -42,7 +42,7 @@ def require_supported(trainer: Trainer, module: LightningModule) -> None:
 
 
 def require_ranks_as_asked(trainer: Trainer) -> None:
-    """Once the ranks have met."""
+    """Call it once the process group exists."""
     if trainer.world_size != (asked := trainer.num_devices * trainer.num_nodes):
         raise ZooError(
             f"The Trainer asks for {asked} devices, but Slurm or another launcher started "
@@ -63,7 +63,7 @@ def planned_steps(trainer: Trainer) -> int:
 
 
 def require_on_course(trainer: Trainer) -> None:
-    """At the first batch of a fit."""
+    """At a fit's first batch: refuse if `max_epochs` and the schedule would end apart."""
     if trainer.max_epochs in (None, -1):
         return
     accumulated, planned = trainer.accumulate_grad_batches, planned_steps(trainer)

@@ -18,7 +18,7 @@ _SETTINGS = {
 
 
 def conditions(trainer: Trainer, data: TextData, steps: int) -> dict[str, Any]:
-    """What the header takes from the trainer and the data, as a recipe would say it."""
+    """The part of a checkpoint's header that comes from the trainer and the data."""
     batch_size = data.batch_size * trainer.accumulate_grad_batches
     settings = data.settings | {"batch_size": batch_size}
     if batch_size > data.batch_size:

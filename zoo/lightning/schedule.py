@@ -41,7 +41,11 @@ def stored_schedule(header: dict[str, Any]) -> tuple[Optimization, int]:
 
 
 def shared_steps(schedule: Optimization, architecture: Mapping[str, Any], steps: int) -> int | None:
-    """With a cooldown, the first steps of a run that any longer one would take too."""
+    """How many first steps a run has in common with any longer one. None without a cooldown.
+
+    They end at the first event that is placed by the run's length: the decay, the switch to full
+    attention, or the end of a router's warm-up.
+    """
     if schedule.cooldown is None:
         return None
     routings = [each.get("routing") for each in (architecture, *entries_of(architecture))]
@@ -54,7 +58,7 @@ def shared_steps(schedule: Optimization, architecture: Mapping[str, Any], steps:
 
 
 def step_to_extend_from(header: dict[str, Any], step: int, steps: int) -> int | None:
-    """If a run with a cooldown is made longer once it is past its shared steps: the last one."""
+    """The earlier step to go back to, if a run is lengthened when past its `shared_steps`."""
     schedule, planned = stored_schedule(header)
     start = shared_steps(schedule, header["architecture"], planned)
     return start if start is not None and steps > planned and step > start else None
@@ -63,7 +67,7 @@ def step_to_extend_from(header: dict[str, Any], step: int, steps: int) -> int | 
 def warmup_on_resuming(
     new: Optimization, header: dict[str, Any], step: int, steps: int
 ) -> int | None:
-    """A run with a cooldown keeps its warm-up, even one given as a share of another length."""
+    """The warm-up steps that a run with a cooldown keeps, even if its length changes."""
     if new.cooldown is None:
         return None
     if (start := step_to_extend_from(header, step, steps)) is not None:

@@ -1,4 +1,4 @@
-"""The numbers that the module logs. They are no submodules, so no precision setting casts them."""
+"""The losses that the module logs. They are not submodules, so no precision casts them."""
 
 from collections.abc import Callable, Mapping, Sequence
 

@@ -25,8 +25,8 @@ class ModelSettings(Architecture):
     """The model, and how it is run.
 
     Args:
-        init_from: Start from the weights of anything that `zoo.load` reads, with its shape and
-            tokenizer as the defaults.
+        init_from: Start from the weights of anything that `zoo.load` reads, with its architecture
+            and tokenizer as the defaults.
         kernel: `auto`, a back end's name, or a list of them in order of preference.
         compile: Use torch.compile. `auto` does so when the run is long enough to repay it.
         recompute: Activation checkpointing: less memory for about a third more time.
@@ -61,7 +61,7 @@ class ModelSettings(Architecture):
 
 
 @contextmanager
-def typed(section: str, given: object) -> Iterator[None]:
+def refusing_wrong_types(section: str, given: object) -> Iterator[None]:
     """No parser has checked what comes from Python."""
     try:
         yield
@@ -73,12 +73,12 @@ def optimization_of(given: Mapping[str, Any]) -> Optimization:
     if not isinstance(given, Mapping):
         raise ZooError(f"optimizer takes a dict, such as {{'name': 'muon'}}, not {given!r}.")
     require_known("optimizer", Optimization, given)
-    with typed("optimizer", given):
+    with refusing_wrong_types("optimizer", given):
         return Optimization(**given)
 
 
-def as_typed(parsed: dict[str, Any]) -> dict[str, Any]:
-    """LightningCLI passes what was not given too, and a variant's options as text."""
+def from_lightning_cli(parsed: dict[str, Any]) -> dict[str, Any]:
+    """What the user gave. LightningCLI adds every default, and leaves options as text."""
     defaults = ModelSettings().to_dict() | {"routing": "auto"}
     options = registry.options(registry.variant(parsed.get("attention", defaults["attention"])))
     for key, value in parsed.get("attention_args", {}).items():
@@ -87,7 +87,7 @@ def as_typed(parsed: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in parsed.items() if value != defaults.get(key, ...)}
 
 
-def completed(given: dict[str, Any]) -> dict[str, Any]:
+def with_stored_defaults(given: dict[str, Any]) -> dict[str, Any]:
     """The keywords with `init_from`'s settings for those that are left out."""
     require_known("model", ModelSettings, given)
     given |= {key: os.fspath(given[key]) for key in ("init_from", "teacher") if given.get(key)}
@@ -99,14 +99,18 @@ def completed(given: dict[str, Any]) -> dict[str, Any]:
     return given
 
 
-def fitted(shape: Architecture, seq_len: int, tokenizer: Tokenizer) -> Architecture:
-    """The architecture with nothing left open, for such data."""
-    if shape.vocab_size is not None and shape.vocab_size < tokenizer.vocab_size:
+def resolved_for_data(
+    architecture: Architecture, seq_len: int, tokenizer: Tokenizer
+) -> Architecture:
+    require_room_for_tokens(architecture, tokenizer)
+    return architecture.resolved(seq_len, tokenizer.vocab_size)
+
+
+def require_room_for_tokens(architecture: Architecture, tokenizer: Tokenizer) -> None:
+    if (rows := architecture.vocab_size) is not None and rows < tokenizer.vocab_size:
         raise ZooError(
-            f"model.vocab_size is {shape.vocab_size}, but the tokenizer has "
-            f"{tokenizer.vocab_size} tokens."
+            f"model.vocab_size is {rows}, but the tokenizer has {tokenizer.vocab_size} tokens."
         )
-    return shape.resolved(seq_len, tokenizer.vocab_size)
 
 
 def require_sparse(architecture: Architecture, seq_len: int) -> None:

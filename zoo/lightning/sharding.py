@@ -1,4 +1,4 @@
-"""What FSDP2 sends between the ranks, in which dtype, and how often."""
+"""Shard a model with FSDP2: which weights travel in which dtype, and how often."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -14,7 +14,8 @@ from zoo.model.network import Network
 from zoo.model.rounding import always_rounded
 from zoo.model.weights import is_sharded
 
-_MOST_LEFT_OVER = 0.25  # of a block's weights, as the root holds those whole during a pass
+# The largest share of a block's weights to leave to the root, which stays gathered through a pass.
+_MOST_LEFT_OVER = 0.25
 
 
 class Sharder:
@@ -33,7 +34,7 @@ class Sharder:
         autocast: torch.dtype | None,
     ) -> None:
         self.mesh = mesh
-        self.narrow: set[str] = set()
+        self.narrow: set[str] = set()  # the names of the weights to gather in half precision
         if autocast:
             with suppress(Exception):  # a plugin's fault is reported by the checks that follow
                 self.narrow = always_rounded(architecture, device, autocast)
@@ -42,9 +43,8 @@ class Sharder:
 
     def block(self, block: nn.Module) -> None:
         wide = {weight for name, weight in block.named_parameters() if name not in self.narrow}
-        if sum(map(torch.numel, wide)) > _MOST_LEFT_OVER * sum(
-            map(torch.numel, block.parameters())
-        ):
+        total = sum(weight.numel() for weight in block.parameters())
+        if sum(weight.numel() for weight in wide) > _MOST_LEFT_OVER * total:
             fully_shard(block, mesh=self.mesh)
         else:
             fully_shard(block, mesh=self.mesh, mp_policy=self.policy, ignored_params=wide)

@@ -14,7 +14,7 @@ _MOST_PADDING = 1024  # rows of a vocabulary beyond its tokenizer's
 
 
 class Teacher:
-    """Whole on every device. It is no module, so nothing trains, wraps, counts or saves it."""
+    """Every device has a whole copy. Not being a submodule, it is never trained or saved."""
 
     def __init__(
         self, source: str, share: float, kernel: Kernel, device: torch.device, dtype: torch.dtype

@@ -28,12 +28,13 @@ from zoo.storage.history import filled_record, with_filled_settings
 
 FORMAT = 2
 LAST = "last.ckpt"
+CLI_INSTANTIATOR = "_instantiator"  # a private key that LightningCLI adds to the hyperparameters
 _SHARD = "zoo_shard"
 _FOR_TRAINING = "optimizer_states", "lr_schedulers", "callbacks", "current_model_state"
 
 
 class Checkpoint:
-    """A file, or a folder's latest, in today's format. Tensors are mapped from the disk."""
+    """A file, or a folder's last.ckpt, upgraded to `FORMAT`. Its tensors are memory-mapped."""
 
     def __init__(self, path: str | Path) -> None:
         self.path = _file(Path(path).expanduser())
@@ -80,7 +81,7 @@ class Checkpoint:
         return _mapped(kept, whole)
 
     def weights(self) -> Iterator[tuple[str, Tensor]]:
-        """Of the transformer."""
+        """The transformer's weights, whole and one at a time."""
         for name, stored in self.contents["state_dict"].items():
             if name.startswith("model."):
                 yield name.removeprefix("model."), whole(stored)
@@ -106,7 +107,7 @@ def filled_header(header: Mapping[str, Any]) -> dict[str, Any]:
 
 def without_class_names(hyperparameters: Mapping[str, Any]) -> dict[str, Any]:
     """LightningCLI adds these, and `load_from_checkpoint` would import what they name."""
-    return {k: v for k, v in hyperparameters.items() if k not in ("_instantiator", "_class_path")}
+    return {k: v for k, v in hyperparameters.items() if k not in (CLI_INSTANTIATOR, "_class_path")}
 
 
 def _file(path: Path) -> Path:
@@ -123,7 +124,7 @@ def _file(path: Path) -> Path:
 
 
 def hint(folder: Path) -> str:
-    """For the folder of a run's logs, or of all its versions: where the newest checkpoint is."""
+    """A sentence that points from a run's logs, or its parent folder, to its newest checkpoint."""
     home = Path(*("checkpoints" if part == "logs" else part for part in folder.parts))
     found = [*home.glob(LAST), *home.glob(f"version_*/{LAST}")]
     newest = max(found, key=lambda file: file.stat().st_mtime, default=None)

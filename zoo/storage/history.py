@@ -1,4 +1,4 @@
-"""What stored runs really did about the settings that came after them.
+"""Fill in the settings and facts that are newer than a stored run.
 
 Every new setting gets an entry here, which a test enforces. Its value is what the zoo did before
 the setting existed, which need not be the setting's default.
@@ -87,7 +87,7 @@ def filled_record(record: Mapping[str, Any]) -> dict[str, Any]:
             "source": AS_RELEASED if source == _RELEASED_SOURCE else f"{UNKNOWN} ({source})",
             "initial_weights": weights and f"{UNKNOWN} ({weights})",
         }
-    # The command that began such a run would now take another default, so the run keeps its own.
+    # Settings whose default is not what the run did. `--ckpt_path last` keeps the run's value.
     predates = [] if "by_head" in record["recipe"]["optimizer"] else ["optimizer.by_head"]
     absent = {"plugin_files": {}, "decodes": True, "teacher": None, "predates": predates}
     return with_filled_settings({**absent, **record})

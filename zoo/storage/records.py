@@ -26,6 +26,8 @@ POSITION_RANGES = 16  # parts of the sequence whose loss is logged
 
 @dataclass(frozen=True)
 class Run:
+    """One training run on disk: its folders, and what it has recorded there."""
+
     root: Path
     name: str
     version: int
@@ -48,7 +50,7 @@ class Run:
 
     @classmethod
     def create(cls, root: Path, name: str) -> "Run":
-        """The next version. Making its folder is what claims it, so racing jobs never share one."""
+        """The next version. Making its folder claims it, so two processes never share one."""
         while True:
             taken = cls.existing(root, name)
             run = cls(root, name, taken[0].version + 1 if taken else 0)

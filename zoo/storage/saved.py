@@ -1,4 +1,4 @@
-"""Stored weights, and what a run that starts from them may change."""
+"""A stored model of any format, and what a run that starts from it may change."""
 
 import hashlib
 from collections.abc import Callable, Collection, Iterable
@@ -34,11 +34,11 @@ class Saved:
 
     @property
     def as_it_ended(self) -> Architecture:
-        """A hybrid run ends with its routing off, and any run after its routers' warm-up."""
+        """The architecture at its last step: past any router's warm-up, and past `full_after`."""
         return self.architecture.warmed_up() if self.routed else self.architecture.without_routing()
 
     def weights_for(self, architecture: Architecture) -> Iterable[tuple[str, Tensor]]:
-        """All but those of routers that it replaces with others."""
+        """The weights, less those of any router that `architecture` replaces with another."""
         pairs = zip(self.architecture.all_layers(), architecture.all_layers(), strict=True)
         replaced = tuple(
             f"blocks.{old.site.layer}.router."
@@ -48,7 +48,7 @@ class Saved:
         return (each for each in self.weights() if not each[0].startswith(replaced))
 
     def digest(self) -> str:
-        """Of the weights' values, whatever their file, format or order."""
+        """A hash of the weights' values, whatever their file, format or order."""
         each = [
             (name, hashlib.sha256(weight.to(torch.float32).contiguous().numpy().data).hexdigest())
             for name, weight in self.weights()
@@ -70,19 +70,19 @@ def from_checkpoint(checkpoint: Checkpoint) -> Saved:
 
 
 def require_same_shape(
-    source: str, stored: Architecture, shape: Architecture, free: Collection[str]
+    source: str, stored: Architecture, architecture: Architecture, free: Collection[str]
 ) -> None:
     before = stored.to_dict()
-    for key, value in shape.to_dict().items():
+    for key, value in architecture.to_dict().items():
         if key not in free and value != before[key]:
             raise ZooError(f"model.{key} is {value}, but {source} has {before[key]}.")
 
 
-def require_same_weights(source: str, stored: Architecture, shape: Architecture) -> None:
+def require_same_weights(source: str, stored: Architecture, architecture: Architecture) -> None:
     """Refuse a design that the stored weights do not fit, without reading them."""
-    if (stored.d_model, stored.n_layers) != (shape.d_model, shape.n_layers):
+    if (stored.d_model, stored.n_layers) != (architecture.d_model, architecture.n_layers):
         return  # no conversion would help
-    for old, new in zip(stored.all_layers(), shape.all_layers(), strict=True):
+    for old, new in zip(stored.all_layers(), architecture.all_layers(), strict=True):
         if old != new and _weight_shapes(old, new) != _weight_shapes(new, old):
             raise ZooError(
                 f"Layer {old.site.layer} of {source} is {old.label}, whose weights do not fit "

@@ -1,4 +1,4 @@
-"""Train from Python in a process of its own, where the caller's would not do.
+"""Run `zoo.fit` in a new process, in the two cases where the caller's process will not do.
 
 Lightning starts a rank by repeating the command, which would run the user's whole script again.
 And a file that was edited after it was imported would be recorded without having run.
@@ -24,9 +24,9 @@ def train(experiment: Experiment, checkpoint: Checkpoint | None, run: Run | None
     if run is None and not experiment.recipe["trainer"]["fast_dev_run"]:
         run = Run.create(experiment.root, experiment.name)
     with TemporaryDirectory() as scratch:
-        job, refusal = Path(scratch, "job"), Path(scratch, "refusal")
+        arguments, refusal = Path(scratch, "arguments"), Path(scratch, "refusal")
         path = checkpoint and checkpoint.path
-        job.write_bytes(pickle.dumps((experiment.recipe, plugins, path, run)))
+        arguments.write_bytes(pickle.dumps((experiment.recipe, plugins, path, run)))
         found_here = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
         with subprocess.Popen(
             [sys.executable, "-m", __name__, scratch], env=found_here
@@ -47,7 +47,7 @@ def train(experiment: Experiment, checkpoint: Checkpoint | None, run: Run | None
 def _work(scratch: Path) -> None:
     from zoo.training import launch
 
-    recipe, plugins, path, run = pickle.loads((scratch / "job").read_bytes())
+    recipe, plugins, path, run = pickle.loads((scratch / "arguments").read_bytes())
     try:
         plugins.unpack()
         launch.train(Experiment(recipe), path and Checkpoint(path), run)

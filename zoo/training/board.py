@@ -24,6 +24,7 @@ HPARAM_METRICS = (
     "perf/tokens_per_s",
 )
 _BY_POSITION = ".by-position"
+_FRAME_BYTES = 16  # the length and checksums around each record of an event file
 # TensorBoard opens on its first two groups of tags, and sorts capitals first.
 _FIRST = {"train/loss": "Loss/train", "val/loss": "Loss/val"}
 
@@ -54,13 +55,13 @@ class Board(TensorBoardLogger):
     def flush(self) -> None:
         self.experiment.flush()
 
-    def log_table_row(self, trial: str, columns: Mapping[str, Any], validated: bool) -> None:
+    def log_table_row(self, name: str, columns: Mapping[str, Any], validated: bool) -> None:
         """The run's row in the HParams tab, whose metrics are the curves' latest values."""
         hparams, metrics = map(hp.HParam, columns), map(hp.Metric, HPARAM_METRICS)
-        writer = self.experiment._get_file_writer()
+        writer = self.experiment.file_writer
         if validated:  # else TensorBoard takes another run's list, or the curves that exist
             writer.add_summary(hp.hparams_config_pb(list(hparams), list(metrics)))
-        writer.add_summary(hp.hparams_pb(dict(columns), trial_id=trial))
+        writer.add_summary(hp.hparams_pb(dict(columns), trial_id=name))
 
     def log_by_position(self, tag: str, losses: Sequence[float]) -> None:
         """A curve whose steps are positions. It has a file of its own, for `_rewind` to drop."""
@@ -80,7 +81,7 @@ class Board(TensorBoardLogger):
             path = path.rename(path.with_name(f"events.out.tfevents.0.{number:06}"))
             records = list(RawEventFileLoader(str(path)).Load())
             kept = [record for record in records if Event.FromString(record).step <= step]
-            if sum(len(record) + 16 for record in kept) < path.stat().st_size:  # 16 frame each
+            if sum(len(record) + _FRAME_BYTES for record in kept) < path.stat().st_size:
                 with atomic(path) as file:
                     for record in kept:
                         RecordWriter(file).write(record)

@@ -1,4 +1,4 @@
-"""Which code trains a run.
+"""Digests of the code that trains a run, for the run's identity.
 
 The zoo's own files count only where they differ from `released.json`. Every release trains a
 stored recipe as the earlier ones did, which the tests check, so no upgrade makes a run stale.
@@ -44,9 +44,9 @@ _first_seen: dict[str, tuple[object, str]] = {}
 
 def facts(recipe: Mapping[str, Any]) -> dict[str, Any]:
     """For a run's record: the shared code, the trainer's own, and the variant's."""
-    around, named, variant = _parts(recipe)
+    shared, named, variant = _parts(recipe)
     return {
-        "code": _edits(_against_release(around)),
+        "code": _edits(_against_release(shared)),
         "trainer_code": _edits(_against_release(named)),
         **_design_facts(recipe["model"], variant),
     }
@@ -83,7 +83,7 @@ def written_since_import(recipe: Mapping[str, Any]) -> bool:
 
 
 def require_as_first_seen(recipe: Mapping[str, Any]) -> None:
-    """A sweep plans with the code in this process, and its workers keep the zoo's."""
+    """Refuse a file that was edited after an earlier sweep of this process imported it."""
     for name, module in (each for part in _parts(recipe) for each in part.items()):
         ours = name.startswith("zoo.")
         spec = None if ours else getattr(sys.modules.get(name), "__spec__", None)
@@ -95,13 +95,14 @@ def require_as_first_seen(recipe: Mapping[str, Any]) -> None:
 
 
 def require_as_loaded(recipe: Mapping[str, Any]) -> None:
-    """Else the record, this process and the other ranks could each hold another plugin file."""
+    """Refuse a plugin that was edited after loading: the record and the ranks could disagree."""
     for module in _designs(used_by(recipe["model"])).values():
         if importing.edited(module.file):
             raise ZooError(f"{module.file} was edited while the run was starting. Start it again.")
 
 
 def built_in() -> dict[str, str]:
+    """What `released.json` should hold for the present files."""
     keys = (Key(kind, name) for kind in registry.BASES for name in registry.names(kind))
     ours = [key for key in keys if registry.package(key.name, key.kind) == registry.OURS]
     found = _shared() | _designs(ours)
@@ -109,6 +110,7 @@ def built_in() -> dict[str, str]:
 
 
 def _parts(recipe: Mapping[str, Any]) -> list[dict[str, Module]]:
+    """The modules that all runs share, those that the trainer's settings name, and the design's."""
     everything = _shared()
     on_gpu = machine.device_type(recipe["trainer"]["accelerator"]) == "cuda"
     idle = [k for k in ("triton", "xformers") if not on_gpu and k not in recipe["model"]["kernel"]]

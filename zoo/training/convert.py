@@ -59,25 +59,25 @@ class Report(NamedTuple):
 def convert(
     source: str | PathLike[str],
     folder: str | PathLike[str],
-    *layers: str | PathLike[str] | Mapping[str, Any],
+    *overlays: str | PathLike[str] | Mapping[str, Any],
 ) -> Report:
     """Convert as `zoo convert` does.
 
     Args:
         source: Anything that `zoo.load` reads.
         folder: A new or empty one, for the new model.
-        layers: Recipes and settings, as `zoo.fit` takes them: the design, the data and `convert`.
+        overlays: Recipes and settings, as `zoo.fit` takes them: the design, the data and `convert`.
     """
-    return convert_with(source, folder, recipe_parser().layers(layers))
+    return convert_with(source, folder, recipe_parser().layers(overlays))
 
 
 def convert_with(
     source: str | PathLike[str],
     folder: str | PathLike[str],
-    layers: Sequence[Recipe],
+    overlays: Sequence[Recipe],
     flags: Sequence[str] = (),
 ) -> Report:
-    experiment, out = _experiment(os.fspath(source), layers, flags), Path(folder).expanduser()
+    experiment, out = _experiment(os.fspath(source), overlays, flags), Path(folder).expanduser()
     _require_writable(out)
     experiment.require_sparse()
     experiment.require_no_gpu_overlooked()
@@ -89,8 +89,8 @@ def convert_with(
     return Report(before, after, tokens, harm)
 
 
-def _experiment(source: str, layers: Sequence[Recipe], flags: Sequence[str]) -> Experiment:
-    given = dict(recipes.leaves(recipes.layer(layers)))
+def _experiment(source: str, overlays: Sequence[Recipe], flags: Sequence[str]) -> Experiment:
+    given = dict(recipes.leaves(recipes.layer(overlays)))
     if given.get("ckpt_path") or given.get("model.init_from", source) != source:
         raise ZooError(
             f"zoo convert starts from {source}. Leave out ckpt_path and model.init_from."
@@ -103,7 +103,8 @@ def _experiment(source: str, layers: Sequence[Recipe], flags: Sequence[str]) -> 
     data = {"seq_len": min(stored.seq_len, _LONGEST), "mask_documents": stored.mask_documents}
     defaults = recipes.load(f"{recipes.BUNDLED}convert") | {"data": data | {"eval_tokens": _SCORED}}
     start = {"model.init_from": recipes.literal(source)}
-    experiment = Experiment(resolving.resolve("convert", [defaults, *layers, start], flags).recipe)
+    resolved = resolving.resolve("convert", [defaults, *overlays, start], flags)
+    experiment = Experiment(resolved.recipe)
     if not experiment.converts:
         raise ZooError(f"{source} has this design already. Name another, as in --config mla.")
     return experiment

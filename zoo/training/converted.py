@@ -1,4 +1,4 @@
-"""The conversion that an experiment asks for, and its weights as the start of a run."""
+"""Carry out a recipe's `convert` section, and start a run from the converted weights."""
 
 import hashlib
 import json
@@ -29,9 +29,9 @@ from zoo.training.recipes import Recipe
 
 
 def settled(command: str, recipe: Recipe) -> Recipe:
-    """The recipe, with the options that suit the original. Reading its weights can wait.
+    """Check a recipe against `model.init_from`, and fill in the options that suit a conversion.
 
-    A conversion to the design that it has already is turned off.
+    No weights are read. A conversion to the design that the model has already is turned off.
     """
     source, how = recipe["model"]["init_from"], Conversion(**recipe["convert"])
     if not source:
@@ -59,7 +59,7 @@ def settled(command: str, recipe: Recipe) -> Recipe:
 
 
 def carry_out(experiment: Experiment) -> tuple[Transformer, Converted]:
-    """On one device. It gives the original too."""
+    """The original and its conversion, made on one device."""
     trainer, settings = experiment.recipe["trainer"], experiment.settings
     device = machine.device_type(trainer["accelerator"])
     if device == "cpu":
@@ -109,7 +109,7 @@ def settings_of(experiment: Experiment, checkpoint: Checkpoint | None) -> dict[s
 
 
 def likely_design(experiment: Experiment) -> Architecture:
-    """For its costs, before any measurement has said which layers are kept."""
+    """A stand-in for working out costs, until the conversion has chosen the layers to keep."""
     old, new = interop.read(str(experiment.settings.init_from)).as_it_ended, experiment.architecture
     kept = designs.changed_layers(old, new)[: experiment.conversion.keep_layers]
     return designs.keeping(old, new, kept)

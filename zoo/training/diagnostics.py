@@ -1,4 +1,4 @@
-"""Put each layer's attention statistics on the board at every validation."""
+"""Log each layer's attention statistics to TensorBoard at every validation."""
 
 from typing import Any
 

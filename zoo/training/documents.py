@@ -1,4 +1,4 @@
-"""The validation loss of each document, on which models that no seed moves are compared."""
+"""Each document's validation loss, to compare models that do not vary with the seed."""
 
 from collections import defaultdict
 from typing import Any
@@ -22,7 +22,9 @@ class DocumentLosses(Callback):
         if "documents" not in batch:  # a probe has none
             return
         counted = batch["targets"] >= 0
-        documents, places, tokens = batch["documents"][counted].unique(True, True, True)
+        documents, places, tokens = torch.unique(
+            batch["documents"][counted], return_inverse=True, return_counts=True
+        )
         nats = torch.zeros_like(tokens, dtype=torch.float64)
         nats.index_add_(0, places, losses[counted].double())
         self._parts += zip(documents.tolist(), nats.tolist(), tokens.tolist(), strict=True)

@@ -13,7 +13,7 @@ from zoo import interop
 from zoo.conversion.settings import Conversion
 from zoo.data.datamodule import TextData
 from zoo.errors import ZooError, require_positive
-from zoo.lightning.settings import ModelSettings, fitted, require_sparse
+from zoo.lightning.settings import ModelSettings, require_sparse, resolved_for_data
 from zoo.lightning.teacher import read_teacher
 from zoo.model import Architecture
 from zoo.model.cost import Cost, measure
@@ -28,7 +28,7 @@ _LONG_ON_A_CPU = 1e14  # training FLOPs: about twenty times the quickstart's
 
 
 class Experiment:
-    """Construction reads no data, unless the recipe counts in epochs.
+    """What a run is to train. Construction reads no data, unless the recipe counts in epochs.
 
     Attributes:
         recipe: With accumulation and epochs restated as whole batches and steps, so that the same
@@ -50,7 +50,7 @@ class Experiment:
             for layer in sketch.all_layers()[: len(sketch.layers) if sketch.layers else 1]:
                 layer.build_router(layer.build_attention())
         self.name: str = recipe["name"] or _default_name(sketch)
-        Run(self.root, self.name, 0)
+        Run(self.root, self.name, 0)  # refuses a bad name
         self._restate_accumulation()
         self._restate_epochs()
         require_positive(**{"trainer.log_every_n_steps": trainer["log_every_n_steps"]})
@@ -69,11 +69,12 @@ class Experiment:
         return self.conversion.tokens is not None
 
     def sized(self, vocab_size: int) -> Architecture:
+        """The architecture for a given vocabulary, which spares reading the data."""
         return self.settings.architecture().resolved(self.seq_len, vocab_size)
 
     @cached_property
     def architecture(self) -> Architecture:
-        return fitted(self.settings.architecture(), self.seq_len, self.data.tokenizer)
+        return resolved_for_data(self.settings.architecture(), self.seq_len, self.data.tokenizer)
 
     @cached_property
     def cost(self) -> Cost:
@@ -85,6 +86,7 @@ class Experiment:
 
     @cached_property
     def initial_weights(self) -> str | None:
+        """A digest, as `teacher` is."""
         source = self.settings.init_from
         return interop.read(source).digest() if source else None
 
@@ -108,18 +110,21 @@ class Experiment:
         }
 
     def require_sparse(self) -> None:
-        shape, resumed = self.sized(256), self.recipe["ckpt_path"] not in (None, "last")
-        require_sparse(shape, self.seq_len)
+        """Refuse a window or routing that would read every token."""
+        architecture, resumed = self.sized(256), self.recipe["ckpt_path"] not in (None, "last")
+        require_sparse(architecture, self.seq_len)
         if resumed or self.settings.init_from:
             return
-        if (window := max(layer.site.window or 0 for layer in shape.all_layers())) >= self.seq_len:
+        window = max(layer.site.window or 0 for layer in architecture.all_layers())
+        if window >= self.seq_len:
             raise ZooError(
                 f"model.window is {window}, and data.seq_len only {self.seq_len}, which would be "
                 "full attention under another name. Lower the window."
             )
-        if not shape.layers and default_routing(shape.attention) and not shape.routing:
+        name = architecture.attention
+        if not architecture.layers and default_routing(name) and not architecture.routing:
             raise ZooError(
-                f"model.routing is null, which would make {shape.attention} full attention under "
+                f"model.routing is null, which would make {name} full attention under "
                 "another name. Set it to auto."
             )
 

@@ -36,7 +36,7 @@ _ONLY_WATCH = re.compile(
     r"lightning\.pytorch\.callbacks\.(\w*Checkpoint|\w*Monitor|\w*ProgressBar|\w*Summary|Timer)"
 )
 
-Differences = dict[str, tuple[Any, Any]]
+Differences = dict[str, tuple[Any, Any]]  # the old and the new value of each key
 
 
 def settings(recipe: Mapping[str, Any]) -> dict[str, Any]:
@@ -67,7 +67,7 @@ def of(record: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def of_teacher(weights: str, architecture: Mapping[str, Any], source: str) -> str:
-    """Its weights, design and code, but no setting that a release adds with its old value."""
+    """A digest of its weights, design and code. Settings that a release adds do not change it."""
     design = {
         key: value
         for key, value in recipes.leaves({"model": dict(architecture)})

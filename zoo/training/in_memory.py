@@ -1,4 +1,4 @@
-"""Digests of classes that no file defines once and for all: a notebook's, a script's, a factory's.
+"""Digests of classes that cannot be imported: a notebook's, a script's or a factory's.
 
 Such a class counts by what it is now: its code, and every value that this code refers to. The
 script's text would not do, as one script can make a different class each time round a loop.
@@ -31,7 +31,7 @@ _opaque: dict[int, Any] = {}  # kept, so that no later object has the id of one
 
 
 class Value(NamedTuple):
-    """What can be imported counts in the digest only by name. Its modules have digests too."""
+    """A class's digest, in which importable things count only by name, and their modules."""
 
     digest: str
     modules: list[str]
@@ -81,7 +81,7 @@ class _Walk:
             return [value.__module__, value.__qualname__]
         try:
             parts = self._parts(value)
-        except Exception:  # an open file, say. It has no value that another session could match
+        except Exception:  # an open file, say. It has no value that another process could match
             _opaque[id(value)] = value
             return [started.AT, id(value)]
         return [self.digest(part) for part in parts]

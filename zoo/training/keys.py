@@ -1,4 +1,4 @@
-"""Whether a name is a setting's. A mistyped flag need not wait for PyTorch and Lightning."""
+"""Refuse unknown settings. It imports no PyTorch, so a mistyped flag is reported at once."""
 
 import re
 from collections.abc import Collection, Iterable

@@ -19,33 +19,32 @@ from zoo.storage.records import Run
 from zoo.training import apart, cluster, code, converted, machine, resuming, scoring
 from zoo.training.diagnostics import Diagnostics
 from zoo.training.experiment import Experiment
-from zoo.training.recording import Interrupted, Recorder, say
-from zoo.training.resolving import Request, resolve
+from zoo.training.recording import Interrupted, Recorder, UntrainedRecorder, say
+from zoo.training.resolving import Resolved, resolve
 from zoo.training.saving import Saver
 from zoo.training.settings import recipe_parser
 from zoo.training.speed import Speed
 from zoo.training.trainers import build_trainer, in_our_words
-from zoo.training.untrained import UntrainedRecorder
 
 
-def fit(*layers: str | PathLike[str] | Mapping[str, Any]) -> Run | None:
+def fit(*overlays: str | PathLike[str] | Mapping[str, Any]) -> Run | None:
     """Train as `zoo fit` does, and give the run. Only `fast_dev_run` leaves none.
 
     Args:
-        layers: Recipes by name or path, and settings, whose keys may be dotted. Later ones win.
+        overlays: Recipes by name or path, and settings, whose keys may be dotted. Later ones win.
     """
     try:
-        return fit_request(resolve("fit", recipe_parser().layers(layers)), from_python=True)
+        return fit_request(resolve("fit", recipe_parser().layers(overlays)), from_python=True)
     except Interrupted as stop:
         if stop.code == 128 + signal.SIGINT:
             raise KeyboardInterrupt from None
         raise
 
 
-def fit_request(request: Request, from_python: bool = False) -> Run | None:
-    experiment = Experiment(request.recipe)
+def fit_request(resolved: Resolved, from_python: bool = False) -> Run | None:
+    experiment = Experiment(resolved.recipe)
     experiment.require_sparse()
-    checkpoint, run = resuming.starting_point(experiment, request.checkpoint)
+    checkpoint, run = resuming.starting_point(experiment, resolved.checkpoint)
     if checkpoint is None:
         scoring.require_unseen_at_the_start(experiment)
     recipe = experiment.recipe
@@ -83,15 +82,7 @@ def _train(experiment: Experiment, checkpoint: Checkpoint | None, run: Run | Non
         recorder = Recorder(experiment, speed, run, checkpoint)
         ours = speed, *recorder.callbacks, Diagnostics(), Saver(recorder)
         trainer, module = _assemble(experiment, checkpoint, *ours)
-        record = run.record() if run else None
-        finished = record and record["status"] == "finished"
-        if checkpoint and (finished or checkpoint.step == experiment.steps):
-            # It may have been killed between its last save and its last record.
-            if run and record and not finished and trainer.is_global_zero:
-                run.write_record(record | {"status": "finished"})
-            where = run.logs if run else checkpoint.path
-            how = "Raise trainer.max_steps" if experiment.steps else "Use it as model.init_from"
-            say(trainer, f"{where} has already finished. {how} to go on.")
+        if checkpoint and _already_finished(trainer, experiment, checkpoint, run):
             return run
         if (present := cluster.devices(experiment.recipe["trainer"])) > trainer.num_devices:
             used = f"Using {trainer.num_devices} of {present} GPUs"
@@ -102,9 +93,25 @@ def _train(experiment: Experiment, checkpoint: Checkpoint | None, run: Run | Non
     return getattr(recorder, "run", run)  # a strategy that spawns its ranks sets it only there
 
 
-def score_request(command: str, request: Request) -> dict[str, float]:
-    experiment, checkpoint = Experiment(request.recipe), request.checkpoint
-    if request.recipe["ckpt_path"] == "last":
+def _already_finished(
+    trainer: Trainer, experiment: Experiment, checkpoint: Checkpoint, run: Run | None
+) -> bool:
+    """If so, it tells the user, and mends a record that a kill left as unfinished."""
+    record = run.record() if run else None
+    recorded = record is not None and record["status"] == "finished"
+    if not (recorded or checkpoint.step == experiment.steps):
+        return False
+    if run and record and not recorded and trainer.is_global_zero:
+        run.write_record(record | {"status": "finished"})
+    where = run.logs if run else checkpoint.path
+    how = "Raise trainer.max_steps" if experiment.steps else "Use it as model.init_from"
+    say(trainer, f"{where} has already finished. {how} to go on.")
+    return True
+
+
+def score_request(command: str, resolved: Resolved) -> dict[str, float]:
+    experiment, checkpoint = Experiment(resolved.recipe), resolved.checkpoint
+    if resolved.recipe["ckpt_path"] == "last":
         run = resuming.own_run(experiment, scoring=True)
         checkpoint = Checkpoint(run.last) if run and run.last.exists() else None
     if checkpoint is None and not experiment.settings.init_from:

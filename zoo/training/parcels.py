@@ -1,4 +1,4 @@
-"""Take the plugins that a recipe uses to another process, if no package provides them."""
+"""Send a recipe's plugins to another process, if no installed package provides them."""
 
 import pickle
 import sys

@@ -1,9 +1,10 @@
-"""Find and read recipes, and lay them over one another."""
+"""Find, read and merge recipes. An overlay is a recipe that holds only some of the settings."""
 
 import copy
 import io
 import re
 from collections.abc import Iterable, Iterator, Mapping
+from glob import glob
 from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Any
@@ -25,7 +26,7 @@ SECTIONS = "model", "data", "optimizer", "convert", "checkpoint", "trainer"
 _OPTIONAL = "model.routing", "model.rope_scaling"  # null turns these off
 SUBSECTIONS = "model.attention_args", "model.routing.router_args", *_OPTIONAL
 MERGED_BY_KEY = *SECTIONS, *SUBSECTIONS
-# Setting one of these unsets an earlier layer's other way of saying the same.
+# Setting one of these unsets an earlier overlay's other way of saying the same.
 _REPLACES = {
     "trainer.max_epochs": ("trainer.max_steps", -1),
     "trainer.max_steps": ("trainer.max_epochs", None),
@@ -151,10 +152,10 @@ def leaves(recipe: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, A
             yield name, value
 
 
-def layer(layers: Iterable[Mapping[str, Any]]) -> Recipe:
-    """Later layers win, key by key. Another attention starts from its own options and routing."""
+def layer(overlays: Iterable[Mapping[str, Any]]) -> Recipe:
+    """Later overlays win, key by key. A new attention starts from its own options and routing."""
     recipe: Recipe = {}
-    for settings in (list(leaves(each)) for each in layers):
+    for settings in (list(leaves(each)) for each in overlays):
         model = recipe.setdefault("model", {})
         _make_way(model, dict(settings))
         unset = [_REPLACES[k] for k, v in settings if k in _REPLACES and v not in (None, -1)]
@@ -198,7 +199,7 @@ def _make_way(model: Recipe, settings: Mapping[str, Any]) -> None:
 
 
 def interpolate(recipe: Recipe) -> Recipe:
-    """Resolve `${...}` once all layers are in, so that an override reaches all that refer to it."""
+    """Resolve `${...}` after merging, so that an override reaches all that refer to it."""
     try:
         resolved: Any = OmegaConf.to_container(OmegaConf.create(recipe), resolve=True)
     except OmegaConfBaseException as error:
@@ -213,3 +214,18 @@ def literal(value: Any) -> Any:
     if isinstance(value, list):
         return [literal(each) for each in value]
     return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
+
+
+def anchored(value: Any, folder: Path) -> Any:
+    """Paths that were relative to where the run started, made to work from here."""
+    if isinstance(value, dict):
+        return {key: anchored(each, folder) for key, each in value.items()}
+    if isinstance(value, list):
+        return [anchored(each, folder) for each in value]
+    if isinstance(value, str) and value not in ("stdlib", "bytes") and not _found(value, Path()):
+        return str(folder / value) if _found(value, folder) else value
+    return value
+
+
+def _found(path: str, folder: Path) -> bool:
+    return (folder / path).exists() or bool(glob(path, root_dir=folder, recursive=True))  # noqa: PTH207

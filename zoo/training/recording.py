@@ -1,4 +1,4 @@
-"""Keep a run's folder of logs up to date: its recipe, its record and its board."""
+"""Keep a run's folder of logs up to date: its recipe, its record and its curves."""
 
 import shutil
 import uuid
@@ -16,7 +16,7 @@ from zoo.errors import ZooError
 from zoo.files import atomic
 from zoo.lightning.module import LanguageModel
 from zoo.lightning.ranks import on_first_rank
-from zoo.model import Architecture
+from zoo.model import Architecture, soundness
 from zoo.registered import used_by
 from zoo.storage.checkpoints import Checkpoint
 from zoo.storage.records import METRICS, Run
@@ -54,7 +54,7 @@ class Recorder(Callback):
 
     @property
     def callbacks(self) -> list[Callback]:
-        """Itself, after what it records from."""
+        """The callbacks to give the Trainer for it, in order."""
         return [self.documents, self] if self.experiment.settings.init_from else [self]
 
     def on_fit_start(self, trainer: Trainer, module: Any, /) -> None:
@@ -90,7 +90,7 @@ class Recorder(Callback):
         run = self.run = self.given or Run.create(experiment.root, experiment.name)
         self._held.enter_context(run.lock())
         if run.last.exists() and Checkpoint(run.last).step > self.first_step:
-            raise ZooError(f"{run.last} was replaced while this job was starting.")
+            raise ZooError(f"{run.last} was replaced while this run was starting.")
         branches = run.record() is None
         if self.origin and branches:  # a branch starts with the curves that led to it
             for path in [*self.origin.logs.glob("events.out.*"), *self.origin.logs.glob(METRICS)]:
@@ -103,26 +103,26 @@ class Recorder(Callback):
             recipe = recipes.literal(self.record["recipe"])
             file.write(yaml.safe_dump(recipe, sort_keys=False, allow_unicode=True).encode())
         run.write_record(self.record)
-        trial = f"{run.name}/version_{run.version}"
-        self.board.log_table_row(trial, columns(self.record), bool(module.data.val_names))
+        name = f"{run.name}/version_{run.version}"
+        self.board.log_table_row(name, columns(self.record), bool(module.data.val_names))
         say(trainer, describe(self.record, run.logs))
         return run
 
     def _new_record(
         self, trainer: Trainer, module: LanguageModel, branches: bool
     ) -> dict[str, Any]:
-        facts, shape = self.experiment.facts, module.model.architecture
+        facts, architecture = self.experiment.facts, module.model.architecture
         before = self.earlier.get("record") or {}
         changes = (
             resuming.changes(self.earlier, self.first_step, self.experiment) if self.earlier else {}
         )
         step, device = self.first_step, trainer.strategy.root_device
-        packages = (registry.package(name, kind) for kind, name in used_by(shape.to_dict()))
+        packages = (registry.package(name, kind) for kind, name in used_by(architecture.to_dict()))
         return {
             "id": before["id"] if before and not branches else uuid.uuid4().hex,
             "name": self.run.name,
             "version": self.run.version,
-            "label": self._label(shape),
+            "label": self._label(architecture),
             "status": "running",
             "step": step,
             "directory": str(Path.cwd()),
@@ -131,7 +131,7 @@ class Recorder(Callback):
             "predates": before.get("predates", []),
             "changes": before.get("changes", [])
             + [{"step": step, "setting": k, "from": a, "to": b} for k, (a, b) in changes.items()],
-            "architecture": shape.to_dict(),
+            "architecture": architecture.to_dict(),
             "cost": {k: v for k, v in asdict(module.cost).items() if k != "calls"},
             "decodes": module.decodes,
             "data": module.data.summary(),
@@ -155,11 +155,11 @@ class Recorder(Callback):
         elsewhere = (before["device"], before["devices"]) != (device, devices)
         return elsewhere or before.get("moved", False) or "runs_per_gpu" in stopped
 
-    def _label(self, shape: Architecture) -> str:
+    def _label(self, architecture: Architecture) -> str:
         """Seeds of one conversion may keep other layers, and are still one design."""
         if kept := self.experiment.conversion.keep_layers:
             return f"{self.experiment.sized(256).label}, {kept} layers kept"
-        return shape.label
+        return architecture.label
 
     def _update(self, trainer: Trainer, module: LanguageModel, status: str = "running") -> None:
         if not self.record:
@@ -176,12 +176,33 @@ class Recorder(Callback):
         self.run.write_record(self.record)
 
 
+class UntrainedRecorder(Recorder):
+    """Records and saves a run of no steps, which only validates its starting weights.
+
+    It goes with `Trainer.validate`, since a fit of no steps would neither validate nor save.
+    """
+
+    def on_validation_start(self, trainer: Trainer, module: Any, /) -> None:
+        fault = soundness.decoding_fault(
+            module.model.architecture, module.device, module.data.seq_len, module.compute_dtype
+        )
+        module.decodes = fault is None
+        self.on_fit_start(trainer, module)
+
+    def on_validation_end(self, trainer: Trainer, module: Any, /) -> None:
+        module.report(module.latest, 0)
+        trainer.loggers = []  # or Lightning would log the same again
+        if self.experiment.recipe["trainer"]["enable_checkpointing"] is not False:
+            trainer.save_checkpoint(self.run.last, weights_only=True)
+        self.on_fit_end(trainer, module)
+        say(trainer, f"val/loss {module.latest['val/loss']:.4f}, without training")
+
+
 def has_finished(trainer: Any) -> bool:
     """Once the fit has ended. A callback may end a run early, but a time limit only pauses it."""
     left = (each.time_remaining() for each in trainer.callbacks if isinstance(each, Timer))
-    return trainer.global_step == trainer.max_steps or not any(
-        t is not None and t <= 0 for t in left
-    )
+    timed_out = any(seconds is not None and seconds <= 0 for seconds in left)
+    return trainer.global_step == trainer.max_steps or not timed_out
 
 
 def say(trainer: Trainer, message: str) -> None:

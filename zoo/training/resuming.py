@@ -1,13 +1,10 @@
-"""The rules of resuming: what a checkpoint may set, and which run goes on from where."""
+"""The rules of resuming: which run goes on, from which checkpoint, and what may change."""
 
 import re
 from dataclasses import replace
-from glob import glob
 from pathlib import Path
 from typing import Any
 
-from zoo.data.prepare import cache_folder, setting_for
-from zoo.data.tokenizer import STATE_SUFFIX, restore_tokenizer
 from zoo.errors import ZooError
 from zoo.lightning import schedule
 from zoo.lightning.resuming import require_unchanged
@@ -18,68 +15,6 @@ from zoo.storage.records import Run
 from zoo.training import identity, machine, recipes
 from zoo.training.experiment import Experiment
 from zoo.training.recipes import Recipe
-
-_PATHS = "data.path", "data.val", "data.test", "data.tokenizer", "data.cache_dir", "model.teacher"
-
-
-def stored_layer(checkpoint: Checkpoint, scoring: bool) -> tuple[Recipe, list[str]]:
-    """The checkpoint's recipe as a layer, and the settings left out because they name code."""
-    layer, left_out = {}, []
-    started_in = Path(checkpoint.header["directory"])
-    for key, value in recipes.leaves(checkpoint.header["recipe"]):
-        if key in ("ckpt_path", "trainer.default_root_dir"):
-            continue
-        if key.startswith("trainer.") and not _inert(key, value):
-            left_out.append(key)
-        else:
-            layer[key] = recipes.literal(anchored(value, started_in) if key in _PATHS else value)
-    header, named = checkpoint.header, layer.get("data.tokenizer", "")
-    if named.endswith(STATE_SUFFIX) and not Path(named).exists():  # it was in a cache
-        setting = setting_for(restore_tokenizer(header["tokenizer"]), cache_folder())
-        layer["data.tokenizer"] = recipes.literal(setting)
-    if scoring:  # or some sizes would follow seq_len
-        design = {
-            key: header["architecture"][key] for key in ("attention_args", "routing", "layers")
-        }
-        layer |= recipes.leaves(recipes.literal({"model": design}))
-    if run := run_around(checkpoint):
-        layer["trainer.default_root_dir"] = recipes.literal(str(run.root))
-    return layer, left_out
-
-
-def _inert(key: str, value: Any) -> bool:
-    """Whether the parser cannot take a trainer's value for an import path or a file of them."""
-    if isinstance(value, list):
-        return all(type(each) is int for each in value)
-    if isinstance(value, str):
-        plain = {
-            "trainer.accelerator": "auto|cpu|gpu|cuda",
-            "trainer.strategy": r"auto|fsdp2?|ddp\w*",
-            "trainer.gradient_clip_algorithm": "norm|value",
-        }
-        typed = key in (
-            "trainer.precision",
-            "trainer.devices",
-            "trainer.max_time",
-            "trainer.val_check_interval",
-        )
-        return typed or (key in plain and bool(re.fullmatch(plain[key], value)))
-    return not isinstance(value, dict)
-
-
-def anchored(value: Any, folder: Path) -> Any:
-    """Paths that were relative to where the run started, made to work from here."""
-    if isinstance(value, dict):
-        return {key: anchored(each, folder) for key, each in value.items()}
-    if isinstance(value, list):
-        return [anchored(each, folder) for each in value]
-    if isinstance(value, str) and value not in ("stdlib", "bytes") and not _found(value, Path()):
-        return str(folder / value) if _found(value, folder) else value
-    return value
-
-
-def _found(path: str, folder: Path) -> bool:
-    return (folder / path).exists() or bool(glob(path, root_dir=folder, recursive=True))  # noqa: PTH207
 
 
 def run_around(checkpoint: Checkpoint) -> Run | None:
@@ -116,29 +51,29 @@ def starting_point(
         raise ZooError(f"{checkpoint.path} has not trained. Give it as model.init_from.")
     _require_same_conversion(stored, experiment.recipe)
     if (source := experiment.settings.init_from) != stored["model"]["init_from"]:
-        same = source and experiment.initial_weights == initial_weights(checkpoint)
-        require_unchanged(
-            "model.init_from", source if same else stored["model"]["init_from"], source
-        )
+        only_moved = source and experiment.initial_weights == initial_weights(checkpoint)
+        if not only_moved:
+            require_unchanged("model.init_from", stored["model"]["init_from"], source)
     if checkpoint.header["order"]["seed"] != stored["seed_everything"]:
         raise ZooError(
             f"{checkpoint.path} has one seed for its weights and another for its data, and zoo fit "
             "has one for both. Resume it in your own Trainer."
         )
     run = run_around(checkpoint)
-    checkpoint, planned = _before_decay(experiment, checkpoint, run), stored["trainer"]["max_steps"]
+    checkpoint = _before_decay(experiment, checkpoint, run)
+    planned = stored["trainer"]["max_steps"]
     if run is None or (run.root.resolve(), run.name) != (root.resolve(), name):
         return checkpoint, None
     status = (run.record() or {})["status"]
     extends = steps > planned and (checkpoint.step == planned or status == "finished")
-    # A failure stays on record, or its arm would be judged by the seeds that survived.
     experiment.initial_weights = initial_weights(checkpoint)
+    # A failure stays on record, or its arm would be judged by the seeds that survived.
     retried = status == "failed" and changes(checkpoint.header, checkpoint.step, experiment)
     return checkpoint, run if _is_newest(checkpoint, run) and not (extends or retried) else None
 
 
 def _require_same_conversion(stored: Recipe, recipe: Recipe) -> None:
-    """It is over, and only the checkpoint says which layers it kept."""
+    """The conversion cannot be redone, and only the checkpoint says which layers it kept."""
     for key, value in stored["convert"].items():
         require_unchanged(f"convert.{key}", value, recipe["convert"][key])
     for key in (*DESIGN, "layers") if stored["convert"]["keep_layers"] else ():
@@ -146,7 +81,10 @@ def _require_same_conversion(stored: Recipe, recipe: Recipe) -> None:
 
 
 def _before_decay(experiment: Experiment, checkpoint: Checkpoint, run: Run | None) -> Checkpoint:
-    """Where a run with a cooldown goes on from. The experiment takes over its warm-up."""
+    """The checkpoint from which to extend a run with a cooldown: the last before its decay.
+
+    It also sets the experiment's warm-up to the steps that the run had.
+    """
     header, steps = checkpoint.header, experiment.steps
     start = schedule.step_to_extend_from(header, checkpoint.step, steps)
     if start is not None and experiment.optimization.cooldown and run:
@@ -163,7 +101,7 @@ def _before_decay(experiment: Experiment, checkpoint: Checkpoint, run: Run | Non
 
 
 def changes(header: Recipe, step: int, experiment: Experiment) -> identity.Differences:
-    """What sets a resumed run apart from one that had its present identity throughout."""
+    """The changes on resuming, less any that would not have altered the steps taken so far."""
     if header["record"] is None:  # whose callbacks nothing recorded
         return {"the trainer": ("another", "zoo fit's")}
     changed = identity.differences(header["record"], experiment.facts)
@@ -180,7 +118,7 @@ def changes(header: Recipe, step: int, experiment: Experiment) -> identity.Diffe
 
 
 def jump_in_rate(checkpoint: Checkpoint, experiment: Experiment) -> str | None:
-    """What a longer run does to a rate that has been decaying."""
+    """A warning, if making the run longer raises a learning rate that had been decaying."""
     old, planned = schedule.stored_schedule(checkpoint.header)
     before = old.lr_at(checkpoint.step - 1, planned)
     after = experiment.optimization.lr_at(checkpoint.step, experiment.steps)
@@ -207,19 +145,17 @@ def own_run(experiment: Experiment, scoring: bool = False) -> Run | None:
         if (record := run.record()) is None:
             continue
         changed = identity.differences(record, experiment.facts)
-        as_typed = not _retyped(record, experiment)
+        same_settings = not _changed_settings(record, experiment)
         for key, (old, _) in list(changed.items()):
-            if (as_typed and str(old).startswith(UNKNOWN)) or (
-                scoring and key in identity.ALL_CODE
-            ):
+            unrecorded = same_settings and str(old).startswith(UNKNOWN)
+            if unrecorded or (scoring and key in identity.ALL_CODE):
                 del changed[key]
         finished = record["status"] == "finished"
         # Without last.ckpt it would start over, which must erase nothing of worth.
-        if not changed and (
-            run.last.exists() or not (finished or any(run.checkpoints.glob("*.ckpt")))
-        ):
+        nothing_to_lose = not finished and not any(run.checkpoints.glob("*.ckpt"))
+        if not changed and (run.last.exists() or nothing_to_lose):
             return run
-        unintended = as_typed and not finished
+        unintended = same_settings and not finished  # its text, weights or code have changed
         if run.last.exists() and (unintended or list(changed) == ["trainer.max_steps"]):
             doubtful = doubtful or (run, changed)
     if doubtful:
@@ -231,26 +167,28 @@ def own_run(experiment: Experiment, scoring: bool = False) -> Run | None:
     return None
 
 
-def rules_layer(experiment: Experiment) -> Recipe:
-    """For `--ckpt_path last`: a run keeps how its text was split, and the defaults of its day."""
+def defaults_to_keep(experiment: Experiment) -> Recipe:
+    """For `--ckpt_path last`: an overlay of the defaults that have changed since the run began."""
     for run in Run.existing(experiment.root, experiment.name):
         if (record := run.record()) is None:
             continue
-        if (retyped := _retyped(record, experiment)) <= {"data.split_rules", *record["predates"]}:
-            layer = {k: v for k, v in recipes.leaves(record["recipe"]) if k in retyped}
-            as_then = Experiment(recipes.layer([experiment.recipe, layer]))
+        changed = _changed_settings(record, experiment)
+        if changed <= {"data.split_rules", *record["predates"]}:
+            overlay = {k: v for k, v in recipes.leaves(record["recipe"]) if k in changed}
+            as_then = Experiment(recipes.layer([experiment.recipe, overlay]))
             same_text = as_then.fingerprint == record["data"]["fingerprint"]
-            return layer if same_text or record["status"] != "finished" else {}
+            return overlay if same_text or record["status"] != "finished" else {}
     return {}
 
 
-def _retyped(record: Recipe, experiment: Experiment) -> set[str]:
-    """The settings that differ in the recipes themselves."""
-    return set(identity.between(*map(identity.settings, (record["recipe"], experiment.recipe))))
+def _changed_settings(record: Recipe, experiment: Experiment) -> set[str]:
+    """Those that differ in the recipes themselves, whatever their paths now hold."""
+    old, new = identity.settings(record["recipe"]), identity.settings(experiment.recipe)
+    return set(identity.between(old, new))
 
 
 def initial_weights(checkpoint: Checkpoint) -> str | None:
-    """Those that its run began with, which may be gone by now."""
+    """The digest of the weights that its run began with. Their file may be gone by now."""
     if record := checkpoint.header["record"]:
         return record["initial_weights"]
     source = checkpoint.header["recipe"]["model"]["init_from"]

@@ -22,8 +22,10 @@ class Saver(Checkpoint):
     """Acts between steps, after any validation and after the callbacks that may stop the run."""
 
     def __init__(self, recorder: Recorder) -> None:
-        experiment, self.recorder, self.signum = recorder.experiment, recorder, 0
-        self.when, self.put_off = experiment.saving, 0
+        experiment = recorder.experiment
+        self.recorder, self.signum = recorder, 0
+        self.when = experiment.saving
+        self.put_off = 0  # a signal from `stop_after_this_step`, to raise again if it stops nothing
         self.enabled = experiment.recipe["trainer"]["enable_checkpointing"] is not False
         design = experiment.sized(256).to_dict()
         self.before_decay = shared_steps(experiment.optimization, design, experiment.steps)
@@ -83,6 +85,7 @@ class Saver(Checkpoint):
             raise Interrupted(0 if launched else 128 + signum)
 
     def _kept(self, step: int) -> bool:
+        """Whether the step gets a step-N.ckpt."""
         every = self.when.every_steps
         return step == self.before_decay or (every is not None and step % every == 0)
 
@@ -102,9 +105,9 @@ class Saver(Checkpoint):
 
 
 def stop_after_this_step(signum: int) -> bool:
-    """For another signal's handler: whether a run is training, and so will save and stop.
+    """Ask the run in training to save and stop, from a signal's handler. False if there is none.
 
-    If the run ends first, the signal is raised again.
+    If the run finishes first, the signal is raised again.
     """
     saver = getattr(signal.getsignal(signal.SIGTERM), "__self__", None)
     if not isinstance(saver, Saver):

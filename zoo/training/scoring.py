@@ -1,4 +1,7 @@
-"""What stored weights may be scored on: no text that they were trained on, unless it is named."""
+"""Keep stored weights from being scored on text that they were trained on.
+
+Text that the user names as `data.val` or `data.test` is taken on trust.
+"""
 
 import re
 from contextlib import suppress
@@ -13,11 +16,10 @@ from zoo.errors import ZooError
 from zoo.storage.checkpoints import Checkpoint, is_checkpoint
 from zoo.training import identity, recipes
 from zoo.training.experiment import Experiment
-from zoo.training.recipes import Recipe
-from zoo.training.resuming import anchored
+from zoo.training.recipes import Recipe, anchored
 from zoo.training.settings import recipe_parser
 
-MOST_SEEN = 0.1  # any two texts share some boilerplate
+MOST_SEEN = 0.1  # of the held-out text, as any two texts share some boilerplate
 _TEXT = [key.removeprefix("data.") for key in identity.TEXT]
 _ONLY_TRAIN = re.compile(
     r"seed_everything|(optimizer|convert|checkpoint)\..*|model\.(init_from|trainable|teacher|teacher_weight)"
@@ -27,7 +29,7 @@ _ONLY_TRAIN = re.compile(
 
 
 def require_in_effect(command: str, experiment: Experiment, checkpoint: Checkpoint) -> None:
-    """The run's own recipe may be repeated, but no score is of weights trained some other way."""
+    """Refuse a training setting that differs from the checkpoint's, as scoring would ignore it."""
     stored = dict(recipes.leaves(checkpoint.header["recipe"]))
     stored["model.teacher"] = anchored(
         stored["model.teacher"], Path(checkpoint.header["directory"])
@@ -62,8 +64,8 @@ def on_own_split(command: str, experiment: Experiment, checkpoint: Checkpoint) -
     return experiment
 
 
-def same_split_layer(source: str, data: Recipe) -> Recipe:
-    """For a stored model on its own run's corpus: that run's way of splitting it."""
+def same_split(source: str, data: Recipe) -> Recipe:
+    """The settings with which a checkpoint's run split its corpus, if `data` is that corpus."""
     if not is_checkpoint(source):
         return {}
     stored = _text_of(Checkpoint(source))
@@ -73,7 +75,7 @@ def same_split_layer(source: str, data: Recipe) -> Recipe:
 
 
 def require_unseen_at_the_start(experiment: Experiment) -> None:
-    """For `model.init_from` and the teacher, wherever their runs' tokens are still in the cache."""
+    """Check `model.init_from` and the teacher, if their runs' tokens are still in the cache."""
     for source in (experiment.settings.init_from, experiment.settings.teacher):
         if not source or not is_checkpoint(source) or experiment.data.probe:
             continue

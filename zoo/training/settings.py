@@ -70,7 +70,7 @@ class _Parser(LightningArgumentParser):
 
 
 class RecipeParser:
-    """Lightning's flags, help and type checks, under the zoo's layering of recipes."""
+    """Lightning's flags, help and type checks, with the zoo's way of merging recipes."""
 
     def __init__(self, command: str = "fit") -> None:
         self.parser = _Parser(
@@ -114,8 +114,8 @@ class RecipeParser:
         parser.set_defaults({f"trainer.{k}": v for k, v in _TRAINER_DEFAULTS.items()})
 
     def split(self, args: Sequence[str]) -> tuple[list[Recipe], list[str]]:
-        """The command line's layers, and the flags that only the parser understands."""
-        layers: list[Recipe] = [{}]
+        """The command line's overlays, and the flags that only the parser understands."""
+        overlays: list[Recipe] = [{}]
         rest: list[str] = []
         words = list(args)
         while words:
@@ -139,39 +139,39 @@ class RecipeParser:
                     raise ZooError(f"{flag} needs a value.")
                 value = value if equals else words.pop(0)
                 if key == "config":
-                    layers += [self.checked(recipes.load(value), value), {}]
+                    overlays += [self.checked(recipes.load(value), value), {}]
                 else:
                     given = self.checked({key: self._typed(key, value)}, flag)
                     for name, leaf in recipes.leaves(given):
-                        layers[-1].pop(name, None)  # a repeat goes last, so that it wins
-                        layers[-1][name] = leaf
-        return layers, rest
+                        overlays[-1].pop(name, None)  # a repeat goes last, so that it wins
+                        overlays[-1][name] = leaf
+        return overlays, rest
 
     def layers(self, given: Sequence[Any]) -> list[Recipe]:
-        """The same from Python: recipes by name or path, and mappings of settings."""
-        layers = []
+        """The overlays of a Python call: recipes by name or path, and mappings of settings."""
+        overlays = []
         for each in given:
             if isinstance(each, str | os.PathLike):
-                layers.append(self.checked(recipes.load(os.fspath(each)), os.fspath(each)))
+                overlays.append(self.checked(recipes.load(os.fspath(each)), os.fspath(each)))
             elif isinstance(each, Mapping):
                 plain = json.loads(json.dumps(dict(each), default=_as_plain))
-                layers.append(self.checked(plain, "the settings"))
+                overlays.append(self.checked(plain, "the settings"))
             else:
                 raise ZooError(f"{each!r} is neither a recipe's name nor a dict of settings.")
-        return layers
+        return overlays
 
-    def checked(self, layer: Recipe, source: str | Path) -> Recipe:
-        """The layer, if all its keys are settings."""
-        for key, value in recipes.leaves(layer):
+    def checked(self, overlay: Recipe, source: str | Path) -> Recipe:
+        """The overlay, if all its keys are settings."""
+        for key, value in recipes.leaves(overlay):
             whole = value is None or (key, value) == ("model.routing", "auto")
             if key in recipes.MERGED_BY_KEY and not (whole or isinstance(value, dict)):
                 raise ZooError(f"{source}: {key} takes settings as `key: value`, not {value!r}.")
             require_setting(key, self.known, f"{source}: ")
-        return layer
+        return overlay
 
-    def resolve(self, layers: Sequence[Mapping[str, Any]], flags: Sequence[str] = ()) -> Recipe:
+    def resolve(self, overlays: Sequence[Mapping[str, Any]], flags: Sequence[str] = ()) -> Recipe:
         """The complete recipe, with every value checked against its type."""
-        recipe = recipes.interpolate(recipes.layer([self.defaults, recipes.layer(layers)]))
+        recipe = recipes.interpolate(recipes.layer([self.defaults, recipes.layer(overlays)]))
         if type(recipe["name"]) is int:
             recipe["name"] = str(recipe["name"])
         model = recipe["model"]

@@ -13,7 +13,7 @@ from zoo.training.machine import peak_memory
 
 
 class Speed(Callback):
-    """It counts only training, without the steps that may compile: the first of each phase."""
+    """Times training steps alone, less the first of each phase, which may compile."""
 
     def __init__(self) -> None:
         self._timed_tokens, self._timed_seconds = 0, 0.0
@@ -26,7 +26,7 @@ class Speed(Callback):
 
     def on_train_start(self, trainer: Trainer, module: Any, /) -> None:
         self._peak_flops = trainer.world_size * peak_flops(module.device, module.compute_dtype)
-        if module.device.type == "cuda":  # those matrices are not the run's
+        if module.device.type == "cuda":  # the matrices that measured the peak are not the run's
             torch.cuda.reset_peak_memory_stats(module.device)
         self._phase: tuple[bool, ...] | None = None
 

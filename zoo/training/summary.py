@@ -16,11 +16,11 @@ _COLUMNS = {
     "training.batch_size": "data.batch_size",
     "training.seq_len": "data.seq_len",
 }
-_SHAPE = "d_model", "n_layers", "n_heads", "head_dim", "ffn_dim"
+_SIZES = "d_model", "n_layers", "n_heads", "head_dim", "ffn_dim"
 
 
 def describe(record: Mapping[str, Any], logs: Path) -> str:
-    cost, recipe, shape = record["cost"], record["recipe"], record["architecture"]
+    cost, recipe, architecture = record["cost"], record["recipe"], record["architecture"]
     tables = f" and {cost['table_parameters']:,} in tables" if cost["table_parameters"] else ""
     tokens = (
         recipe["trainer"]["max_steps"] * recipe["data"]["batch_size"] * recipe["data"]["seq_len"]
@@ -29,7 +29,7 @@ def describe(record: Mapping[str, Any], logs: Path) -> str:
     cache = f"{_cache_bytes(record):,.0f} bytes of cache per token"
     lines = [
         f"{record['label']}: {cost['parameters']:,} parameters{tables}, ffn_dim "
-        f"{shape['ffn_dim']}, {cache if record['decodes'] else 'no working cache'}",
+        f"{architecture['ffn_dim']}, {cache if record['decodes'] else 'no working cache'}",
         f"  data     {tokens:,} tokens, {passes:.2f} passes over the training text",
         f"  device   {record['devices']} × {record['device']}, {record['precision']}"
         + (", compiled" if record["compiled"] else ""),
@@ -53,7 +53,7 @@ def columns(record: Mapping[str, Any]) -> dict[str, Any]:
         "kernel": kernel_names(record),
         "parameters": record["cost"]["parameters"],
         "cache_bytes_per_token": _cache_bytes(record),
-        **{f"shape.{key}": record["architecture"][key] for key in _SHAPE},
+        **{f"shape.{key}": record["architecture"][key] for key in _SIZES},
         **{column: settings[key] for column, key in _COLUMNS.items()},
         "training.precision": record["precision"],
     }

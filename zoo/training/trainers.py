@@ -37,7 +37,10 @@ _COMPLAINTS = MisconfigurationException, RuntimeError, ValueError, TypeError, Im
 def build_trainer(
     experiment: Experiment, precision: str | None, ours: Sequence[Callback]
 ) -> Trainer:
-    """`precision` is a resumed run's. Of `ours`, one must stand in for ModelCheckpoint."""
+    """`precision` is a resumed run's, if any.
+
+    `ours` must hold a `Checkpoint` callback, or Lightning would add a ModelCheckpoint.
+    """
     options = recipe_parser().trainer_arguments(experiment.recipe)
     device = options["accelerator"] = machine.device_type(options["accelerator"])
     plugins = options["plugins"] = _listed(options["plugins"])
@@ -100,7 +103,7 @@ def _any(objects: list[Any], kind: type) -> bool:
 
 @contextmanager
 def in_our_words() -> Iterator[None]:
-    """Lightning without its advice. Complaints about settings or memory become `ZooError`."""
+    """Silence Lightning's tips. Complaints about settings or memory become `ZooError`."""
     loggers = [logging.getLogger(name) for name in ("lightning.pytorch", "lightning.fabric")]
     levels = [logger.level for logger in loggers]
     try:

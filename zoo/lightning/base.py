@@ -1,4 +1,4 @@
-"""The half of the module that makes the transformer from its settings, and stores it."""
+"""The half of `LanguageModel` that builds the transformer, and saves and loads checkpoints."""
 
 import io
 from collections.abc import Iterable, Mapping, Sequence
@@ -18,11 +18,18 @@ from zoo.data.tokenizer import Tokenizer, restore_tokenizer
 from zoo.errors import ZooError
 from zoo.kernels import Choice
 from zoo.lightning import precision, refusals, resuming, schedule
-from zoo.lightning import settings as keywords
 from zoo.lightning.budget import Budget, Plan
 from zoo.lightning.checkpoint_io import is_remote
 from zoo.lightning.scores import TrainingLoss
-from zoo.lightning.settings import ModelSettings
+from zoo.lightning.settings import (
+    ARCHITECTURE,
+    ModelSettings,
+    from_lightning_cli,
+    optimization_of,
+    refusing_wrong_types,
+    resolved_for_data,
+    with_stored_defaults,
+)
 from zoo.lightning.sharding import Sharder
 from zoo.lightning.teacher import read_teacher
 from zoo.model import Architecture, Transformer
@@ -31,11 +38,11 @@ from zoo.model.weights import freeze_all_but, load_weights, unused_routers
 from zoo.storage import checkpoints, saved
 from zoo.storage.checkpoints import Checkpoint
 
-# LightningCLI lets a checkpoint's hyperparameters beat the command line, so these are kept apart.
+# Left out of a checkpoint's hyperparameters, which LightningCLI would prefer to the command line.
 _FREE_ON_RESUMING = "optimizer", "init_from", "kernel", "compile", "recompute"
 
 
-class StoredModel(LightningModule):
+class LanguageModelBase(LightningModule):
     """Settings, weights and checkpoints. `LanguageModel` adds the steps."""
 
     model: Transformer
@@ -49,13 +56,13 @@ class StoredModel(LightningModule):
     ) -> None:
         super().__init__()
         self.save_hyperparameters()
-        if "_instantiator" in self.hparams:
-            settings = keywords.as_typed({**settings})
-        with keywords.typed("model", {**settings}):
-            settings = keywords.completed({**settings})
+        if checkpoints.CLI_INSTANTIATOR in self.hparams:
+            settings = from_lightning_cli({**settings})
+        with refusing_wrong_types("model", {**settings}):
+            settings = with_stored_defaults({**settings})
             self.settings = ModelSettings(**settings)  # LightningCLI finds its flags by this call
         self.seed = seed_or_lightnings(seed)
-        self.optimization = keywords.optimization_of(optimizer or {})
+        self.optimization = optimization_of(optimizer or {})
         self._optimizer_given: dict[str, Any] = dict(optimizer or {})
         self.latest: dict[str, float] = {}
         self.loss_by_position: list[float] = []
@@ -63,11 +70,11 @@ class StoredModel(LightningModule):
         self.kept_kernels: dict[str, Choice] = {}
         self.plan = Plan()
         self._budget: Budget | None = None  # of the Trainer's present call
-        self._gathers_in: torch.dtype | None = None  # once sharded under autocast
-        self._conditions: dict[str, Any] = {}
-        self._kept_warmup: int | None = None
+        self._gathers_in: torch.dtype | None = None  # FSDP2's dtype, once sharded under autocast
+        self._conditions: dict[str, Any] = {}  # what the header says of the trainer and the data
+        self._kept_warmup: int | None = None  # a resumed run's, in steps, if it must not move
         self._step_under_way: int | None = None
-        self._step_applied: int | None = None
+        self._step_applied: int | None = None  # the last whose update began to change the weights
         self._train_loss = TrainingLoss(torch.device("cpu"))
         # Strategies that spawn their ranks bring back only the state dict.
         self.register_state_dict_post_hook(_attach_header)
@@ -83,8 +90,15 @@ class StoredModel(LightningModule):
             return self.model(tokens, positions)
 
     @property
+    def _datamodule(self) -> object | None:
+        try:
+            return getattr(self.trainer, "datamodule", None)
+        except RuntimeError:  # no Trainer has the module yet
+            return None
+
+    @property
     def data(self) -> TextData:
-        data = getattr(self._trainer, "datamodule", None)
+        data = self._datamodule
         if not isinstance(data, TextData):
             raise ZooError(
                 "LanguageModel takes its vocabulary and length from its data. Give the Trainer a "
@@ -94,12 +108,12 @@ class StoredModel(LightningModule):
 
     @property
     def steps(self) -> int:
-        """Of the whole fit."""
+        """The optimiser steps of the whole fit."""
         return refusals.planned_steps(self.trainer)
 
     @property
     def rows_at_once(self) -> int:
-        """On each device."""
+        """The sequences in a micro-batch on each device."""
         return self.plan.rows_at_once(self.data, self.trainer.world_size)
 
     @property
@@ -115,13 +129,12 @@ class StoredModel(LightningModule):
 
     @property
     def _fitting(self) -> bool:
-        has_data = getattr(self._trainer, "datamodule", None) is not None
-        return has_data and self.trainer.state.fn == "fit"
+        return self._datamodule is not None and self.trainer.state.fn == "fit"
 
     # Building
 
     def configure_callbacks(self) -> list[Callback]:
-        """The only hook before the callbacks' `setup`, where some copy or freeze the weights."""
+        """Builds the model: some callbacks copy its weights in `setup`, and only this is sooner."""
         refusals.require_supported(self.trainer, self)
         self._budget = None
         if not isinstance(self.trainer.strategy, ModelParallelStrategy):
@@ -144,26 +157,30 @@ class StoredModel(LightningModule):
             sharder.root(self.model)
 
     def _build_for_data(self) -> None:
-        shape, init_from = self.settings.architecture(), self.settings.init_from
+        architecture, init_from = self.settings.architecture(), self.settings.init_from
         source = interop.read(init_from) if init_from else None
         tokenizer = source.tokenizer() if source else None
-        needs_data = not shape.vocab_size or shape.needs_length
-        if needs_data or getattr(self._trainer, "datamodule", None):
+        needs_data = not architecture.vocab_size or architecture.needs_length
+        if needs_data or self._datamodule:
             if default := tokenizer or self._teachers_tokenizer():
                 self.data.default_to(default)
-            shape = keywords.fitted(shape, self.data.seq_len, self.data.tokenizer)
-        shape = shape.resolved()
+            architecture = resolved_for_data(architecture, self.data.seq_len, self.data.tokenizer)
+        architecture = architecture.resolved()
         if source:
-            saved.require_same_weights("model.init_from", source.architecture, shape)
-            saved.require_same_shape("model.init_from", source.architecture, shape, saved.TUNABLE)
-        if getattr(self._trainer, "datamodule", None):
-            self._require_room(shape)
-        self._build(shape, source.weights_for(shape) if source else None)
+            saved.require_same_weights("model.init_from", source.architecture, architecture)
+            saved.require_same_shape(
+                "model.init_from", source.architecture, architecture, saved.TUNABLE
+            )
+        if self._datamodule:
+            self._require_room(architecture)
+        self._build(architecture, source.weights_for(architecture) if source else None)
         self.model.tokenizer = tokenizer
 
-    def _require_room(self, shape: Architecture) -> Budget:
+    def _require_room(self, architecture: Architecture) -> Budget:
         if self._budget is None:
-            budget = Budget(self.trainer, self.data, self.settings, shape, self.optimization.name)
+            budget = Budget(
+                self.trainer, self.data, self.settings, architecture, self.optimization.name
+            )
             budget.require_fit()
             self._budget = budget
         return self._budget
@@ -177,36 +194,37 @@ class StoredModel(LightningModule):
             return None  # a checkpoint is scored without its teacher, which may be gone
 
     def _build(
-        self, shape: Architecture, weights: Iterable[tuple[str, Tensor]] | None = None
+        self, architecture: Architecture, weights: Iterable[tuple[str, Tensor]] | None = None
     ) -> None:
-        sharder = self._sharder(shape)
+        sharder = self._sharder(architecture)
         place = sharder.block if sharder else lambda block: None
         with torch.device("cpu"):  # so that a seed gives the same weights on any device
-            model = Transformer(shape, self.seed, self.settings.kernel, place)
+            model = Transformer(architecture, self.seed, self.settings.kernel, place)
         if sharder:
             sharder.root(model)
         if weights is not None:
             load_weights(model, weights, new_routers=True)
         if self.settings.trainable is not None:
             freeze_all_but(model, self.settings.trainable)
-        model.recompute, self.model = self.settings.recompute, model
-        self._describe()
+        model.recompute = self.settings.recompute
+        self.model = model
+        self._update_hyperparameters()
 
-    def _sharder(self, shape: Architecture) -> Sharder | None:
+    def _sharder(self, architecture: Architecture) -> Sharder | None:
         if self.device_mesh is None:
             return None
         mesh, device = self.device_mesh["data_parallel"], self.trainer.strategy.root_device
         self._gathers_in = precision.autocast_dtype(self.trainer)
-        return Sharder(mesh, shape, device, self._gathers_in)
+        return Sharder(mesh, architecture, device, self._gathers_in)
 
-    def _describe(self) -> None:
-        """Give the loggers and checkpoints the settings as they came out."""
+    def _update_hyperparameters(self) -> None:
+        """Give the loggers and checkpoints the settings with every default filled in."""
         settings = self.settings.to_dict() | self.model.architecture.to_dict()
         optimizer = self.optimization.to_dict()
         self.save_hyperparameters(settings | {"optimizer": optimizer, "seed": self.seed})
 
     @property
-    def _followed(self) -> Optimization:
+    def _optimization_in_effect(self) -> Optimization:
         kept = self._kept_warmup
         return self.optimization if kept is None else replace(self.optimization, warmup=kept)
 
@@ -231,7 +249,7 @@ class StoredModel(LightningModule):
         self._step_applied = None
         if self._fitting:
             self._resume(header, checkpoint)
-        elif getattr(self._trainer, "datamodule", None):
+        elif self._datamodule:
             stored = restore_tokenizer(header["tokenizer"]) if header["tokenizer"] else None
             saved.require_same_tokenizer("the checkpoint", stored, self.data.tokenizer)
         if self._budget:
@@ -247,10 +265,10 @@ class StoredModel(LightningModule):
             return super().load_from_checkpoint(checkpoint_path, *args, **kwargs)
         checkpoint = Checkpoint(checkpoint_path)
         contents, stored = checkpoint.joined(only_weights=True), saved.from_checkpoint(checkpoint)
-        changes = {key: kwargs.pop(key) for key in kwargs.keys() & set(keywords.ARCHITECTURE)}
-        shape = stored.architecture.overridden(changes).resolved(stored.seq_len)
+        changes = {key: kwargs.pop(key) for key in kwargs.keys() & set(ARCHITECTURE)}
+        architecture = stored.architecture.overridden(changes).resolved(stored.seq_len)
         optimizer = checkpoint.header["recipe"]["optimizer"] | (kwargs.pop("optimizer", None) or {})
-        contents["hyper_parameters"] |= shape.to_dict() | {"optimizer": optimizer}
+        contents["hyper_parameters"] |= architecture.to_dict() | {"optimizer": optimizer}
         torch.save(contents, upgraded := io.BytesIO())
         upgraded.seek(0)
         return super().load_from_checkpoint(upgraded, *args, **kwargs)
@@ -264,6 +282,7 @@ class StoredModel(LightningModule):
             "model": self.settings.to_dict() | model.architecture.to_dict(),
             "optimizer": self.optimization.to_dict(),
         }
+        steps = recipe.get("trainer", {}).get("max_steps", 0)
         return conditions | {
             "format": checkpoints.FORMAT,
             "architecture": model.architecture.to_dict(),
@@ -271,15 +290,13 @@ class StoredModel(LightningModule):
             "tokenizer": model.tokenizer and model.tokenizer.state(),
             "recipe": recipe,
             "record": None,
-            "warmup_steps": self._followed.warmup_steps(
-                recipe.get("trainer", {}).get("max_steps", 0)
-            ),
+            "warmup_steps": self._optimization_in_effect.warmup_steps(steps),
             "plan": self.plan._asdict(),
             "train_loss": self._train_loss.totals.tolist(),
         }
 
     def _adopt(self, header: Mapping[str, Any]) -> None:
-        """Become the model that the header describes, but for the weights and any new routing."""
+        """Check a header against the model, and take its tokenizer and whether routing is on."""
         stored, model = Architecture.from_dict(header["architecture"]), self.model
         saved.require_same_shape("the checkpoint", stored, model.architecture, ["routing"])
         if [layer.blocks for layer in stored.all_layers()] == [x.blocks for x in model.layers]:
@@ -299,23 +316,27 @@ class StoredModel(LightningModule):
         resuming.require_unchanged(
             "seed_everything", header["recipe"]["seed_everything"], self.seed
         )
-        if not self.trainer.strategy.restore_checkpoint_after_setup:  # else it is built already
+        if not self.trainer.strategy.restore_checkpoint_after_setup:  # else the optimiser exists
             self.optimization = replace(self.optimization, name=stored["name"])
         name = self._optimizer_given.get("name", self.optimization.name)
         resuming.require_unchanged("optimizer.name", stored["name"], name)
-        self.optimization = keywords.optimization_of(stored | self._optimizer_given)
-        at = checkpoint["global_step"], self.steps
-        self._kept_warmup = schedule.warmup_on_resuming(self.optimization, header, *at)
-        self._describe()
+        self.optimization = optimization_of(stored | self._optimizer_given)
+        step = checkpoint["global_step"]
+        self._kept_warmup = schedule.warmup_on_resuming(self.optimization, header, step, self.steps)
+        self._update_hyperparameters()
 
 
-def _attach_header(module: StoredModel, _: Any, __: str, metadata: dict[str, Any]) -> None:
+def _attach_header(module: LanguageModelBase, _: Any, __: str, metadata: dict[str, Any]) -> None:
     if hasattr(module, "model"):
         metadata["zoo"] = module._header()
 
 
 def _build_from_header(
-    module: StoredModel, weights: dict[str, Any], prefix: str, metadata: dict[str, Any], *rest: Any
+    module: LanguageModelBase,
+    weights: dict[str, Any],
+    prefix: str,
+    metadata: dict[str, Any],
+    *rest: Any,
 ) -> None:
     header = metadata.get("zoo")
     if not hasattr(module, "model"):
@@ -323,8 +344,8 @@ def _build_from_header(
             module.configure_model()
         else:
             length = header["order"]["seq_len"] if "order" in header else 2048
-            sizes = length, header["architecture"]["vocab_size"]
-            module._build(module.settings.architecture().resolved(*sizes))
+            vocab_size = header["architecture"]["vocab_size"]
+            module._build(module.settings.architecture().resolved(length, vocab_size))
     for name in unused_routers(module, [name.removeprefix(prefix) for name in weights]):
         weights.pop(prefix + name, None)
     if header and header["architecture"] == module.model.architecture.to_dict():
