@@ -41,22 +41,19 @@ def test_two_ranks_train_resume_and_score_as_one_does_even_under_nccl(lab):
         assert second == pytest.approx(alone[1], rel=1e-3)  # a weight may round the other way
 
 
-NOTEBOOK = """
+FROM_PYTHON = """
 import zoo
 from tests.lightning.stock import *
 
 two = fitted(module(routing={"block_size": 4}), max_steps=4, devices=2, strategy="ddp_notebook")
 assert_same_weights(two, fitted(module(routing={"block_size": 4}), max_steps=4), 1e-4)
 assert two.model.tokenizer.name == "bytes" and two.model.routed
-"""
-TWO_FITS = """
-import zoo
+
 two, one = (zoo.fit("small.yaml", {"trainer.devices": n}) for n in (2, 1))
 assert (two.record()["devices"], two.record()["status"], one.version) == (2, "finished", 1)
 assert abs(two.results["val/loss"] - one.results["val/loss"]) < 1e-4
 """
 
 
-@pytest.mark.parametrize("code", [NOTEBOOK, TWO_FITS], ids=["trainer", "zoo.fit"])
-def test_ranks_started_from_python_bring_their_results_back(code):
-    python("-c", code, env=os.environ | WITH_TESTS, timeout=200)
+def test_ranks_started_from_python_bring_their_results_back():
+    python("-c", FROM_PYTHON, env=os.environ | WITH_TESTS, timeout=200)

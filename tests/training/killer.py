@@ -1,6 +1,7 @@
 """Start a `zoo fit` over and over, killing it at a random moment of its training each time.
 
-Forking spares each attempt the imports. Prints how many kills struck, and how many in a save.
+Each attempt is forked after one whole run, which spares it the imports and the cached checks.
+Prints how many kills struck.
 """
 
 import os
@@ -8,17 +9,16 @@ import random
 import signal
 import sys
 import time
+from contextlib import redirect_stdout
 from pathlib import Path
-
-import torch._dynamo  # noqa: F401
 
 from zoo.cli import main
 from zoo.storage.checkpoints import Checkpoint
-from zoo.training import resolving
 
 kills, args, last = int(sys.argv[1]), sys.argv[2:], Path("checkpoints/killed/version_0/last.ckpt")
-resolving.parse("fit", args)
-chance, struck, in_a_save = random.Random(0), 0, 0
+with redirect_stdout(sys.stderr):
+    main(["fit", *args, "--name=warm-up", "--trainer.max_steps=2"])
+chance, struck = random.Random(0), 0
 for _ in range(kills):
     before = last.stat().st_mtime_ns if last.exists() else 0
     if not (child := os.fork()):
@@ -33,7 +33,6 @@ for _ in range(kills):
     time.sleep(chance.uniform(0, 0.05))
     os.kill(child, signal.SIGKILL)
     struck += os.WIFSIGNALED(os.waitpid(child, 0)[1])
-    in_a_save += any(last.parent.glob("*.partial"))
     if last.exists():
         assert Checkpoint(last).joined()["optimizer_states"][0]["state"]
-print(struck, in_a_save)
+print(struck)

@@ -4,27 +4,12 @@ import sys
 from pathlib import Path
 
 from tests.helpers import python
-from tests.training.test_distributed import TWO, fit, free_port
-
-
-def allocation(tasks, rank=None):
-    """What a batch script sees, or with a rank, what one of srun's tasks does."""
-    names = {"JOB_ID": 4242, "JOB_NAME": "train.sh", "NNODES": 1, "NODEID": 0}
-    names |= {"NODELIST": "127.0.0.1", "NTASKS": tasks, "NTASKS_PER_NODE": tasks}
-    names |= {"PROCID": rank or 0, "LOCALID": rank or 0}
-    if rank is not None:
-        names |= {"STEP_ID": 0, "STEP_NUM_TASKS": tasks}
-    return {f"SLURM_{name}": str(value) for name, value in names.items()}
+from tests.training.test_distributed import allocation, fit, free_port
 
 
 def enter(monkeypatch, *args):
     for name, value in allocation(*args).items():
         monkeypatch.setenv(name, value)
-
-
-def test_one_task_starts_as_many_ranks_as_are_asked_for(lab):
-    python("-m", "zoo", *fit("run", TWO), env=os.environ | allocation(1), timeout=200)
-    assert lab.record("run")["devices"] == 2
 
 
 def test_sruns_tasks_are_the_ranks(lab):

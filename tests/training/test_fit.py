@@ -156,9 +156,9 @@ def test_hybrid_training_ends_with_full_attention(lab):
     assert not zoo.load(lab.checkpoint("hybrid")).routed
 
 
-@pytest.mark.parametrize("layers", ["--config=moba", "--config=moba --config=hybrid"])
-def test_scoring_at_another_length_keeps_the_models_routing(lab, layers):
-    lab.fit("run", *layers.split(), "--model.routing.top_k=1")
+@pytest.mark.parametrize("configs", ["--config=moba", "--config=moba --config=hybrid"])
+def test_scoring_at_another_length_keeps_the_models_routing(lab, configs):
+    lab.fit("run", *configs.split(), "--model.routing.top_k=1")
     longer = "--data.seq_len=1024", "--data.eval_tokens=1024"
     printed = lab.zoo("validate", "--ckpt_path", lab.checkpoint("run").parent, *longer)
     (batch,) = TextData("text.txt", seq_len=1024, eval_tokens=1024).val_dataloader()[0]

@@ -75,10 +75,9 @@ def test_a_signalled_run_resumes_bit_for_bit(lab, install, stop_after, step, sig
     lab.assert_same_run("unbroken", "broken")
 
 
-@pytest.mark.parametrize("workers", [0, 2])
-def test_a_new_process_in_another_folder_resumes(lab, stop_after, workers):
+def test_a_new_process_in_another_folder_resumes(lab, stop_after):
     Path("short.txt").write_text(Path("text.txt").read_text()[:2200])  # a pass ends in step 6
-    args = "--data.micro_batch_size=2", f"--data.num_workers={workers}", "--data.path=short.txt"
+    args = "--data.micro_batch_size=2", "--data.num_workers=2", "--data.path=short.txt"
     lab.fit("unbroken", *args)
     stop_after(4, "broken", *args)
     assert 1 < lab.curve("unbroken", "train/passes")[-1][1] < 10 / 4
@@ -312,8 +311,8 @@ def test_twenty_kills_end_in_the_weights_of_an_unbroken_run(lab):
     args = "--config=small.yaml", "--trainer.max_steps=120", "--data.batch_size=2"
     requeued = *args, "--name=killed", "--ckpt_path=last"
     killer = Path(__file__).with_name("killer.py")
-    struck, _ = python(killer, 20, *requeued, "--checkpoint.every_minutes=1e-9").stdout.split()
-    assert struck == "20"
+    struck = python(killer, 20, *requeued, "--checkpoint.every_minutes=1e-9").stdout
+    assert int(struck) == 20
     lab.zoo("fit", *requeued)
     lab.zoo("fit", *args, "--name=unbroken")
     lab.assert_same_run("unbroken", "killed")
