@@ -22,7 +22,7 @@ from zoo.kernels import Call, Routing, ScoreMod, attention, mask
 from zoo.kernels.call import Operands
 from zoo.kernels.trials import sample
 from zoo.model.timing import Work
-from zoo.studies.style import RC, log_ticks, look
+from zoo.studies.reporting.style import RC, log_ticks, look
 from zoo.training.machine import device_name
 
 CALL = Call(DEVICE, DTYPE, heads=4, kv_heads=4, k_dim=64, shared_dim=0, v_dim=64)

@@ -15,11 +15,12 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from zoo.storage.records import METRICS, RECORD
-from zoo.studies import figures, intervals, results, scaling
-from zoo.studies.comparison import Comparison, compare
-from zoo.studies.layout import Panel
-from zoo.studies.names import short
-from zoo.studies.ranking import Arm, Ranking
+from zoo.studies.judging import results
+from zoo.studies.judging.comparison import Comparison, compare
+from zoo.studies.judging.ranking import Arm, Ranking
+from zoo.studies.reporting import figures, intervals, scaling
+from zoo.studies.reporting.layout import Panel
+from zoo.studies.reporting.names import short
 
 DOCS = Path(__file__).parents[1] / "docs"
 PAGE = DOCS / "studies.md"

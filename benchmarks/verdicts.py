@@ -9,8 +9,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from zoo.studies.differences import Contest, Sample, judges
-from zoo.studies.statistics import Difference
+from zoo.studies.judging.differences import Contest, Sample, judges
+from zoo.studies.judging.statistics import Difference
 
 
 @dataclass(frozen=True)

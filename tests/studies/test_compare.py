@@ -10,11 +10,12 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import zoo
 from tests.studies.simulated import write_run, write_study
-from zoo.studies import results, scaling, style, tables
-from zoo.studies.comparison import compare
-from zoo.studies.layout import Panel
-from zoo.studies.names import as_folder
-from zoo.studies.panels import Canvas
+from zoo.studies.judging import results
+from zoo.studies.judging.comparison import compare
+from zoo.studies.reporting import scaling, style, tables
+from zoo.studies.reporting.layout import Panel
+from zoo.studies.reporting.names import as_folder
+from zoo.studies.reporting.panels import Canvas
 
 LOCAL = {"model.routing": {"block_size": 4, "top_k": 1}}
 

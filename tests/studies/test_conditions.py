@@ -8,8 +8,10 @@ from tests.studies.simulated import write_study
 from tests.studies.test_finding import BAD, BASE, GOOD, SAME, found
 from tests.studies.test_plan import planned
 from zoo.errors import ZooError
-from zoo.studies import by_size, display, latex, plan, results, study, sweep
-from zoo.studies.comparison import compare
+from zoo.studies.judging import results
+from zoo.studies.judging.comparison import compare
+from zoo.studies.reporting import display, latex, trends
+from zoo.studies.sweeping import folders, planning, study
 
 BOTH = {"a": ["", "a"], "b": ["", "b"]}
 TWO = "conditions: {plain: {}, conv: {base: {model.conv: 4}}}"
@@ -28,13 +30,13 @@ def test_groups_and_their_figures_are_repeated_under_each_condition(lab):
         "figures: {f: {kind: curves, group: h}, one: {kind: curves, group: 'g, conv'}}"
     )
     loaded = study.load("s.yaml")
-    models = {t.group: t.recipe["model"] for t in plan.trials(loaded, dry=True)}
+    models = {t.group: t.recipe["model"] for t in planning.trials(loaded, dry=True)}
     assert {group: (model["n_layers"], model["conv"]) for group, model in models.items()} == {
         **{"g, plain": (2, None), "g, conv": (2, 4), "h, plain": (1, None), "h, conv": (1, 4)}
     }
     drawn = {name: panel["group"] for name, (panel,) in loaded.figures.items()}
     assert drawn == {"f-plain": "h, plain", "f-conv": "h, conv", "one": "g, conv"}
-    assert sweep._design(loaded, {}, ()).conditions["h, conv"] == ["h", "conv"]
+    assert folders._design(loaded, {}, ()).conditions["h, conv"] == ["h", "conv"]
 
 
 @pytest.mark.parametrize(
@@ -90,11 +92,11 @@ def test_nothing_holds_through_a_condition_that_shows_nothing(tmp_path, b):
 
 def test_differences_are_drawn_against_size_only_if_sizes_differ(tmp_path):
     rankings = written(tmp_path, {"mha": BASE, "x": GOOD}, {"mha": BASE, "x": BAD}).rankings
-    assert by_size.panels(rankings) == []
+    assert trends.size_panels(rankings) == []
     for ranking, size in zip(rankings, (1000, 4000), strict=True):
         for run in ranking.baseline.runs:
             run.facts["parameters"] = size
-    ((panel, first),) = by_size.panels(rankings)
-    by_size.draw(ax := Figure().add_subplot(), rankings, first, *panel.arms)
+    ((panel, first),) = trends.size_panels(rankings)
+    trends.by_size(ax := Figure().add_subplot(), rankings, first, *panel.arms)
     marks = {line.get_label(): line.get_xydata().ravel().tolist() for line in ax.lines}
     assert marks["a"] + marks["b"] == pytest.approx([1000, -0.5, 4000, 0.5])

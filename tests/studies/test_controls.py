@@ -7,8 +7,9 @@ from tests.studies.simulated import write_study
 from tests.studies.test_finding import BAD, BASE, GOOD, LOCAL, SAME, found
 from tests.studies.test_plan import planned
 from zoo.errors import ZooError
-from zoo.studies import display, figures, latex, results
-from zoo.studies.comparison import compare
+from zoo.studies.judging import results
+from zoo.studies.judging.comparison import compare
+from zoo.studies.reporting import display, figures, latex
 
 STARVED = "starved-cache"
 

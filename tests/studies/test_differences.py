@@ -8,8 +8,8 @@ import pytest
 from scipy import stats
 
 from benchmarks.verdicts import ALIKE, ONE_NOISY, World, false_share, found_share
-from zoo.studies.differences import Contest, Sample, judges
-from zoo.studies.statistics import RISK, share_of_risk
+from zoo.studies.judging.differences import Contest, Sample, judges
+from zoo.studies.judging.statistics import RISK, share_of_risk
 
 LOOKS = range(2, 6)
 

@@ -11,7 +11,8 @@ import zoo
 from tests.interop.test_harness import tasks as tasks
 from tests.studies.test_sweep import pending, write
 from zoo.errors import ZooError
-from zoo.studies import examining, exams, plan, study, sweep
+from zoo.studies.judging import exams
+from zoo.studies.sweeping import examining, folders, planning, study
 
 ONE = "arms: [mha]\nseeds: 1\n"
 OTHER_WEIGHTS = "training/format_2/checkpoints/whole/version_0/last.ckpt"
@@ -28,7 +29,7 @@ def test_a_finished_run_is_scored_once_and_not_trained_again(lab, tasks, monkeyp
         patch.setattr(examining, "_on_task", lambda *_: 1 / 0)
         task()
     assert "division by zero" in " ".join(zoo.compare("logs").notes)
-    assert sweep.outcome(study.load("s.yaml"), task.trial, False).failure == ""
+    assert folders.outcome(study.load("s.yaml"), task.trial, False).failure == ""
     assert task.exams_left() == [task.trial.exams[1]]
     task()
     assert task.done()
@@ -46,7 +47,7 @@ def test_a_finished_run_is_scored_once_and_not_trained_again(lab, tasks, monkeyp
     shutil.copy(Path(__file__).parents[1] / OTHER_WEIGHTS, task.run.last)
     write(ONE + "lengths: [96, 128]\nmetric: val_at_128/loss")
     (task,) = pending()
-    assert sweep.outcome(study.load("s.yaml"), task.trial, False) is None
+    assert folders.outcome(study.load("s.yaml"), task.trial, False) is None
     with pytest.raises(SystemExit):
         task()
     assert "does not hold the weights" in " ".join(zoo.compare("logs").notes)
@@ -99,7 +100,7 @@ def test_what_cannot_be_scored_is_refused_before_training(lab, tasks, text, said
     )
     write(ONE + text)
     with pytest.raises(ZooError, match=said):
-        plan.trials(study.load("s.yaml"))
+        planning.trials(study.load("s.yaml"))
 
 
 def test_a_run_of_no_steps_is_scored_as_it_was_validated(lab):

@@ -2,10 +2,11 @@ import pytest
 
 import zoo
 from tests.studies.simulated import write_run, write_study
-from zoo.studies import finding, intervals, results
-from zoo.studies.comparison import compare
-from zoo.studies.ranking import Ranking
-from zoo.studies.statistics import Difference
+from zoo.studies.judging import results
+from zoo.studies.judging.comparison import compare
+from zoo.studies.judging.ranking import Ranking
+from zoo.studies.judging.statistics import Difference
+from zoo.studies.reporting import finding, intervals
 
 BASE = [2.0, 2.1, 2.2]
 GOOD, BAD, SAME = [1.5, 1.601, 1.699], [2.5, 2.601, 2.699], [2.001, 2.099, 2.2]

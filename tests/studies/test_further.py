@@ -11,11 +11,12 @@ from matplotlib.figure import Figure
 import zoo
 from tests.studies.simulated import TEMPLATE, write_study
 from zoo.storage.records import read_record
-from zoo.studies import exams, figures, latex, results, style, tables
-from zoo.studies.comparison import compare
-from zoo.studies.differences import Contest, Sample, judges
-from zoo.studies.layout import Panel
-from zoo.studies.panels import Canvas
+from zoo.studies.judging import exams, results
+from zoo.studies.judging.comparison import compare
+from zoo.studies.judging.differences import Contest, Sample, judges
+from zoo.studies.reporting import figures, latex, style, tables
+from zoo.studies.reporting.layout import Panel
+from zoo.studies.reporting.panels import Canvas
 
 LOSSES = {"mha": [2.0, 2.1, 2.2], "mqa": [2.051, 2.149, 2.25]}
 LONG = {"mha": [3.0, 3.5, 4.0], "mqa": [2.51, 2.99, 3.5]}

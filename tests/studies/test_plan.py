@@ -5,7 +5,7 @@ import torch
 
 import zoo
 from zoo.attention.grouped import MQA
-from zoo.studies import plan, study
+from zoo.studies.sweeping import planning, study
 from zoo.training import recipes
 from zoo.training.settings import recipe_parser
 
@@ -16,7 +16,7 @@ def planned(text, *flags):
     Path("study.yaml").write_text(f"base: small.yaml\nseeds: 1\n{text}")
     return {
         t.arm: t
-        for t in plan.trials(study.load("study.yaml"), *recipe_parser().split(flags), dry=True)
+        for t in planning.trials(study.load("study.yaml"), *recipe_parser().split(flags), dry=True)
     }
 
 

@@ -9,10 +9,11 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import zoo
 from tests.studies.simulated import write_run, write_study
-from zoo.studies import latex, results, style
-from zoo.studies.comparison import compare
-from zoo.studies.layout import Panel
-from zoo.studies.panels import Canvas
+from zoo.studies.judging import results
+from zoo.studies.judging.comparison import compare
+from zoo.studies.reporting import latex, style
+from zoo.studies.reporting.layout import Panel
+from zoo.studies.reporting.panels import Canvas
 
 # Linear RGB as dichromats see it: Machado, Oliveira and Fernandes (2009), at full severity.
 VISIONS = {

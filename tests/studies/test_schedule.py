@@ -15,12 +15,15 @@ from rich.progress import Progress
 from tests.studies.simulated import TEMPLATE
 from tests.studies.test_sweep import pending, write
 from zoo.storage.records import METRICS
-from zoo.studies import executors, plan, results, running, serving, study
-from zoo.studies.comparison import compare
-from zoo.studies.results import ERROR
-from zoo.studies.schedule import Schedule
-from zoo.studies.search import Search
-from zoo.studies.watching import Watcher
+from zoo.studies import running
+from zoo.studies.judging import results
+from zoo.studies.judging.comparison import compare
+from zoo.studies.judging.results import ERROR
+from zoo.studies.reporting import serving
+from zoo.studies.sweeping import local, planning, slurm, study
+from zoo.studies.sweeping.schedule import Schedule
+from zoo.studies.sweeping.search import Search
+from zoo.studies.sweeping.watching import Watcher
 
 DECIDING = "arms: [mha, mqa, gqa, gta]\nsmallest_difference: 0.03\nmax_runs: 60"
 SEARCHING = "arms: [mha, mqa]\nlearning_rates: [1e-3, 2e-3, 4e-3]"
@@ -70,8 +73,8 @@ class Machine:
 @pytest.fixture
 def machine(lab, monkeypatch):
     machine = Machine()
-    monkeypatch.setattr(executors, "run_here", machine.run_here)
-    monkeypatch.setattr(executors, "submit", machine.submit)
+    monkeypatch.setattr(local, "run_here", machine.run_here)
+    monkeypatch.setattr(slurm, "submit", machine.submit)
     monkeypatch.setattr(serving, "measure", lambda runs: None)
     return machine
 
@@ -79,7 +82,7 @@ def machine(lab, monkeypatch):
 def planned_once(loaded):
     """Planning takes longer than all the rest, and does not depend on the test's folder."""
     if (key := repr((loaded.groups, loaded.seeds, loaded.learning_rates))) not in PLANS:
-        PLANS[key] = plan.trials(loaded)
+        PLANS[key] = planning.trials(loaded)
     return PLANS[key]
 
 

@@ -12,9 +12,10 @@ import torch
 import zoo
 from tests.studies.test_sweep import pending, write
 from zoo.errors import ZooError
-from zoo.studies import executors, running, study
-from zoo.studies.schedule import Schedule
-from zoo.studies.slots import Slots
+from zoo.studies import running
+from zoo.studies.sweeping import local, study
+from zoo.studies.sweeping.local import Slots
+from zoo.studies.sweeping.schedule import Schedule
 
 
 @pytest.fixture
@@ -62,13 +63,13 @@ def work_until_the_exec(*args):
         os._exit(0)
 
     os.execv = note
-    executors._work(*args)
+    local._work(*args)
 
 
 def test_each_worker_is_told_its_gpus_and_its_share(task, monkeypatch):
-    monkeypatch.setattr(executors, "_work", work_until_the_exec)
+    monkeypatch.setattr(local, "_work", work_until_the_exec)
     tasks = [replace(task, trial=on_gpus(task.trial, 2)) for _ in range(3)]
-    assert len(list(executors.run_here(tasks, 3, [each.trial for each in tasks]))) == 3
+    assert len(list(local.run_here(tasks, 3, [each.trial for each in tasks]))) == 3
     told = {file.read_text() for file in Path().glob("*.gpus")}
     assert told == {"5,GPU-b among 2", "2,5 among 2", "GPU-b,2 among 2"}
 

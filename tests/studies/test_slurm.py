@@ -18,8 +18,8 @@ from tests.studies.test_sweep import pending, write
 from zoo.errors import ZooError
 from zoo.lightning.module import LanguageModel
 from zoo.storage.checkpoints import Checkpoint
-from zoo.studies import executors
-from zoo.studies.results import ERROR
+from zoo.studies.judging.results import ERROR
+from zoo.studies.sweeping import local, slurm
 from zoo.training import launch
 
 COMMANDS = {
@@ -43,7 +43,7 @@ def _cluster(lab, monkeypatch):
 def queue(*flags, study="arms: [gqa]", **options):
     write(f"{study}\nseeds: 1")
     tasks = pending(*flags)
-    return tasks, executors.submit(tasks, FOLDER, options)
+    return tasks, slurm.submit(tasks, FOLDER, options)
 
 
 def requeued():
@@ -100,7 +100,7 @@ def test_a_job_asks_for_cores_and_time_to_save_unless_told_otherwise():
     assert "cpus-per-task=7" in asked(jobs[1])
 
     def given(**options):
-        return executors.submit(tasks[:1], FOLDER, options)[0]
+        return slurm.submit(tasks[:1], FOLDER, options)[0]
 
     def cores(**options):
         return [flag for flag in asked(given(**options)) if flag.startswith("cpus")]
@@ -197,7 +197,7 @@ def test_two_ranks_save_before_the_requeue_and_resume_bit_for_bit(lab):
     environment |= {"SLURM_NTASKS": "2", "SLURM_STEP_NUM_TASKS": "2", "SLURM_NTASKS_PER_NODE": "2"}
     environment |= {"SLURM_NODEID": "0", "SLURM_NODELIST": "127.0.0.1"}
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload([executors.__name__])  # the server that the sweeps use
+    context.set_forkserver_preload([local.__name__])  # the server that the sweeps use
     ids = [job.job_id for job in jobs + others]
     ranks = [context.Process(target=one_of_two_ranks, args=(n, environment, *ids)) for n in (0, 1)]
     for rank in ranks:

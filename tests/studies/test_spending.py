@@ -8,8 +8,9 @@ import zoo
 from tests.helpers import ROOT
 from tests.studies.simulated import write_run
 from tests.studies.test_verdicts import drawn
-from zoo.studies import figures, results
-from zoo.studies.comparison import compare
+from zoo.studies.judging import results
+from zoo.studies.judging.comparison import compare
+from zoo.studies.reporting import figures
 from zoo.training import machine, speed
 
 SPEED = "perf/tokens_per_s"

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from zoo.studies import statistics
+from zoo.studies.judging import statistics
 
 
 def test_the_shares_of_all_looks_sum_to_the_whole_risk():

@@ -16,7 +16,7 @@ from tests.helpers import python
 from zoo.data.datamodule import TextData
 from zoo.errors import ZooError
 from zoo.storage.checkpoints import Checkpoint
-from zoo.studies import executors, plan, study, sweep
+from zoo.studies.sweeping import folders, local, planning, study
 from zoo.training import code
 from zoo.training.settings import recipe_parser
 
@@ -38,8 +38,8 @@ def report(root="."):
 
 def pending(*flags):
     loaded = study.load("s.yaml")
-    trials = plan.trials(loaded, *recipe_parser().split(flags))
-    with sweep.claimed(loaded, trials, keep_optimizer=True) as (tasks, _):
+    trials = planning.trials(loaded, *recipe_parser().split(flags))
+    with folders.claimed(loaded, trials, keep_optimizer=True) as (tasks, _):
         return tasks
 
 
@@ -110,7 +110,7 @@ def test_a_search_scores_the_test_split_and_weights_outlive_the_optimiser(lab):
 def test_two_sweeps_do_not_share_a_folder(lab):
     write("arms: [gqa]")
     loaded = study.load("s.yaml")
-    with sweep.claimed(loaded, plan.trials(loaded), keep_optimizer=True):
+    with folders.claimed(loaded, planning.trials(loaded), keep_optimizer=True):
         assert "Another sweep" in lab.error("sweep", "s.yaml")
 
 
@@ -158,7 +158,7 @@ def test_stale_runs_are_named_and_can_be_kept(lab, monkeypatch):
             task()
             yield task
 
-    monkeypatch.setattr(executors, "run_here", in_this_process)
+    monkeypatch.setattr(local, "run_here", in_this_process)
     kept = zoo.sweep("s.yaml", keep_stale=True)
     assert "1 of 2 runs are done" in lab.capsys.readouterr().out
     assert not kept.arms["apart"].any()
@@ -213,7 +213,7 @@ def test_a_changed_sweep_leaves_the_report_alone_until_its_runs_have_ended(lab):
 def test_an_option_in_the_base_reaches_every_arm_that_takes_it(lab):
     arms = "arms: {gqa: gqa, gta: gta, mha: mha, own: [gta, {model.attention_args.kv_heads: 4}]}"
     Path("s.yaml").write_text(f"base: [small.yaml, {{model.attention_args.kv_heads: 2}}]\n{arms}")
-    trials = plan.trials(study.load("s.yaml", seeds=1), dry=True)
+    trials = planning.trials(study.load("s.yaml", seeds=1), dry=True)
     options = {t.arm: t.recipe["model"]["attention_args"].get("kv_heads") for t in trials}
     assert options == {"gqa": 2, "gta": 2, "mha": None, "own": 4}
     Path("s.yaml").write_text(f"base: [small.yaml, {{model.attention_args.kv_head: 2}}]\n{arms}")

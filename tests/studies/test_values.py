@@ -2,7 +2,8 @@ from pathlib import Path
 
 import pytest
 
-from zoo.studies import plan, results, study, values
+from zoo.studies.judging import results
+from zoo.studies.sweeping import planning, study, values
 from zoo.training.experiment import Experiment
 
 GROUPS = "groups: {small: {}, large: {base: {model.n_layers: 3}, arms: [gqa]}}\n"
@@ -86,7 +87,7 @@ def test_arms_and_groups_may_be_named_by_numbers(lab):
 @pytest.mark.parametrize("path", ["text.txt", "probe:passkey"])
 def test_the_names_on_offer_are_those_of_a_real_run(lab, path):
     write("", f"{{data: {{path: '{path}', seq_len: 72}}}}")
-    recipe = plan.trials(study.load("s.yaml"), dry=True)[0].recipe
+    recipe = planning.trials(study.load("s.yaml"), dry=True)[0].recipe
     tags, settings = values.offered([Experiment(recipe)], dry=False)
     lab.fit("real", "--model.attention=mha", f"--data.path={path}", "--data.seq_len=72")
     (run,) = results.find(["logs"])

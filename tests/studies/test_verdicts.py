@@ -9,10 +9,11 @@ from matplotlib.figure import Figure
 
 import zoo
 from tests.studies.simulated import write_run, write_study
-from zoo.studies import figures, results, style
-from zoo.studies.comparison import compare
-from zoo.studies.layout import Panel
-from zoo.studies.panels import Canvas
+from zoo.studies.judging import results
+from zoo.studies.judging.comparison import compare
+from zoo.studies.reporting import figures, style
+from zoo.studies.reporting.layout import Panel
+from zoo.studies.reporting.panels import Canvas
 
 BASE, GOOD, BAD = [2.0, 2.1, 2.2, 2.3], [1.5, 1.601, 1.7, 1.801], [3.0, 3.101, 3.2, 3.301]
 LOCAL = {"model.routing": {"block_size": 4, "top_k": 1}}

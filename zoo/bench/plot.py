@@ -7,7 +7,7 @@ import matplotlib
 from matplotlib.figure import Figure
 
 from zoo.bench.cases import Row
-from zoo.studies.style import RC, log_ticks, look
+from zoo.studies.reporting.style import RC, log_ticks, look
 
 _PANELS = {"tokens_per_s": ("Tokens per second", 1), "peak_bytes": ("Peak memory (MiB)", 2**20)}
 _DASHES = "-", "--", ":", "-."

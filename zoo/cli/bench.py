@@ -19,7 +19,7 @@ from zoo.kernels.selection import candidates
 from zoo.lightning.settings import ModelSettings
 from zoo.model import Architecture, timing
 from zoo.progress import tracked
-from zoo.studies.plan import known_vocabulary
+from zoo.studies.sweeping.planning import known_vocabulary
 from zoo.training import machine, recipes, resolving
 from zoo.training.settings import recipe_parser
 

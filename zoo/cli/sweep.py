@@ -9,15 +9,15 @@ from rich.filesize import decimal
 from zoo.cli.compare import add_smallest_difference, present
 from zoo.cli.parser import Parser
 from zoo.cli.tables import say, show
-from zoo.studies import study as studies
-from zoo.studies.names import short
+from zoo.studies.reporting.names import short
+from zoo.studies.sweeping import study as studies
 from zoo.training import recipes
 from zoo.training.keys import require_known_flags
 
 if TYPE_CHECKING:
     import pandas as pd
 
-    from zoo.studies.schedule import Schedule
+    from zoo.studies.sweeping.schedule import Schedule
 
 
 def main(command: str, args: list[str]) -> None:
@@ -30,13 +30,14 @@ def main(command: str, args: list[str]) -> None:
         smallest_difference=given.smallest_difference,
         max_runs=given.max_runs,
     )
-    from zoo.studies import plan, running  # a wrong file need not wait for PyTorch
-    from zoo.studies.schedule import Schedule
+    from zoo.studies import running
+    from zoo.studies.sweeping import planning  # a wrong file need not wait for PyTorch
+    from zoo.studies.sweeping.schedule import Schedule
     from zoo.training.settings import recipe_parser
 
     options = running.Options(given.jobs, given.drop_optimizer, given.keep_stale, given.slurm)
     overrides, flags = recipe_parser().split(flags)
-    planner = partial(plan.trials, overrides=overrides, flags=flags, dry=given.dry_run)
+    planner = partial(planning.trials, overrides=overrides, flags=flags, dry=given.dry_run)
     schedule = Schedule(study, planner, given.keep_stale)
     if given.dry_run:
         _list(running.listing(schedule, options), schedule)
@@ -87,8 +88,8 @@ def _parse(args: list[str]) -> tuple[Namespace, list[str]]:
 
 
 def _list(runs: "pd.DataFrame", schedule: "Schedule") -> None:
-    from zoo.studies import plan
-    from zoo.studies.watching import duration
+    from zoo.studies.sweeping import planning
+    from zoo.studies.sweeping.watching import duration
 
     study, trials = schedule.study, schedule.grid
     columns = {
@@ -110,12 +111,12 @@ def _list(runs: "pd.DataFrame", schedule: "Schedule") -> None:
     say(
         f"{len(runs)} runs{of_them}: about {duration(left['device_seconds'].sum())} on one "
         f"{'GPU' if device == 'cuda' else 'core'}, assuming "
-        f"{plan.ASSUMED_FLOPS_PER_S[device]:.0e} FLOP/s, and "
+        f"{planning.ASSUMED_FLOPS_PER_S[device]:.0e} FLOP/s, and "
         f"{decimal(int(left['disk_bytes'].sum()))} of checkpoints."
     )
     if (runs["state"] == "if needed").any():
         say("The search drops poor rates, and may add others past the ends of the list.")
     if study.max_runs and len(left):
         say(f"Arms that are then unresolved get more seeds, up to {study.max_runs} runs in all.")
-    if not all(plan.known_vocabulary(trial.recipe) for trial in trials):
-        say(f"The tokenizer was not read: its size is taken to be {plan.ASSUMED_VOCABULARY:,}.")
+    if not all(planning.known_vocabulary(trial.recipe) for trial in trials):
+        say(f"The tokenizer was not read: its size is taken to be {planning.ASSUMED_VOCABULARY:,}.")

@@ -15,14 +15,14 @@ import pandas as pd
 from zoo import terminal
 from zoo.errors import ZooError, require_positive
 from zoo.progress import progress_bar
-from zoo.studies import executors, plan, slots
-from zoo.studies import study as studies
-from zoo.studies.plan import Trial
-from zoo.studies.schedule import Schedule
 from zoo.studies.standings import Standings, compare
-from zoo.studies.sweep import Found, claimed, find, on_stale
-from zoo.studies.watching import Watcher
-from zoo.studies.worker import SPEEDS, Task
+from zoo.studies.sweeping import local, planning
+from zoo.studies.sweeping import study as studies
+from zoo.studies.sweeping.folders import Found, claimed, find, on_stale
+from zoo.studies.sweeping.planning import Trial
+from zoo.studies.sweeping.schedule import Schedule
+from zoo.studies.sweeping.watching import Watcher
+from zoo.studies.sweeping.worker import SPEEDS, Task
 from zoo.training.settings import recipe_parser
 
 
@@ -73,7 +73,7 @@ def sweep(
     loaded = studies.load(
         fspath(study), scale, seeds, smallest_difference=smallest_difference, max_runs=max_runs
     )
-    planner = partial(plan.trials, overrides=recipe_parser().layers(layers), dry=dry_run)
+    planner = partial(planning.trials, overrides=recipe_parser().layers(layers), dry=dry_run)
     schedule = Schedule(loaded, planner, keep_stale)
     if dry_run:
         return listing(schedule, options)
@@ -125,8 +125,8 @@ def carry_out(schedule: Schedule, options: Options) -> tuple[Standings, int]:
     Here, round follows round until none is left. Slurm is given one, and not waited for.
     """
     study, grid = schedule.study, schedule.grid
-    folder = plan.folder_of(study, grid[0].recipe)
-    sharing = slots.runs_per_gpu(grid, options.jobs)
+    folder = planning.folder_of(study, grid[0].recipe)
+    sharing = local.runs_per_gpu(grid, options.jobs)
     if sharing > 1 and study.metric in SPEEDS:
         raise ZooError(f"Runs that share a GPU cannot be ranked by {study.metric}. Lower jobs.")
     keep = not options.drop_optimizer, options.keep_stale
@@ -157,8 +157,10 @@ def carry_out(schedule: Schedule, options: Options) -> tuple[Standings, int]:
     return compare(folder, serving=options.slurm is None), len(left)
 
 
-def _queue(tasks: list[Task], folder: Path, slurm: Mapping[str, Any], adapts: bool) -> None:
-    jobs = executors.submit(tasks, folder, slurm)
+def _queue(tasks: list[Task], folder: Path, options: Mapping[str, Any], adapts: bool) -> None:
+    from zoo.studies.sweeping import slurm  # only this needs submitit
+
+    jobs = slurm.submit(tasks, folder, options)
     print(f"Queued {len(jobs)}; {len(tasks) - len(jobs)} were queued already.")
     if adapts:
         print("When they have ended, repeat this command: their scores may call for more runs.")
@@ -171,7 +173,7 @@ def _run(tasks: list[Task], jobs: int | None, grid: Sequence[Trial], adapts: boo
     try:
         with progress_bar() as bar:
             watcher = Watcher(bar, tasks, adapts)
-            with closing(executors.run_here(tasks, jobs, grid, watcher.look)) as ended:
+            with closing(local.run_here(tasks, jobs, grid, watcher.look)) as ended:
                 for task in ended:
                     print(watcher.ended(task), flush=True)
     except KeyboardInterrupt:

@@ -6,8 +6,9 @@ from pathlib import Path
 import pandas as pd
 
 from zoo.errors import ZooError
-from zoo.studies import comparison, display, results, tables
-from zoo.studies.comparison import Comparison
+from zoo.studies.judging import comparison, results
+from zoo.studies.judging.comparison import Comparison
+from zoo.studies.reporting import display, tables
 
 
 class Standings:
@@ -48,7 +49,7 @@ class Standings:
 
     def write(self, folder: str | Path | None = None) -> Path:
         """Write the report, by default where `zoo compare` does. Returns its page."""
-        from zoo.studies import report  # only the figures need matplotlib
+        from zoo.studies.reporting import report  # only the figures need matplotlib
 
         return report.write(self._comparison, Path(folder or self._report_folder).expanduser())
 
@@ -56,7 +57,7 @@ class Standings:
         return display.as_text(self._comparison)
 
     def _repr_html_(self) -> str:
-        from zoo.studies import page
+        from zoo.studies.reporting import page
 
         return page.for_a_notebook(self._comparison)
 
@@ -79,7 +80,7 @@ def compare(
         raise ZooError('compare needs a folder of runs, such as "logs".')
     runs = results.find(folders)
     if serving:
-        from zoo.studies.serving import measure  # only this needs PyTorch
+        from zoo.studies.reporting.serving import measure  # only this needs PyTorch
 
         measure(runs)
     home = Path(folders[0] if len(folders) == 1 else "logs").expanduser().absolute()

@@ -1,0 +1,199 @@
+"""Give each run of a study a folder, and find out what is left to do there."""
+
+import json
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from zoo.files import atomic
+from zoo.storage.history import UNKNOWN
+from zoo.storage.records import Run, claim
+from zoo.studies.judging import results
+from zoo.studies.judging.exams import Exam, HarnessTask
+from zoo.studies.judging.results import ERROR, MANIFEST, Design, Result
+from zoo.studies.sweeping.planning import Trial, folder_of
+from zoo.studies.sweeping.study import Study
+from zoo.studies.sweeping.worker import Task
+from zoo.training import identity
+
+_SET_BY_MATCHING = {
+    "flops": ["trainer.max_steps"],
+    "parameters": ["model.ffn_dim"],
+    "cache": ["model.ffn_dim"],
+}
+
+
+class Found(NamedTuple):
+    """What earlier sweeps left of a trial.
+
+    Attributes:
+        run: The version with its identity, or else the trained one that is nearest to that.
+        changed: In the second case, how the trial differs from that run.
+        keepable: Whether it has finished, and differs only in what a user can vouch for.
+    """
+
+    run: Run | None
+    changed: str = ""
+    keepable: bool = False
+
+
+def find(trial: Trial) -> Found:
+    stale = []
+    for run in Run.existing(trial.root, trial.recipe["name"]):
+        if (record := run.record()) is None:
+            continue
+        changed = identity.differences(record, trial.facts)
+        # A dry run may have been unable to read the text or the weights.
+        changed = {key: pair for key, pair in changed.items() if pair[1] != identity.UNREAD}
+        if record["changes"]:
+            changed["what was changed on resuming"] = record["changes"][0]["setting"], "nothing"
+        if not changed:
+            return Found(run)
+        of_code = (
+            k in identity.ALL_CODE or str(old).startswith(UNKNOWN)
+            for k, (old, _) in changed.items()
+        )
+        keepable = record["status"] == "finished" and all(of_code)
+        if record["step"]:
+            stale.append(
+                ((not keepable, len(changed)), Found(run, identity.describe(changed), keepable))
+            )
+    return min(stale, key=lambda pair: pair[0])[1] if stale else Found(None)
+
+
+def on_stale(found: Sequence[Found]) -> list[str]:
+    """For each change, the runs that it concerns."""
+    names = defaultdict(list)
+    for run, changed, _ in found:
+        if run and changed:
+            names[changed].append(run.name.partition("/")[2])
+    return [
+        f"{', '.join(runs[:3])}{f' and {len(runs) - 3} more' if runs[3:] else ''}: {changed}."
+        for changed, runs in names.items()
+    ]
+
+
+def outcome(study: Study, trial: Trial, keep_stale: bool) -> Result | None:
+    """The trial's result, if it has ended, well or badly."""
+    found = find(trial)
+    if (run := _usable(trial, found, keep_stale)) is None:
+        return None
+    task = Task(trial, run, bool(study.learning_rates), keep_optimizer=True)
+    kept = run is found.run and bool(found.changed)
+    scored = (kept or task.done_but_for_exams()) and not any(map(task.decides, task.exams_left()))
+    if not (scored or (run.logs / ERROR).exists()):
+        return None
+    record = (run.record() or {}) | (_vouched_for(trial) if kept else {})
+    design = _design(study, {run.name: [trial.group, trial.arm]}, trial.exams)
+    return Result(run.logs, run.name, record, trial.group, trial.arm, design)
+
+
+@contextmanager
+def claimed(
+    study: Study,
+    trials: Sequence[Trial],
+    keep_optimizer: bool,
+    keep_stale: bool = False,
+    notes: Sequence[str] = (),
+    searching: bool = False,
+) -> Iterator[tuple[list[Task], list[Found]]]:
+    """The tasks that are not yet done, and what was found. No other sweep can take them."""
+    folder = folder_of(study, trials[0].recipe)
+    with claim(folder, f"Another sweep is running in {folder}."):
+        found = [find(trial) for trial in trials]
+        tasks, kept = [], []
+        for trial, each in zip(trials, found, strict=True):
+            run = _usable(trial, each, keep_stale) or Run.create(trial.root, trial.recipe["name"])
+            tasks.append(Task(trial, run, bool(study.learning_rates), keep_optimizer))
+            kept += [tasks[-1]] if run is each.run and each.changed else []
+        spared = [each for each in found if each.keepable and keep_stale]
+        notes = [*notes, *(f"Kept although out of date: {line}" for line in on_stale(spared))]
+        design = _manifest(study, tasks, kept, notes, folder)
+        _write_manifest(replace(design, searching=searching), folder)
+        yield [t for t in tasks if (t.exams_left() if t in kept else not t.done())], found
+
+
+def _usable(trial: Trial, found: Found, keep_stale: bool) -> Run | None:
+    """The run that was found, or else one that an earlier sweep claimed and never started."""
+    if found.run and (not found.changed or (found.keepable and keep_stale)):
+        return found.run
+    for run in Run.existing(trial.root, trial.recipe["name"]):
+        if run.logs.exists() and run.record() is None and not run.checkpoints.exists():
+            return run
+    return None
+
+
+def _vouched_for(trial: Trial) -> dict[str, Any]:
+    keys = "code", "trainer_code", "source", "modules", "initial_weights"
+    return {key: trial.facts[key] for key in keys}
+
+
+def _manifest(
+    study: Study, tasks: Sequence[Task], kept: Sequence[Task], notes: list[str], folder: Path
+) -> Design:
+    def place(run: Run) -> str:
+        return run.logs.relative_to(folder).as_posix()
+
+    runs = [(task.run, task.trial) for task in tasks]
+    runs += [
+        (run, t) for _, t in runs if t.seed == study.seeds[0] for run in _diverged(t, study.seeds)
+    ]
+    return replace(
+        _design(
+            study,
+            {place(run): [trial.group, trial.arm] for run, trial in runs},
+            tasks[0].trial.exams,
+        ),
+        kept={place(task.run): _vouched_for(task.trial) for task in kept},
+        notes=notes,
+    )
+
+
+def _design(study: Study, runs: dict[str, list[str]], exams: Sequence[Exam]) -> Design:
+    searched = ["optimizer.lr"] if study.learning_rates else []
+    return Design(
+        name=study.name,
+        question=study.question,
+        axes=[*study.axes, *searched, *_SET_BY_MATCHING.get(study.match or "", [])],
+        baselines={group.name: group.baseline for group in study.groups},
+        learning_rates=study.learning_rates,
+        metric=study.metric,
+        smallest_difference=study.smallest_difference,
+        figures=study.figures,
+        runs=runs,
+        conditions=study.origins,
+        starved=any(group.starved for group in study.groups),
+        lengths=study.lengths,
+        tasks={exam.key: list(exam.shown) for exam in exams if isinstance(exam, HarnessTask)},
+    )
+
+
+def _diverged(trial: Trial, seeds: Sequence[int]) -> Iterator[Run]:
+    """Under seeds that the study no longer lists. Dropping a seed does not undo its failure."""
+    arm = trial.recipe["name"].rpartition("/")[0]
+    for file in sorted((trial.root / "logs" / arm).glob(f"seed-*/version_*/{ERROR}")):
+        run = Run(
+            trial.root,
+            f"{arm}/{file.parents[1].name}",
+            int(file.parent.name.removeprefix("version_")),
+        )
+        record = run.record()
+        if record and record["recipe"]["seed_everything"] not in seeds:
+            alike = list(identity.differences(record, trial.facts)) == ["seed_everything"]
+            if alike and Result(run.logs, run.name, record).diverged:
+                yield run
+
+
+def _write_manifest(design: Design, folder: Path) -> None:
+    """Where new runs replace finished ones, reports stay with those until the new have ended."""
+    if reported := results.reported_design(folder):
+        # A search counts no seed until it has ended at every rate, the new ones too.
+        same_search = design.learning_rates == reported.learning_rates
+        replaced = (name for name in reported.runs if not (same_search and name in design.runs))
+        if any(results.status_in(folder / name) == "finished" for name in replaced):
+            design = replace(design, earlier=asdict(replace(reported, waiting="")))
+    with atomic(folder / MANIFEST) as file:
+        file.write(json.dumps(asdict(design), indent=2).encode())

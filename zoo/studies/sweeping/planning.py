@@ -1,0 +1,365 @@
+"""From a study to its runs, each checked and costed before any starts."""
+
+import json
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+
+import torch
+
+from zoo import attention
+from zoo.attention import registry
+from zoo.attention.sizes import multiple_of_8
+from zoo.data.datamodule import TextData
+from zoo.errors import ZooError
+from zoo.model.cost import Cost, without_weights
+from zoo.model.optimizers import unsaid_divisions
+from zoo.model.soundness import require_for_scores
+from zoo.registered import entries_of
+from zoo.storage.records import RECORD, read_record
+from zoo.studies.judging.exams import Exam
+from zoo.studies.judging.results import (
+    CONTROL,
+    STARVED,
+    depends_on_seed,
+    reported_design,
+    training_flops,
+)
+from zoo.studies.reporting.names import as_folder
+from zoo.studies.sweeping import conditions, controls, equal_cache, examining, values
+from zoo.studies.sweeping.study import Group, Study
+from zoo.training import code, converted, identity, machine, recipes, resolving, scoring
+from zoo.training.experiment import Experiment
+from zoo.training.parcels import Parcel
+from zoo.training.recipes import Recipe
+from zoo.training.settings import recipe_parser
+
+ASSUMED_VOCABULARY = 50_257
+ASSUMED_FLOPS_PER_S = {"cpu": 5e10, "cuda": 4e14}  # one core; one H100
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One run of a study."""
+
+    group: str
+    arm: str
+    recipe: Recipe
+    cost: Cost
+    facts: Recipe
+    plugins: Parcel
+    exams: tuple[Exam, ...] = ()
+    metric: str = "val/loss"
+
+    @property
+    def root(self) -> Path:
+        return _root(self.recipe)
+
+    @property
+    def seed(self) -> int:
+        return self.recipe["seed_everything"]
+
+    @property
+    def rate(self) -> float:
+        return self.recipe["optimizer"]["lr"]
+
+    def with_seed(self, seed: int) -> "Trial":
+        arm = self.recipe["name"].rpartition("/")[0]
+        recipe = self.recipe | {"seed_everything": seed, "name": f"{arm}/seed-{seed}"}
+        return replace(self, recipe=recipe, facts=self.facts | {"recipe": recipe})
+
+    @property
+    def tokens(self) -> int:
+        data = self.recipe["data"]
+        return self.recipe["trainer"]["max_steps"] * data["batch_size"] * data["seq_len"]
+
+    @property
+    def flops(self) -> float:
+        return training_flops(asdict(self.cost), self.recipe["model"]["routing"], self.tokens)
+
+    @property
+    def cache_bytes(self) -> float:
+        """Per token."""
+        return self.cost.sequence_cache_bytes / self.recipe["data"]["seq_len"]
+
+    @property
+    def device(self) -> str:
+        return machine.device_type(self.recipe["trainer"]["accelerator"])
+
+    @property
+    def devices(self) -> int:
+        """On each node."""
+        return self.recipe["trainer"]["devices"]
+
+    @property
+    def device_seconds(self) -> float:
+        """A conversion runs the original forward, and trains about a third of the new model."""
+        converting = (self.recipe["convert"]["tokens"] or 0) * self.cost.flops_per_token * 2 / 3
+        return (self.flops + converting) / ASSUMED_FLOPS_PER_S[self.device]
+
+    def disk(self, keep_optimizer: bool) -> int:
+        """Bytes: float32 weights, and at most two moments for each."""
+        size = 4 * (self.cost.parameters + self.cost.table_parameters)
+        if not self.tokens:
+            return size
+        every = self.recipe["checkpoint"]["every_steps"]
+        numbered = self.recipe["trainer"]["max_steps"] // every if every else 0
+        numbered += self.recipe["optimizer"]["cooldown"] is not None
+        return size * (3 * numbered + (3 if keep_optimizer else 1))
+
+
+def trials(
+    study: Study, overrides: Sequence[Recipe] = (), flags: Sequence[str] = (), dry: bool = False
+) -> list[Trial]:
+    """Seed by seed, so that a sweep that is cut short still has whole pairs."""
+    for axis in study.axes:
+        recipe_parser().checked({axis: None}, "axes")
+    planner = _Planner(study, overrides, flags, dry)
+    planned = [trial for group in study.groups for trial in planner.group(group)]
+    if len({trial.recipe["trainer"]["default_root_dir"] for trial in planned}) > 1:
+        raise ZooError("trainer.default_root_dir must be the same for all of a study's runs.")
+    if len({trial.device for trial in planned}) > 1:
+        raise ZooError("trainer.accelerator must be the same for all of a study's runs.")
+    conditions.require_distinct(planned, study.origins, {g.name: g.baseline for g in study.groups})
+    exams = examining.planned(study, [trial.recipe for trial in planned], dry)
+    planned = [replace(trial, exams=exams, metric=study.metric) for trial in planned]
+    offered = values.offered([Experiment(t.recipe) for t in planned], dry)
+    values.require_known(study, *offered, exams)
+    return [
+        trial.with_seed(seed)
+        for seed in study.seeds
+        for trial in planned
+        if seed == study.seeds[0] or depends_on_seed(trial.recipe)
+    ]
+
+
+def folder_of(study: Study, recipe: Recipe) -> Path:
+    return _root(recipe) / "logs" / as_folder(study.name)
+
+
+def _root(recipe: Recipe) -> Path:
+    return Path(recipe["trainer"]["default_root_dir"] or ".").expanduser()
+
+
+class _Planner:
+    def __init__(
+        self, study: Study, overrides: Sequence[Recipe], flags: Sequence[str], dry: bool
+    ) -> None:
+        self.study, self.overrides, self.flags, self.dry = study, overrides, flags, dry
+        # The digests of stored models, taken once each.
+        self.starts: dict[str | None, str | None] = {}
+        self.teachers: dict[str | None, str | None] = {}
+        first = study.groups[0]
+        folder = folder_of(
+            study,
+            recipes.interpolate(
+                recipes.layer(
+                    [recipe_parser().defaults, *first.base, *first.arms[first.baseline], *overrides]
+                )
+            ),
+        )
+        self.has_runs = folder.exists()
+        self.lowest = self._rules_layer(folder, [*first.base, *first.arms[first.baseline]])
+
+    def group(self, group: Group) -> Iterator[Trial]:
+        seen: dict[str, str] = {}
+        baseline: Trial | None = None
+        stacks, planned = _with_base_options(group), list[Trial]()
+        for arm in sorted(group.arms, key=lambda arm: arm != group.baseline):
+            for rate in [{"optimizer.lr": lr} for lr in self.study.learning_rates] or [{}]:
+                parts = [self.study.name, group.name, arm, *(f"lr={lr}" for lr in rate.values())]
+                name = "/".join(map(as_folder, filter(None, parts)))
+                try:
+                    layers = [self.lowest, *stacks[arm], rate, *self.overrides]
+                    recipe = _resolved(layers, self.flags) | {"name": f"{name}/seed-0"}
+                    rival = arm not in (group.baseline, CONTROL, STARVED)
+                    if self.study.match == "cache" and baseline and rival:
+                        recipe = equal_cache.matched(recipe, baseline.cache_bytes)
+                    trial = self._costed(group.name, arm, recipe)
+                    baseline, starved = baseline or trial, group.starved and arm == STARVED
+                    while starved and (patch := controls.narrower(trial, planned)):
+                        trial = self._costed(group.name, arm, recipes.layer([trial.recipe, patch]))
+                    if patch := _matching(self.study.match, trial, baseline):
+                        trial = self._costed(group.name, arm, recipes.layer([trial.recipe, patch]))
+                    if starved:  # the last arm, so all the designs are known
+                        controls.require_starved(trial, planned, baseline)
+                except ZooError as error:
+                    raise ZooError(f"{name}: {error}") from error
+                settings = json.dumps(identity.settings(trial.recipe), sort_keys=True)
+                if (twin := seen.setdefault(settings, name)) != name:
+                    raise ZooError(
+                        f"{twin} and {name} are the same run. Does a flag override both?"
+                    )
+                planned.append(trial)
+                yield trial
+        _require_equal_muon(planned)
+
+    def _costed(self, group: str, arm: str, recipe: Recipe) -> Trial:
+        experiment, searched = Experiment(recipe), self.study.learning_rates
+        experiment.require_sparse()
+        if searched and recipe["trainer"]["enable_checkpointing"] is False:
+            raise ZooError("learning_rates scores the saved weights, so checkpointing must be on.")
+        code.require_as_first_seen(recipe)
+        facts, plugins = self._facts(experiment), Parcel.of(recipe)
+        if facts["data"]["fingerprint"] == identity.UNREAD:
+            vocabulary = known_vocabulary(recipe) or ASSUMED_VOCABULARY
+            experiment.architecture = experiment.sized(vocabulary)
+        if self.study.match and (experiment.converts or not experiment.steps):
+            raise ZooError("match is for arms that train, and that convert nothing.")
+        if searched and not experiment.steps:
+            raise ZooError("learning_rates is for arms that train, and trainer.max_steps is 0.")
+        if experiment.conversion.keep_layers:
+            experiment.architecture = converted.likely_design(experiment)
+        if not self.dry:
+            data = experiment.data
+            scoring.require_unseen_at_the_start(experiment)
+            _require_sound(experiment)
+            if not data.val_names or not data.val_dataloader():
+                raise ZooError("a study ranks on validation text. Set data.val or data.val_share.")
+            if searched and not (data.test_names and data.test_dataloader()):
+                raise ZooError(
+                    "learning_rates reports on test text. Set data.test or data.test_share."
+                )
+        return Trial(group, arm, experiment.recipe, experiment.cost, facts, plugins)
+
+    def _facts(self, experiment: Experiment) -> Recipe:
+        """A dry run reads the text and the weights only to tell whether earlier runs are stale."""
+        settings = experiment.settings
+        try:
+            if self.has_runs or not self.dry:
+                if settings.init_from not in self.starts:
+                    self.starts[settings.init_from] = experiment.initial_weights
+                if settings.teacher not in self.teachers:
+                    self.teachers[settings.teacher] = experiment.teacher
+                experiment.initial_weights = self.starts[settings.init_from]
+                experiment.teacher = self.teachers[settings.teacher]
+                return experiment.facts
+        except ZooError:
+            if not self.dry:
+                raise
+        experiment.fingerprint = experiment.initial_weights = identity.UNREAD
+        experiment.teacher = settings.teacher and identity.UNREAD
+        return experiment.facts
+
+    def _rules_layer(self, folder: Path, layers: list[Recipe]) -> Recipe:
+        """A study keeps the rules by which its text was split, for as long as that is its text."""
+        design, today = reported_design(folder), recipe_parser().defaults["data"]["split_rules"]
+        homes = (folder / name for name in (design.runs if design else ()))
+        records = [read_record(logs) for logs in homes if (logs / RECORD).exists()]
+        rules = min((record["recipe"]["data"]["split_rules"] for record in records), default=today)
+        if rules == today:
+            return {}
+        layer = {"data.split_rules": rules}
+        with suppress(ZooError):  # planning reports it, with the run's name
+            recipe = _resolved([layer, *layers, *self.overrides], self.flags)
+            if TextData(**recipe["data"]).fingerprint not in [
+                r["data"]["fingerprint"] for r in records
+            ]:
+                return {}
+        return layer
+
+
+def _require_sound(experiment: Experiment) -> None:
+    """Before any arm trains. Each run checks again, on its own device and in its own precision."""
+    given = (
+        experiment.architecture,
+        torch.device("cpu"),
+        min(experiment.seq_len, 256),
+        torch.float32,
+    )
+    try:
+        require_for_scores(*given, cast=False, masked=experiment.data.mask_documents)
+    except ZooError:
+        raise
+    except Exception:  # it may need a GPU, which this process does not take
+        return
+
+
+def _require_equal_muon(trials: Sequence[Trial]) -> None:
+    """A design that Muon takes whole would be handicapped against one that it takes by head."""
+    unsaid = set[tuple[str, ...]]()
+    for trial in {trial.arm: trial for trial in trials}.values():
+        optimizer = trial.recipe["optimizer"]
+        if optimizer["name"] == "muon" and optimizer["by_head"] and trial.tokens:
+            shape = Experiment(trial.recipe).sized(256)
+            unsaid.add(tuple(without_weights(shape, unsaid_divisions)))
+    if len(unsaid) > 1:
+        raise ZooError(f"{max(unsaid)[0]} Or set optimizer.by_head to false for all arms.")
+
+
+def _with_base_options(group: Group) -> dict[str, list[Recipe]]:
+    """Each arm's layers, with those of the base's `attention_args` that its variant takes."""
+    base = recipes.layer(group.base)
+    options = base.setdefault("model", {}).pop("attention_args", None) or {}
+    stacks, taken = {}, set[str]()
+
+    def with_options(variant: str | None, settings: Recipe) -> Recipe:
+        reaching = options  # if the variant follows from model.init_from, or is the default
+        if variant is not None and variant in attention.names():
+            known = registry.options(attention.variant(variant))
+            takes_any = any(option.kind is option.VAR_KEYWORD for option in known.values())
+            reaching = {k: v for k, v in options.items() if takes_any or k in known}
+        taken.update(reaching)
+        return reaching | (settings.get("attention_args") or {})
+
+    for arm, layers in group.arms.items():
+        model = recipes.layer([base, *layers])["model"]
+        top = model.get("attention")
+        entries = entries_of(model)
+        in_use = not entries or any(e.get("attention", top) == top for e in entries)
+        own: Recipe = {"model.attention_args": with_options(top, model)} if in_use else {}
+        if entries and options:  # an entry that names another variant starts from no options
+            own["model.layers"] = [
+                entry | {"attention_args": with_options(entry["attention"], entry)}
+                if entry.get("attention", top) != top
+                else entry
+                for entry in entries
+            ]
+        stacks[arm] = [base, *layers, own]
+    if unused := options.keys() - taken:
+        raise ZooError(f"base: no arm takes the option model.attention_args.{min(unused)}.")
+    return stacks
+
+
+def _resolved(layers: list[Recipe], flags: Sequence[str]) -> Recipe:
+    layers = [recipe_parser().checked(layer, "the recipe") for layer in layers]
+    if reserved := recipes.layer(layers).keys() & {"seed_everything", "ckpt_path"}:
+        raise ZooError(f"{min(reserved)} is set by the sweep. A study's seeds go under `seeds`.")
+    recipe = resolving.resolve("fit", layers, flags).recipe
+    if recipe["trainer"]["fast_dev_run"]:
+        raise ZooError("trainer.fast_dev_run records nothing to compare. Try --dry-run.")
+    trainer = recipe["trainer"]
+    devices = "1" if trainer["devices"] == "auto" else str(trainer["devices"])
+    if not devices.isdigit() or not int(devices):
+        raise ZooError("in a sweep, trainer.devices is how many devices each run takes.")
+    if recipe["data"]["batch_size"] % (ranks := int(devices) * trainer["num_nodes"]):
+        raise ZooError(f"{ranks} devices cannot share data.batch_size equally.")
+    trainer |= {"devices": int(devices), "enable_progress_bar": False}
+    return recipe
+
+
+def known_vocabulary(recipe: Recipe) -> int | None:
+    """The vocabulary's size, if the recipe alone gives it."""
+    tokenizer = recipe["data"]["tokenizer"]
+    learnt = re.fullmatch(r"bpe:(\d+)", tokenizer)
+    stated = int(learnt[1]) if learnt else 256 if tokenizer == "bytes" else None
+    return recipe["model"]["vocab_size"] or stated
+
+
+def _matching(match: str | None, trial: Trial, baseline: Trial) -> Recipe:
+    """The setting that gives an arm its baseline's training FLOPs or parameters."""
+    model, steps = trial.recipe["model"], trial.recipe["trainer"]["max_steps"]
+    if trial.arm == baseline.arm:
+        return {}
+    if match == "flops":
+        return {"trainer.max_steps": max(1, round(steps * baseline.flops / trial.flops))}
+    if match in ("parameters", "cache"):
+        missing = baseline.cost.parameters - trial.cost.parameters
+        width = Experiment(trial.recipe).sized(256).ffn_dim
+        matched = int(width) + missing / (3 * model["d_model"] * model["n_layers"])
+        if matched < 4:
+            raise ZooError("no ffn_dim is small enough to match the baseline's parameters.")
+        return {"model.ffn_dim": multiple_of_8(matched)}
+    return {}
