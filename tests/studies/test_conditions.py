@@ -30,7 +30,7 @@ def test_groups_and_their_figures_are_repeated_under_each_condition(lab):
         "figures: {f: {kind: curves, group: h}, one: {kind: curves, group: 'g, conv'}}"
     )
     loaded = study.load("s.yaml")
-    models = {t.group: t.recipe["model"] for t in planning.trials(loaded, dry=True)}
+    models = {t.group: t.recipe["model"] for t in planning.plan_runs(loaded, dry=True)}
     assert {group: (model["n_layers"], model["conv"]) for group, model in models.items()} == {
         **{"g, plain": (2, None), "g, conv": (2, 4), "h, plain": (1, None), "h, conv": (1, 4)}
     }

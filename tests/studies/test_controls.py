@@ -21,10 +21,10 @@ def compared(folder, starved, local=BAD, asked_for=True):
 
 
 def test_the_starved_control_lacks_cache_and_nothing_else(lab):
-    trials = planned("arms: [mha, gqa]\nstarved: 8", "--model.conv", "2")
-    control, baseline = trials[STARVED], trials["mha"]
+    plans = planned("arms: [mha, gqa]\nstarved: 8", "--model.conv", "2")
+    control, baseline = plans[STARVED], plans["mha"]
     assert control.recipe["model"]["attention_args"] == {"width": 2}
-    assert control.cache_bytes < trials["gqa"].cache_bytes / 2
+    assert control.cache_bytes < plans["gqa"].cache_bytes / 2
     assert control.cost.parameters == pytest.approx(baseline.cost.parameters, rel=0.03)
     assert (control.cost.attended_share, control.recipe["model"]["conv"]) == (1, 2)
 

@@ -19,13 +19,13 @@ def test_arms_get_the_baselines_cache_and_parameters(lab):
     zoo.register("narrow", Narrow)
     marked = "{model.layers: [mqa, {attention: mfa, attention_args: {width: match}}]}"
     arms = f"{{mha: mha, gqa: gqa, mla: mla, narrow: narrow, pattern: {marked}}}"
-    trials = planned(f"arms: {arms}\nmatch: cache\nstarved: 2", "--model.ffn_dim", "256")
-    baseline = trials["mha"]
-    assert trials.pop("starved-cache").cache_bytes == 16
-    for trial in trials.values():
-        assert trial.cache_bytes == baseline.cache_bytes == 256
-        assert abs(trial.cost.parameters - baseline.cost.parameters) <= 4 * 3 * 32 * 2
-    options = [trials[arm].recipe["model"]["attention_args"] for arm in ("gqa", "mla", "narrow")]
+    plans = planned(f"arms: {arms}\nmatch: cache\nstarved: 2", "--model.ffn_dim", "256")
+    baseline = plans["mha"]
+    assert plans.pop("starved-cache").cache_bytes == 16
+    for plan in plans.values():
+        assert plan.cache_bytes == baseline.cache_bytes == 256
+        assert abs(plan.cost.parameters - baseline.cost.parameters) <= 4 * 3 * 32 * 2
+    options = [plans[arm].recipe["model"]["attention_args"] for arm in ("gqa", "mla", "narrow")]
     assert options == [{"kv_heads": 4}, {"kv_rank": 60}, {"columns": 48}]
 
 

@@ -29,8 +29,8 @@ def test_a_finished_run_is_scored_once_and_not_trained_again(lab, tasks, monkeyp
         patch.setattr(examining, "_on_task", lambda *_: 1 / 0)
         task()
     assert "division by zero" in " ".join(zoo.compare("logs").notes)
-    assert folders.outcome(study.load("s.yaml"), task.trial, False).failure == ""
-    assert task.exams_left() == [task.trial.exams[1]]
+    assert folders.outcome(study.load("s.yaml"), task.plan, False).failure == ""
+    assert task.exams_left() == [task.plan.exams[1]]
     task()
     assert task.done()
     assert (task.run.record(), task.run.last.read_bytes()) == trained
@@ -41,13 +41,13 @@ def test_a_finished_run_is_scored_once_and_not_trained_again(lab, tasks, monkeyp
     assert got["val_at_96/loss"] != got["val/loss"]
     printed = lab.zoo("eval", task.run.last, "--tasks", tasks[1], "--limit=2", "--device=cpu")
     assert f"{got['task/rolling/bits_per_byte']:.4f}" in printed
-    kept = exams.read(task.run.logs, task.run.record(), task.trial.exams[1].key)
+    kept = exams.read(task.run.logs, task.run.record(), task.plan.exams[1].key)
     assert kept["scores"]["task/rolling/examples"] == 2
 
     shutil.copy(Path(__file__).parents[1] / OTHER_WEIGHTS, task.run.last)
     write(ONE + "lengths: [96, 128]\nmetric: val_at_128/loss")
     (task,) = pending()
-    assert folders.outcome(study.load("s.yaml"), task.trial, False) is None
+    assert folders.outcome(study.load("s.yaml"), task.plan, False) is None
     with pytest.raises(SystemExit):
         task()
     assert "does not hold the weights" in " ".join(zoo.compare("logs").notes)
@@ -100,7 +100,7 @@ def test_what_cannot_be_scored_is_refused_before_training(lab, tasks, text, said
     )
     write(ONE + text)
     with pytest.raises(ZooError, match=said):
-        planning.trials(study.load("s.yaml"))
+        planning.plan_runs(study.load("s.yaml"))
 
 
 def test_a_run_of_no_steps_is_scored_as_it_was_validated(lab):

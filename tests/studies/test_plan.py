@@ -16,7 +16,9 @@ def planned(text, *flags):
     Path("study.yaml").write_text(f"base: small.yaml\nseeds: 1\n{text}")
     return {
         t.arm: t
-        for t in planning.trials(study.load("study.yaml"), *recipe_parser().split(flags), dry=True)
+        for t in planning.plan_runs(
+            study.load("study.yaml"), *recipe_parser().split(flags), dry=True
+        )
     }
 
 
@@ -38,17 +40,17 @@ def test_every_scale_has_a_dry_run_without_a_corpus(lab, name):
 
 
 def test_a_grid_crosses_the_arms_and_the_control_follows_the_baseline(lab):
-    trials = planned("arms: [mqa, mha]\ngrid: {model.n_layers: [1, 3]}\nbaseline: mha\ncontrol: 8")
-    assert len(trials) == 5
-    assert trials["mqa, n_layers=3"].cost.cache_per_token == 3 * 2 * 8
-    control = trials["block-local"].recipe["model"]
+    plans = planned("arms: [mqa, mha]\ngrid: {model.n_layers: [1, 3]}\nbaseline: mha\ncontrol: 8")
+    assert len(plans) == 5
+    assert plans["mqa, n_layers=3"].cost.cache_per_token == 3 * 2 * 8
+    control = plans["block-local"].recipe["model"]
     assert (control["attention"], control["n_layers"], control["routing"]["top_k"]) == ("mha", 1, 1)
 
 
 def test_arms_are_matched_by_flops_or_by_parameters(lab):
-    trials = planned("arms: [mha, mlra4, moba]\nmatch: flops", "--trainer.max_steps", "1000")
-    assert trials["mlra4"].tokens < trials["mha"].tokens < trials["moba"].tokens
-    assert all(t.flops == pytest.approx(trials["mha"].flops, rel=1e-3) for t in trials.values())
+    plans = planned("arms: [mha, mlra4, moba]\nmatch: flops", "--trainer.max_steps", "1000")
+    assert plans["mlra4"].tokens < plans["mha"].tokens < plans["moba"].tokens
+    assert all(t.flops == pytest.approx(plans["mha"].flops, rel=1e-3) for t in plans.values())
     for match, close in (("", False), ("match: parameters", True)):
         a, b = planned(f"arms: [mha, mqa]\n{match}", "--model.ffn_dim", "64").values()
         assert (abs(a.cost.parameters - b.cost.parameters) <= 4 * 3 * 32 * 2) == close
@@ -81,9 +83,9 @@ def test_a_wrong_study_is_refused_before_any_run(lab, text, message):
 
 
 def test_matching_leaves_the_baseline_alone_at_every_rate(lab):
-    trials = planned("arms: [mha, mqa]\nmatch: parameters\nlearning_rates: [1e-3, 2e-3]")
-    assert trials["mha"].rate == 2e-3
-    assert trials["mha"].recipe["model"]["ffn_dim"] == "match"
+    plans = planned("arms: [mha, mqa]\nmatch: parameters\nlearning_rates: [1e-3, 2e-3]")
+    assert plans["mha"].rate == 2e-3
+    assert plans["mha"].recipe["model"]["ffn_dim"] == "match"
 
 
 def test_muon_must_take_all_arms_by_head_or_none(lab):

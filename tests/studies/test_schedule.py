@@ -31,43 +31,43 @@ GAPS = {"mha": 0, "mqa": 0.2, "gqa": 0, "gta": -0.017}
 PLANS = {}
 
 
-def end(task, loss):
+def end(worker, loss):
     """As its worker would leave it."""
-    record = TEMPLATE | task.trial.facts | {"cost": asdict(task.trial.cost) | {"calls": None}}
+    record = TEMPLATE | worker.plan.facts | {"cost": asdict(worker.plan.cost) | {"calls": None}}
     record["data"] = TEMPLATE["data"] | record["data"]
     routing = record["recipe"]["model"]["routing"]
     record["architecture"] = TEMPLATE["architecture"] | {"routing": routing}
     scores = dict.fromkeys(("val/loss", "test/loss"), loss)
-    steps = task.trial.recipe["trainer"]["max_steps"]
-    task.run.write_record(record | {"results": scores, "step": steps, "status": "finished"})
-    (task.run.logs / ERROR).unlink(missing_ok=True)
+    steps = worker.plan.recipe["trainer"]["max_steps"]
+    worker.run.write_record(record | {"results": scores, "step": steps, "status": "finished"})
+    (worker.run.logs / ERROR).unlink(missing_ok=True)
     if math.isnan(loss):
-        (task.run.logs / ERROR).write_text("The loss was not finite at step 3.")
+        (worker.run.logs / ERROR).write_text("The loss was not finite at step 3.")
 
 
 class Machine:
     """Ends a round's runs in reverse, and is interrupted after every `patience` of them."""
 
     def __init__(self):
-        self.ran, self.patience, self.loss = [], None, lambda trial: 2 + GAPS[trial.arm]
+        self.ran, self.patience, self.loss = [], None, lambda plan: 2 + GAPS[plan.arm]
 
-    def score(self, trial):
-        random = np.random.default_rng(zlib.crc32(trial.recipe["name"].encode()))
-        return self.loss(trial) + random.normal(0, 0.008)
+    def score(self, plan):
+        random = np.random.default_rng(zlib.crc32(plan.recipe["name"].encode()))
+        return self.loss(plan) + random.normal(0, 0.008)
 
-    def run_here(self, tasks, *_):
-        for task in reversed(tasks):
-            self.ran.append(task.trial.recipe["name"].partition("/")[2])
+    def run_here(self, workers, *_):
+        for worker in reversed(workers):
+            self.ran.append(worker.plan.recipe["name"].partition("/")[2])
             try:
-                end(task, self.score(task.trial))
+                end(worker, self.score(worker.plan))
             except MemoryError:
-                (task.run.logs / ERROR).write_text("Out of memory.")
+                (worker.run.logs / ERROR).write_text("Out of memory.")
             if self.patience and len(self.ran) % self.patience == 0:
                 raise KeyboardInterrupt
-            yield task
+            yield worker
 
-    def submit(self, tasks, *_):
-        return list(self.run_here(tasks))
+    def submit(self, workers, *_):
+        return list(self.run_here(workers))
 
 
 @pytest.fixture
@@ -82,7 +82,7 @@ def machine(lab, monkeypatch):
 def planned_once(loaded):
     """Planning takes longer than all the rest, and does not depend on the test's folder."""
     if (key := repr((loaded.groups, loaded.seeds, loaded.learning_rates))) not in PLANS:
-        PLANS[key] = planning.trials(loaded)
+        PLANS[key] = planning.plan_runs(loaded)
     return PLANS[key]
 
 
@@ -134,17 +134,17 @@ def test_a_sweep_in_several_sittings_decides_the_same(machine, how):
 
 def test_no_design_gets_more_seeds_while_the_runs_cannot_rank(machine):
     write(f"{DECIDING.replace('mqa, gqa, ', '')}\ncontrol: 4")
-    machine.loss = lambda trial: 2 + GAPS.get(trial.arm, 0)
+    machine.loss = lambda plan: 2 + GAPS.get(plan.arm, 0)
     arms, *_ = swept(scheduled(smallest_difference=0.02))
     assert arms.loc["gta", ["verdict", "seeds"]].tolist() == ["cannot rank", 3]
     assert arms["seeds"]["block-local"] > 3
 
 
 def test_an_arm_that_crashes_holds_up_no_other_and_is_tried_once(machine):
-    def loss(trial):
-        if trial.arm == "mqa":
+    def loss(plan):
+        if plan.arm == "mqa":
             raise MemoryError
-        return 2 + GAPS[trial.arm]
+        return 2 + GAPS[plan.arm]
 
     write(DECIDING)
     machine.loss = loss
@@ -153,11 +153,11 @@ def test_an_arm_that_crashes_holds_up_no_other_and_is_tried_once(machine):
     assert arms["seeds"]["mha"] > 3
 
 
-def bowl(trial):
+def bowl(plan):
     """mha is best at 0.002. mqa would go on gaining, but diverges at 0.016."""
-    if trial.arm == "mha":
-        return 2 + 0.3 * math.log2(trial.rate / 0.002) ** 2
-    return math.nan if trial.rate > 0.01 else 2 - 0.3 * math.log2(trial.rate / 0.002)
+    if plan.arm == "mha":
+        return 2 + 0.3 * math.log2(plan.rate / 0.002) ** 2
+    return math.nan if plan.rate > 0.01 else 2 - 0.3 * math.log2(plan.rate / 0.002)
 
 
 def test_a_search_passes_an_edge_and_drops_poor_rates(machine, capsys):
@@ -184,7 +184,7 @@ def test_a_search_passes_an_edge_and_drops_poor_rates(machine, capsys):
 
 def test_a_search_goes_only_so_far_and_slurm_gets_the_listed_rates_at_once(machine):
     write("arms: [mha]\nseeds: 2\nlearning_rates: [1e-3, 2e-3]")
-    machine.loss = lambda trial: 20 + math.log(trial.rate)
+    machine.loss = lambda plan: 20 + math.log(plan.rate)
     schedule = scheduled()
     assert swept(schedule, slurm={})[2] == 4
     arms, notes, _ = swept(schedule)
@@ -192,10 +192,10 @@ def test_a_search_goes_only_so_far_and_slurm_gets_the_listed_rates_at_once(machi
     assert "at the edge" in notes
 
 
-def far_apart(trial):
+def far_apart(plan):
     """The baseline is the better design, but at a rate that the study does not list."""
-    best, floor = (0.016, 1.9) if trial.arm == "mha" else (0.002, 2)
-    return floor + 0.05 * math.log2(trial.rate / best) ** 2
+    best, floor = (0.016, 1.9) if plan.arm == "mha" else (0.002, 2)
+    return floor + 0.05 * math.log2(plan.rate / best) ** 2
 
 
 def test_no_arm_is_judged_until_the_search_has_ended(machine):
@@ -222,7 +222,7 @@ def test_a_budget_that_ends_a_search_gives_no_verdict(machine):
 
 def test_slurms_whole_grid_counts_against_the_budget(machine):
     write(SEARCHING)
-    machine.loss = lambda trial: 2 + 0.3 * math.log2(trial.rate / 0.002) ** 2
+    machine.loss = lambda plan: 2 + 0.3 * math.log2(plan.rate / 0.002) ** 2
     while swept(scheduled(max_runs=20), slurm={})[2]:
         pass
     assert len(machine.ran) == 20
@@ -230,7 +230,7 @@ def test_slurms_whole_grid_counts_against_the_budget(machine):
 
 def test_further_seeds_are_run_at_the_chosen_rate_alone(machine):
     write(SEARCHING)
-    machine.loss = lambda trial: 2 + 0.02 * math.log2(trial.rate / 0.002) ** 2
+    machine.loss = lambda plan: 2 + 0.02 * math.log2(plan.rate / 0.002) ** 2
     arms, *_ = swept(scheduled(max_runs=30))
     further = {name.rpartition("/")[0] for name in machine.ran if int(name.rpartition("-")[2]) > 2}
     assert further == {f"{arm}/lr={lr}" for arm, lr in arms["optimizer.lr"].items()}
@@ -254,10 +254,10 @@ def test_dropping_rates_seldom_changes_the_one_that_is_chosen():
 
 def test_progress_gives_losses_and_the_time_left_at_the_measured_speed(lab):
     write("arms: [mha]")
-    (first, second, _) = tasks = pending("--trainer.max_steps=100")
+    (first, second, _) = workers = pending("--trainer.max_steps=100")
     clock = [0]
     bar = Progress(get_time=lambda: clock[0], disable=True)
-    watcher = Watcher(bar, tasks, more_may_follow=False)
+    watcher = Watcher(bar, workers, more_may_follow=False)
     (second.run.logs / METRICS).write_text(json.dumps({"step": 50, "train/loss": 2.5}) + "\n")
     watcher.look([first, second])
     assert bar.tasks[-1].description == "s/mha/seed-1, loss 2.500"

@@ -19,20 +19,20 @@ from zoo.studies.sweeping.schedule import Schedule
 
 
 @pytest.fixture
-def task(lab, monkeypatch):
+def worker(lab, monkeypatch):
     write("arms: [gqa]\nseeds: 1")
-    (task,) = pending("--trainer.max_steps=1")
+    (worker,) = pending("--trainer.max_steps=1")
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 3)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "5,GPU-b,2")
-    return task
+    return worker
 
 
-def on_gpus(trial, devices=1, **settings):
-    trainer = trial.recipe["trainer"] | {"accelerator": "cuda", "devices": devices, **settings}
-    return replace(trial, recipe=trial.recipe | {"trainer": trainer})
+def on_gpus(plan, devices=1, **settings):
+    trainer = plan.recipe["trainer"] | {"accelerator": "cuda", "devices": devices, **settings}
+    return replace(plan, recipe=plan.recipe | {"trainer": trainer})
 
 
-def test_runs_are_spread_evenly_over_the_visible_gpus(task):
+def test_runs_are_spread_evenly_over_the_visible_gpus(worker):
     for devices, jobs, loads in [
         ([1] * 9, None, [1, 1, 1]),
         ([1] * 9, 2, [1, 1]),
@@ -42,12 +42,12 @@ def test_runs_are_spread_evenly_over_the_visible_gpus(task):
         ([2] * 9, 3, [2, 2, 2]),
         ([3, 1, 2, 1], 3, [2, 2, 2]),
     ]:
-        trials = [on_gpus(task.trial, count) for count in devices]
-        slots = Slots(trials, trials, jobs)
+        plans = [on_gpus(worker.plan, count) for count in devices]
+        slots = Slots(plans, plans, jobs)
         taken = [slots.take(count) for count in devices[:jobs]]
         assert all(len(set(gpus)) == len(gpus) for gpus in taken)
         assert sorted(Counter(gpu for gpus in taken for gpu in gpus).values()) == loads
-        assert slots.runs_per_gpu == Slots(trials[-1:], trials, jobs).runs_per_gpu == max(loads)
+        assert slots.runs_per_gpu == Slots(plans[-1:], plans, jobs).runs_per_gpu == max(loads)
     assert not slots.take(1)
     slots.give_back(taken[2])
     assert not slots.take(3)
@@ -56,9 +56,9 @@ def test_runs_are_spread_evenly_over_the_visible_gpus(task):
 
 def work_until_the_exec(*args):
     def note(python, command):
-        task = pickle.loads(Path(command[-1]).read_bytes())
+        worker = pickle.loads(Path(command[-1]).read_bytes())
         Path(f"{os.getpid()}.gpus").write_text(
-            f"{os.environ['CUDA_VISIBLE_DEVICES']} among {task.runs_per_gpu}"
+            f"{os.environ['CUDA_VISIBLE_DEVICES']} among {worker.runs_per_gpu}"
         )
         os._exit(0)
 
@@ -66,10 +66,10 @@ def work_until_the_exec(*args):
     local._work(*args)
 
 
-def test_each_worker_is_told_its_gpus_and_its_share(task, monkeypatch):
+def test_each_worker_is_told_its_gpus_and_its_share(worker, monkeypatch):
     monkeypatch.setattr(local, "_work", work_until_the_exec)
-    tasks = [replace(task, trial=on_gpus(task.trial, 2)) for _ in range(3)]
-    assert len(list(local.run_here(tasks, 3, [each.trial for each in tasks]))) == 3
+    workers = [replace(worker, plan=on_gpus(worker.plan, 2)) for _ in range(3)]
+    assert len(list(local.run_here(workers, 3, [each.plan for each in workers]))) == 3
     told = {file.read_text() for file in Path().glob("*.gpus")}
     assert told == {"5,GPU-b among 2", "2,5 among 2", "GPU-b,2 among 2"}
 
@@ -93,13 +93,13 @@ def test_a_run_that_shares_keeps_to_its_memory_and_reports_no_speed(lab, monkeyp
     assert calls[2:] == [1, pytest.approx(0.3)]
 
 
-def test_sharing_is_refused_where_it_would_mislead_or_overrun(task):
+def test_sharing_is_refused_where_it_would_mislead_or_overrun(worker):
     by_speed = replace(study.load("s.yaml"), metric="perf/tokens_per_s")
     with pytest.raises(ZooError, match="cannot be ranked by perf/tokens_per_s"):
         running.carry_out(
-            Schedule(by_speed, lambda _: [on_gpus(task.trial)] * 4), running.Options(jobs=4)
+            Schedule(by_speed, lambda _: [on_gpus(worker.plan)] * 4), running.Options(jobs=4)
         )
-    spawning = [on_gpus(task.trial, 2, strategy="ddp_spawn")] * 2
+    spawning = [on_gpus(worker.plan, 2, strategy="ddp_spawn")] * 2
     assert Slots(spawning, spawning, None).take(2)
     with pytest.raises(ZooError, match="share of a GPU"):
         Slots(spawning, spawning, 2)

@@ -42,8 +42,8 @@ def _cluster(lab, monkeypatch):
 
 def queue(*flags, study="arms: [gqa]", **options):
     write(f"{study}\nseeds: 1")
-    tasks = pending(*flags)
-    return tasks, slurm.submit(tasks, FOLDER, options)
+    workers = pending(*flags)
+    return workers, slurm.submit(workers, FOLDER, options)
 
 
 def requeued():
@@ -95,12 +95,12 @@ def asked(job):
 
 
 def test_a_job_asks_for_cores_and_time_to_save_unless_told_otherwise():
-    tasks, jobs = queue(study="arms: {plain: gqa, loading: [mha, {data.num_workers: 3}]}")
+    workers, jobs = queue(study="arms: {plain: gqa, loading: [mha, {data.num_workers: 3}]}")
     assert asked(jobs[0]) >= {"cpus-per-task=4", "time=1440", "signal=USR2@300", "requeue"}
     assert "cpus-per-task=7" in asked(jobs[1])
 
     def given(**options):
-        return slurm.submit(tasks[:1], FOLDER, options)[0]
+        return slurm.submit(workers[:1], FOLDER, options)[0]
 
     def cores(**options):
         return [flag for flag in asked(given(**options)) if flag.startswith("cpus")]
@@ -132,7 +132,7 @@ def test_threads_are_the_tasks_cores_less_its_loader_workers(monkeypatch):
 
 
 def test_a_job_loses_no_step_whenever_it_is_signalled(lab):
-    (task,), (job,) = queue(study="arms: [gqa]\nlearning_rates: [1e-2]")
+    (worker,), (job,) = queue(study="arms: [gqa]\nlearning_rates: [1e-2]")
     warning, term = signal.SIGUSR2, signal.SIGTERM
     for event, status, requeues, step in [
         (signalled(launch, "train", warning), REQUEUED, 1, 0),
@@ -145,13 +145,13 @@ def test_a_job_loses_no_step_whenever_it_is_signalled(lab):
         with event:
             assert run_task(job.job_id) == status
         assert requeued() == [f"requeue {job.job_id}"] * requeues
-        assert (Checkpoint(task.run.last).step if task.run.last.exists() else 0) == step
-        assert not (task.run.logs / ERROR).exists()
-        assert not task.done()
+        assert (Checkpoint(worker.run.last).step if worker.run.last.exists() else 0) == step
+        assert not (worker.run.logs / ERROR).exists()
+        assert not worker.done()
     assert run_task(job.job_id) == 0
-    assert task.done()
+    assert worker.done()
     lab.fit("unbroken")
-    lab.assert_same_run("unbroken", task.run.name)
+    lab.assert_same_run("unbroken", worker.run.name)
 
 
 def test_a_loaders_worker_leaves_the_warning_to_its_rank(monkeypatch):
@@ -165,7 +165,7 @@ def test_a_loaders_worker_leaves_the_warning_to_its_rank(monkeypatch):
 
 
 def test_a_rank_that_the_first_left_behind_reports_no_failure(monkeypatch):
-    (task,), (job,) = queue()
+    (worker,), (job,) = queue()
 
     def left_behind(*_):
         raise RuntimeError("Connection closed by peer")
@@ -173,9 +173,9 @@ def test_a_rank_that_the_first_left_behind_reports_no_failure(monkeypatch):
     monkeypatch.setattr(launch, "train", left_behind)
     with signalled(launch, "train", signal.SIGUSR2):
         assert run_task(job.job_id, SLURM_PROCID=1) == 0
-    assert not (task.run.logs / ERROR).exists()
+    assert not (worker.run.logs / ERROR).exists()
     assert run_task(job.job_id, SLURM_PROCID=1) == 1
-    assert "closed by peer" in (task.run.logs / ERROR).read_text()
+    assert "closed by peer" in (worker.run.logs / ERROR).read_text()
     assert not requeued()
 
 
@@ -209,5 +209,5 @@ def test_two_ranks_save_before_the_requeue_and_resume_bit_for_bit(lab):
     assert requeued() == [f"requeue {ids[0]}"]
     assert Checkpoint(Path("at-requeue", *broken.run.last.parts[1:])).step == 3
     assert broken.run.record()["devices"] == 2
-    weights = (dict(Checkpoint(task.run.last).weights()) for task in (broken, unbroken))
+    weights = (dict(Checkpoint(worker.run.last).weights()) for worker in (broken, unbroken))
     torch.testing.assert_close(*weights, atol=0, rtol=0)

@@ -42,8 +42,8 @@ def test_the_front_keeps_ties_and_drops_what_is_beaten():
 def test_intervals_over_documents_cover_the_truth_however_unequal_they_are(lengths, noise):
     tokens, draws = np.array(lengths, float), np.random.default_rng(0)
     spread = tokens if noise == "of the document" else np.sqrt(tokens)
-    trials = draws.normal(0, spread, (1500, len(tokens)))
-    wrong = [abs(g.sum() / tokens.sum()) > statistics.over_documents(g, tokens) for g in trials]
+    plans = draws.normal(0, spread, (1500, len(tokens)))
+    wrong = [abs(g.sum() / tokens.sum()) > statistics.over_documents(g, tokens) for g in plans]
     assert np.mean(wrong) < 0.06
 
 

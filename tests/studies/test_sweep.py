@@ -38,9 +38,9 @@ def report(root="."):
 
 def pending(*flags):
     loaded = study.load("s.yaml")
-    trials = planning.trials(loaded, *recipe_parser().split(flags))
-    with folders.claimed(loaded, trials, keep_optimizer=True) as (tasks, _):
-        return tasks
+    plans = planning.plan_runs(loaded, *recipe_parser().split(flags))
+    with folders.claimed(loaded, plans, keep_optimizer=True) as (workers, _):
+        return workers
 
 
 def test_a_sweep_killed_halfway_finishes_with_the_same_table(lab):
@@ -68,11 +68,11 @@ def test_a_sweep_killed_halfway_finishes_with_the_same_table(lab):
 def test_a_result_is_reused_only_with_its_settings_data_and_source(lab, install, tmp_path):
     install("my_plugin", PLUGIN, mine="Mine")
     write("arms: {mha: mha, mine: {model.attention: mine}}\nseeds: 1")
-    for task in pending():
-        task()
+    for worker in pending():
+        worker()
 
     def left(*flags):
-        return [task.trial.arm for task in pending(*flags)]
+        return [worker.plan.arm for worker in pending(*flags)]
 
     assert left() == left("--data.num_workers=1") == []
     assert left("--optimizer.lr=0.02") == ["mha", "mine"]
@@ -110,7 +110,7 @@ def test_a_search_scores_the_test_split_and_weights_outlive_the_optimiser(lab):
 def test_two_sweeps_do_not_share_a_folder(lab):
     write("arms: [gqa]")
     loaded = study.load("s.yaml")
-    with folders.claimed(loaded, planning.trials(loaded), keep_optimizer=True):
+    with folders.claimed(loaded, planning.plan_runs(loaded), keep_optimizer=True):
         assert "Another sweep" in lab.error("sweep", "s.yaml")
 
 
@@ -144,8 +144,8 @@ def test_a_script_can_sweep_without_guarding_its_main(lab):
 
 def test_stale_runs_are_named_and_can_be_kept(lab, monkeypatch):
     write("arms: [mha]\nseeds: 1")
-    for task in pending():
-        task()
+    for worker in pending():
+        worker()
     write("arms: [mha, mqa]\nseeds: 1")
     assert zoo.sweep("s.yaml", dry_run=True)["state"].tolist() == ["done", "to do"]
     assert not pending("--data.path=./text.txt")[1:]
@@ -153,10 +153,10 @@ def test_stale_runs_are_named_and_can_be_kept(lab, monkeypatch):
     listed = lab.zoo("sweep", "s.yaml", "--dry-run")
     assert "1 stale, as the shared code is edited, not as released." in listed
 
-    def in_this_process(tasks, *_):
-        for task in tasks:
-            task()
-            yield task
+    def in_this_process(workers, *_):
+        for worker in workers:
+            worker()
+            yield worker
 
     monkeypatch.setattr(local, "run_here", in_this_process)
     kept = zoo.sweep("s.yaml", keep_stale=True)
@@ -177,8 +177,8 @@ def test_stale_runs_are_named_and_can_be_kept(lab, monkeypatch):
 
 def test_adding_a_rate_leaves_the_report_alone_too(lab):
     write("arms: [mha]\nseeds: 1\nlearning_rates: [1e-3]")
-    for task in pending():
-        task()
+    for worker in pending():
+        worker()
     before = zoo.compare("logs").arms
     write("arms: [mha]\nseeds: 1\nlearning_rates: [1e-3, 2e-3]")
     assert len(pending()) == len(before) == 1
@@ -187,8 +187,8 @@ def test_adding_a_rate_leaves_the_report_alone_too(lab):
 
 def test_dropping_a_seed_that_diverged_gives_no_verdict(lab):
     write("arms: [mha, mqa]\nseeds: 2")
-    for task in pending():
-        task()
+    for worker in pending():
+        worker()
     (lab.logs("s/mqa/seed-1") / "error.txt").write_text("The loss was not finite at step 3.")
     write("arms: [mha, mqa]\nseeds: 1")
     assert not pending()
@@ -197,8 +197,8 @@ def test_dropping_a_seed_that_diverged_gives_no_verdict(lab):
 
 def test_a_changed_sweep_leaves_the_report_alone_until_its_runs_have_ended(lab):
     write("arms: [mha, mqa]\nseeds: 1")
-    for task in pending():
-        task()
+    for worker in pending():
+        worker()
     before = zoo.compare("logs").arms
     pending("--optimizer.lr=0.03")
     first, second = pending("--optimizer.lr=0.02")
@@ -213,8 +213,8 @@ def test_a_changed_sweep_leaves_the_report_alone_until_its_runs_have_ended(lab):
 def test_an_option_in_the_base_reaches_every_arm_that_takes_it(lab):
     arms = "arms: {gqa: gqa, gta: gta, mha: mha, own: [gta, {model.attention_args.kv_heads: 4}]}"
     Path("s.yaml").write_text(f"base: [small.yaml, {{model.attention_args.kv_heads: 2}}]\n{arms}")
-    trials = planning.trials(study.load("s.yaml", seeds=1), dry=True)
-    options = {t.arm: t.recipe["model"]["attention_args"].get("kv_heads") for t in trials}
+    plans = planning.plan_runs(study.load("s.yaml", seeds=1), dry=True)
+    options = {t.arm: t.recipe["model"]["attention_args"].get("kv_heads") for t in plans}
     assert options == {"gqa": 2, "gta": 2, "mha": None, "own": 4}
     Path("s.yaml").write_text(f"base: [small.yaml, {{model.attention_args.kv_head: 2}}]\n{arms}")
     assert "no arm takes the option model.attention_args.kv_head" in lab.error("sweep", "s.yaml")
@@ -225,8 +225,8 @@ def test_arms_are_never_ranked_on_different_held_out_text(lab):
     Path("val.txt").write_text("Held out from both. " * 30)
     write("grid: {data.path: [text.txt, lower.txt]}\nseeds: 1")
     for flags, apart in [((), 1), (("--data.val=val.txt", "--data.test_share=0"), 0)]:
-        for task in pending("--trainer.max_steps=4", *flags):
-            task()
+        for worker in pending("--trainer.max_steps=4", *flags):
+            worker()
         assert zoo.compare("logs").arms["apart"].str.contains("held-out text").sum() == apart
 
 

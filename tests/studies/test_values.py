@@ -87,7 +87,7 @@ def test_arms_and_groups_may_be_named_by_numbers(lab):
 @pytest.mark.parametrize("path", ["text.txt", "probe:passkey"])
 def test_the_names_on_offer_are_those_of_a_real_run(lab, path):
     write("", f"{{data: {{path: '{path}', seq_len: 72}}}}")
-    recipe = planning.trials(study.load("s.yaml"), dry=True)[0].recipe
+    recipe = planning.plan_runs(study.load("s.yaml"), dry=True)[0].recipe
     tags, settings = values.offered([Experiment(recipe)], dry=False)
     lab.fit("real", "--model.attention=mha", f"--data.path={path}", "--data.seq_len=72")
     (run,) = results.find(["logs"])

@@ -37,7 +37,7 @@ def main(command: str, args: list[str]) -> None:
 
     options = running.Options(given.jobs, given.drop_optimizer, given.keep_stale, given.slurm)
     overrides, flags = recipe_parser().split(flags)
-    planner = partial(planning.trials, overrides=overrides, flags=flags, dry=given.dry_run)
+    planner = partial(planning.plan_runs, overrides=overrides, flags=flags, dry=given.dry_run)
     schedule = Schedule(study, planner, given.keep_stale)
     if given.dry_run:
         _list(running.listing(schedule, options), schedule)
@@ -91,7 +91,7 @@ def _list(runs: "pd.DataFrame", schedule: "Schedule") -> None:
     from zoo.studies.sweeping import planning
     from zoo.studies.sweeping.watching import duration
 
-    study, trials = schedule.study, schedule.grid
+    study, plans = schedule.study, schedule.grid
     columns = {
         "run": runs["run"],
         "state": runs["state"],
@@ -106,7 +106,7 @@ def _list(runs: "pd.DataFrame", schedule: "Schedule") -> None:
     print()
     for changed, count in runs["changed"][runs["changed"] != ""].value_counts().items():
         say(f"{count} stale, as {changed}.")
-    left, device = runs[runs["state"].isin(["to do", "stale", "if needed"])], trials[0].device
+    left, device = runs[runs["state"].isin(["to do", "stale", "if needed"])], plans[0].device
     of_them = "" if len(left) == len(runs) else f", of which {len(left)} would train"
     say(
         f"{len(runs)} runs{of_them}: about {duration(left['device_seconds'].sum())} on one "
@@ -118,5 +118,5 @@ def _list(runs: "pd.DataFrame", schedule: "Schedule") -> None:
         say("The search drops poor rates, and may add others past the ends of the list.")
     if study.max_runs and len(left):
         say(f"Arms that are then unresolved get more seeds, up to {study.max_runs} runs in all.")
-    if not all(planning.known_vocabulary(trial.recipe) for trial in trials):
+    if not all(planning.known_vocabulary(plan.recipe) for plan in plans):
         say(f"The tokenizer was not read: its size is taken to be {planning.ASSUMED_VOCABULARY:,}.")

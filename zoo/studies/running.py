@@ -19,10 +19,10 @@ from zoo.studies.standings import Standings, compare
 from zoo.studies.sweeping import local, planning
 from zoo.studies.sweeping import study as studies
 from zoo.studies.sweeping.folders import Found, claimed, find, on_stale
-from zoo.studies.sweeping.planning import Trial
+from zoo.studies.sweeping.planning import RunPlan
 from zoo.studies.sweeping.schedule import Schedule
 from zoo.studies.sweeping.watching import Watcher
-from zoo.studies.sweeping.worker import SPEEDS, Task
+from zoo.studies.sweeping.worker import SPEEDS, Worker
 from zoo.training.settings import recipe_parser
 
 
@@ -43,7 +43,7 @@ class Options:
 
 def sweep(
     study: str | PathLike[str],
-    *layers: str | PathLike[str] | Mapping[str, Any],
+    *overlays: str | PathLike[str] | Mapping[str, Any],
     scale: str | None = None,
     seeds: int | None = None,
     smallest_difference: float | None = None,
@@ -73,7 +73,7 @@ def sweep(
     loaded = studies.load(
         fspath(study), scale, seeds, smallest_difference=smallest_difference, max_runs=max_runs
     )
-    planner = partial(planning.trials, overrides=recipe_parser().layers(layers), dry=dry_run)
+    planner = partial(planning.plan_runs, overrides=recipe_parser().layers(overlays), dry=dry_run)
     schedule = Schedule(loaded, planner, keep_stale)
     if dry_run:
         return listing(schedule, options)
@@ -86,34 +86,34 @@ def sweep(
 def listing(schedule: Schedule, options: Options) -> pd.DataFrame:
     """The runs that are wanted so far, and those of a search that may be wanted later."""
     study, now = schedule.study, schedule.now(whole_grid=options.slurm is not None)
-    wanted = {trial.recipe["name"] for trial in now.trials}
-    others = [trial for trial in schedule.grid if trial.recipe["name"] not in wanted]
+    wanted = {plan.recipe["name"] for plan in now.plans}
+    others = [plan for plan in schedule.grid if plan.recipe["name"] not in wanted]
     rows = []
-    for trial in [*now.trials, *others]:
-        run, changed, keepable = find(trial)
+    for plan in [*now.plans, *others]:
+        run, changed, keepable = find(plan)
         tested, whole = bool(study.learning_rates), not options.drop_optimizer
-        if trial.recipe["name"] not in wanted:
+        if plan.recipe["name"] not in wanted:
             state, changed = "if needed" if now.searching else "dropped", ""
-        elif schedule.overshot(trial):
+        elif schedule.overshot(plan):
             state = "diverged"
         elif changed:
             state = "kept" if keepable and options.keep_stale else "stale"
-        elif run and (task := Task(trial, run, tested, whole)).done_but_for_exams():
-            state = "to score" if task.exams_left() else "done"
+        elif run and (worker := Worker(plan, run, tested, whole)).done_but_for_exams():
+            state = "to score" if worker.exams_left() else "done"
         else:
             state = "to do"
         rows.append(
             {
-                "run": trial.recipe["name"].partition("/")[2],
+                "run": plan.recipe["name"].partition("/")[2],
                 "state": state,
                 "changed": changed,
-                "parameters": trial.cost.parameters + trial.cost.table_parameters,
-                "cache_per_token": trial.cost.cache_per_token,
-                "cache_bytes": trial.cache_bytes,
-                "tokens": trial.tokens,
-                "flops": trial.flops,
-                "device_seconds": trial.device_seconds,
-                "disk_bytes": trial.disk(whole),
+                "parameters": plan.cost.parameters + plan.cost.table_parameters,
+                "cache_per_token": plan.cost.cache_per_token,
+                "cache_bytes": plan.cache_bytes,
+                "tokens": plan.tokens,
+                "flops": plan.flops,
+                "device_seconds": plan.device_seconds,
+                "disk_bytes": plan.disk(whole),
             }
         )
     return pd.DataFrame(rows)
@@ -133,49 +133,51 @@ def carry_out(schedule: Schedule, options: Options) -> tuple[Standings, int]:
     tried, said = set[str](), list[Found]()
     while True:
         now = schedule.now(whole_grid=options.slurm is not None)
-        with claimed(study, now.trials, *keep, now.notes, now.searching) as (left, found):
-            left = [task for task in left if not schedule.overshot(task.trial)]
-            tasks = [task for task in left if task.run.name not in tried]  # a failure, once each
-            if tried and not tasks:
+        with claimed(study, now.plans, *keep, now.notes, now.searching) as (left, found):
+            left = [worker for worker in left if not schedule.overshot(worker.plan)]
+            workers = [
+                worker for worker in left if worker.run.name not in tried
+            ]  # a failure, once each
+            if tried and not workers:
                 break
             unsaid = [each for each in found if each not in said]
             _say_what_changed(unsaid, options.keep_stale)
             said += unsaid
-            total = len(now.trials)
+            total = len(now.plans)
             print(f"{folder}: {total - len(left)} of {total} runs are done.", flush=True)
-            if not tasks:
+            if not workers:
                 break
-            if trained := sum(task.done_but_for_exams() for task in tasks):
+            if trained := sum(worker.done_but_for_exams() for worker in workers):
                 print(f"{trained} have trained, and need only further scores.", flush=True)
             if sharing > 1 and not tried:
                 print(f"Up to {sharing} runs share each GPU, so their speeds are left out.")
             if options.slurm is not None:
-                _queue(tasks, folder, options.slurm, schedule.adapts)
+                _queue(workers, folder, options.slurm, schedule.adapts)
                 break
-            _run(tasks, options.jobs, grid, schedule.adapts)
-            tried |= {task.run.name for task in tasks}
+            _run(workers, options.jobs, grid, schedule.adapts)
+            tried |= {worker.run.name for worker in workers}
     return compare(folder, serving=options.slurm is None), len(left)
 
 
-def _queue(tasks: list[Task], folder: Path, options: Mapping[str, Any], adapts: bool) -> None:
+def _queue(workers: list[Worker], folder: Path, options: Mapping[str, Any], adapts: bool) -> None:
     from zoo.studies.sweeping import slurm  # only this needs submitit
 
-    jobs = slurm.submit(tasks, folder, options)
-    print(f"Queued {len(jobs)}; {len(tasks) - len(jobs)} were queued already.")
+    jobs = slurm.submit(workers, folder, options)
+    print(f"Queued {len(jobs)}; {len(workers) - len(jobs)} were queued already.")
     if adapts:
         print("When they have ended, repeat this command: their scores may call for more runs.")
     print("Run zoo compare on that folder for the report, at any time.")
 
 
-def _run(tasks: list[Task], jobs: int | None, grid: Sequence[Trial], adapts: bool) -> None:
+def _run(workers: list[Worker], jobs: int | None, grid: Sequence[RunPlan], adapts: bool) -> None:
     in_charge = threading.current_thread() is threading.main_thread()
     before = in_charge and signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         with progress_bar() as bar:
-            watcher = Watcher(bar, tasks, adapts)
-            with closing(local.run_here(tasks, jobs, grid, watcher.look)) as ended:
-                for task in ended:
-                    print(watcher.ended(task), flush=True)
+            watcher = Watcher(bar, workers, adapts)
+            with closing(local.run_here(workers, jobs, grid, watcher.look)) as ended:
+                for worker in ended:
+                    print(watcher.ended(worker), flush=True)
     except KeyboardInterrupt:
         print("Stopped. The same command goes on from here.")
         raise

@@ -11,7 +11,7 @@ from zoo.errors import ZooError, suggest
 from zoo.storage.records import RECORD, kernel_names
 from zoo.studies.judging import by_condition, caveats, fairness, further
 from zoo.studies.judging.ranking import Arm, Ranking, better, judge, rank
-from zoo.studies.judging.results import Design, Result, on_split, require_smallest_difference
+from zoo.studies.judging.results import Design, RecordedRun, on_split, require_smallest_difference
 
 
 @dataclass
@@ -19,7 +19,7 @@ class Comparison:
     """Its design is its study's, if it has just one."""
 
     design: Design
-    runs: list[Result]
+    runs: list[RecordedRun]
     rankings: list[Ranking]
     notes: list[str]
 
@@ -42,7 +42,9 @@ class Aim(NamedTuple):
 
 
 def compare(
-    runs: Sequence[Result], baseline: str | None = None, smallest_difference: float | None = None
+    runs: Sequence[RecordedRun],
+    baseline: str | None = None,
+    smallest_difference: float | None = None,
 ) -> Comparison:
     """The baseline and the smallest difference, if given, replace those of any study."""
     require_smallest_difference(smallest_difference)
@@ -62,7 +64,7 @@ def compare(
         ranking.notes[:0] = caveats.on(ranking)
     alone = studies and all(design == studies[0] for design in studies)
     notes = [*dict.fromkeys(note for d in studies for note in (d.waiting, *d.notes) if note)]
-    notes += _on_unscored(runs, set(scored)) + _on_conditions(scored, rankings)
+    notes += _on_unscored(runs, set(scored)) + _on_setups(scored, rankings)
     notes += further.notes(rankings)
     return Comparison(studies[0] if alone else Design(), list(runs), rankings, notes)
 
@@ -74,18 +76,18 @@ def _by[T, K: Hashable](items: Iterable[T], key: Callable[[T], K]) -> dict[K, li
     return groups
 
 
-def _has(run: Result, tag: str) -> bool:
+def _has(run: RecordedRun, tag: str) -> bool:
     return math.isfinite(run.number(tag))
 
 
-def _aim(run: Result) -> Aim:
+def _aim(run: RecordedRun) -> Aim:
     if not run.loose:
         return Aim(run.group, run.arm)
-    held = fairness.conditions(run) | {"tokens seen": None}
+    held = fairness.held_equal(run) | {"tokens seen": None}
     return Aim(json.dumps(held, sort_keys=True), json.dumps(_traits(run)))
 
 
-def _traits(run: Result) -> dict[str, str]:
+def _traits(run: RecordedRun) -> dict[str, str]:
     routing = run.record["architecture"]["routing"] or {}
     return {
         "label": run.record["label"],
@@ -96,7 +98,7 @@ def _traits(run: Result) -> dict[str, str]:
     }
 
 
-def _name_arms(scored: Sequence[Result], aims: dict[Result, Aim]) -> None:
+def _name_arms(scored: Sequence[RecordedRun], aims: dict[RecordedRun, Aim]) -> None:
     """Runs of one name must be of one design. A loose run takes its label, never a study's arm."""
     taken = {run.arm for run in aims if not run.loose}
     for run in aims:
@@ -110,15 +112,17 @@ def _name_arms(scored: Sequence[Result], aims: dict[Result, Aim]) -> None:
             run.arm = ", ".join([name, *(f"{key} {traits[run][key]}" for key in varying)])
 
 
-def _fair_sets(scored: list[Result], beside_a_study: bool) -> list[tuple[str, list[Result]]]:
+def _fair_sets(
+    scored: list[RecordedRun], beside_a_study: bool
+) -> list[tuple[str, list[RecordedRun]]]:
     """The runs that may be ranked together, each after the reason why they are ranked apart."""
     planned = _by((run for run in scored if not run.loose), lambda run: run.group)
-    sets = [each for members in planned.values() for each in _by_conditions(members)]
+    sets = [each for members in planned.values() for each in _alike_sets(members)]
     hosts = sets[0][1] if list(planned) == [""] else []
-    for apart, alike in _by_conditions([run for run in scored if run.loose]):
+    for apart, alike in _alike_sets([run for run in scored if run.loose]):
         # No axis is free to a loose run, so it must equal every run that it would stand beside.
-        held = fairness.conditions(alike[0])
-        gaps = (fairness.describe(held, fairness.conditions(host)) for host in hosts)
+        held = fairness.held_equal(alike[0])
+        gaps = (fairness.describe(held, fairness.held_equal(host)) for host in hosts)
         gap = next(filter(None, gaps), "") or _clash(alike, hosts)
         if hosts and not gap and all(_has(run, hosts[0].design.ranked_by) for run in alike):
             hosts += alike
@@ -128,12 +132,12 @@ def _fair_sets(scored: list[Result], beside_a_study: bool) -> list[tuple[str, li
     return sets
 
 
-def _by_conditions(runs: list[Result]) -> Iterator[tuple[str, list[Result]]]:
+def _alike_sets(runs: list[RecordedRun]) -> Iterator[tuple[str, list[RecordedRun]]]:
     """The main set is the one with the most finished runs."""
-    held = {run: _conditions(run) for run in runs}
-    sets: list[list[Result]] = []
+    held = {run: _held_equal(run) for run in runs}
+    sets: list[list[RecordedRun]] = []
     for alike in _by(runs, lambda run: json.dumps(held[run], sort_keys=True)).values():
-        parts: list[list[Result]] = []
+        parts: list[list[RecordedRun]] = []
         for same in _by(alike, _code).values():
             if (part := next((p for p in parts if not _clash(same, p)), None)) is None:
                 parts.append(part := [])
@@ -145,18 +149,18 @@ def _by_conditions(runs: list[Result]) -> Iterator[tuple[str, list[Result]]]:
         yield apart or _clash(alike, ordered[0]), alike
 
 
-def _code(run: Result) -> tuple[tuple[str, ...], str]:
+def _code(run: RecordedRun) -> tuple[tuple[str, ...], str]:
     return run.variants, run.record["source"]
 
 
-def _clash(runs: list[Result], others: list[Result]) -> str:
+def _clash(runs: list[RecordedRun], others: list[RecordedRun]) -> str:
     ours, theirs = ({_code(run): run for run in each}.values() for each in (runs, others))
     return next(filter(None, (fairness.clash(a, b) for a in ours for b in theirs)), "")
 
 
-def _conditions(run: Result) -> dict[str, Any]:
+def _held_equal(run: RecordedRun) -> dict[str, Any]:
     design = run.design
-    held = fairness.conditions(run, design.axes)
+    held = fairness.held_equal(run, design.axes)
     # A finer tokenizer has a lower loss for each token, without being any better.
     if fairness.within("data.tokenizer", design.axes) and "bits_per_byte" not in design.metric:
         held["the tokenizer"] = run.record["data"]["tokenizer"]
@@ -164,7 +168,7 @@ def _conditions(run: Result) -> dict[str, Any]:
 
 
 def _ranking(
-    runs: list[Result], aims: dict[Result, Aim], baseline: str | None, apart: str
+    runs: list[RecordedRun], aims: dict[RecordedRun, Aim], baseline: str | None, apart: str
 ) -> Ranking | None:
     design, arms = runs[0].design, []  # a study's runs come before its guests
     notes: list[str] = []
@@ -186,7 +190,9 @@ def _ranking(
     return ranking
 
 
-def _one_per_seed(name: str, runs: list[Result], missing: list[Result], notes: list[str]) -> Arm:
+def _one_per_seed(
+    name: str, runs: list[RecordedRun], missing: list[RecordedRun], notes: list[str]
+) -> Arm:
     """A repeat of a seed is no new evidence, but it does replace a failure."""
     kept = {}
     for seed, repeats in sorted(_by(runs, lambda run: run.seed).items()):
@@ -200,12 +206,12 @@ def _one_per_seed(name: str, runs: list[Result], missing: list[Result], notes: l
     return Arm(name, list(kept.values()), failed)
 
 
-def _written(run: Result) -> float:
+def _written(run: RecordedRun) -> float:
     return (run.folder / RECORD).stat().st_mtime
 
 
 def _at_best_rate(
-    name: str, runs: list[Result], missing: list[Result], notes: list[str]
+    name: str, runs: list[RecordedRun], missing: list[RecordedRun], notes: list[str]
 ) -> Arm | None:
     """By validation, over the seeds whose search has ended. Diverging rules a rate out.
 
@@ -237,7 +243,7 @@ def _at_best_rate(
     return arms[best]
 
 
-def _on_unscored(runs: Sequence[Result], scored: set[Result]) -> list[str]:
+def _on_unscored(runs: Sequence[RecordedRun], scored: set[RecordedRun]) -> list[str]:
     notes = []
     for run in runs:
         if run.failure:
@@ -253,7 +259,7 @@ def _on_unscored(runs: Sequence[Result], scored: set[Result]) -> list[str]:
     return notes
 
 
-def _on_conditions(scored: Sequence[Result], rankings: Sequence[Ranking]) -> list[str]:
+def _on_setups(scored: Sequence[RecordedRun], rankings: Sequence[Ranking]) -> list[str]:
     notes = []
     trained = (r for r in rankings if any(arm.runs[0].trained for arm in r.arms))
     designs = [ranking.design for ranking in trained if len(ranking.arms) > 1]

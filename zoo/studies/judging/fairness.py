@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from zoo import registered
-from zoo.studies.judging.results import Result
+from zoo.studies.judging.results import RecordedRun
 from zoo.training import identity
 from zoo.training.identity import TEXT
 
@@ -14,7 +14,7 @@ _LENGTH = "trainer.max_steps", "data.batch_size", "data.seq_len"
 _DERIVED = {"model.head_dim": ("model.d_model", "model.n_heads"), "model.vocab_size": TEXT}
 
 
-def conditions(run: Result, axes: Collection[str] = ()) -> dict[str, Any]:
+def held_equal(run: RecordedRun, axes: Collection[str] = ()) -> dict[str, Any]:
     """All that shaped a run's score, but for its attention, kernel, seed and the given axes."""
     record, free = run.record, [*_FREE, *axes]
     shaped = identity.of(record) | {"trainer.precision": record["precision"]}
@@ -42,7 +42,7 @@ def conditions(run: Result, axes: Collection[str] = ()) -> dict[str, Any]:
     return held
 
 
-def _scored_text(run: Result, axes: Collection[str]) -> dict[str, Any]:
+def _scored_text(run: RecordedRun, axes: Collection[str]) -> dict[str, Any]:
     """Arms may train on different text, but scores on different text say nothing."""
     if within("data.tokenizer", axes):  # the tokens then differ, so the sources must not
         return {key: run.facts[key] for key in TEXT if key != "data.tokenizer"}
@@ -50,7 +50,7 @@ def _scored_text(run: Result, axes: Collection[str]) -> dict[str, Any]:
     return {"the held-out text": data.get("held_out") or data["fingerprint"]}
 
 
-def clash(run: Result, other: Result) -> str:
+def clash(run: RecordedRun, other: RecordedRun) -> str:
     """A file that two variants both use is no part of what sets them apart."""
     ours, theirs = run.record["modules"], other.record["modules"]
     edited = [name for name in ours if theirs.get(name, ours[name]) != ours[name]]

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from zoo.studies.judging.exams import AtLength
 from zoo.studies.judging.ranking import Arm, Ranking, judge
-from zoo.studies.judging.results import Result
+from zoo.studies.judging.results import RecordedRun
 from zoo.studies.judging.statistics import CONFIDENCE, Difference
 
 
@@ -77,7 +77,7 @@ def _by(ranking: Ranking, tag: str) -> Ranking:
     )
 
 
-def _has_failed(run: Result, tag: str) -> bool:
+def _has_failed(run: RecordedRun, tag: str) -> bool:
     return tag in run.facts or "error" in run.exams.get(run.design.exam_of(tag), {})
 
 

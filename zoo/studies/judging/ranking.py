@@ -10,7 +10,7 @@ from typing import Any
 from zoo.studies.judging import differences, exams
 from zoo.studies.judging.clusters import Clusters
 from zoo.studies.judging.differences import Contest, Judge, Sample
-from zoo.studies.judging.results import Design, Result, depends_on_seed
+from zoo.studies.judging.results import Design, RecordedRun, depends_on_seed
 from zoo.studies.judging.statistics import Difference
 
 STANDING_IN = (
@@ -36,8 +36,8 @@ class Arm:
     """
 
     name: str
-    runs: list[Result]
-    failed: list[Result] = field(default_factory=list)
+    runs: list[RecordedRun]
+    failed: list[RecordedRun] = field(default_factory=list)
     difference: Difference | None = None
     more_seeds: float | None = None
     on_front: bool = False
@@ -82,7 +82,7 @@ class Ranking:
     apart: str
     arms: list[Arm]
     baseline: Arm
-    absent: list[Result]
+    absent: list[RecordedRun]
     notes: list[str] = field(default_factory=list)
     smallest_difference: float | None = None
     comparisons: int = 1
@@ -165,7 +165,7 @@ def better(value: str) -> int:
 
 
 def rank(
-    design: Design, arms: list[Arm], absent: list[Result], wanted: Sequence[str], apart: str
+    design: Design, arms: list[Arm], absent: list[RecordedRun], wanted: Sequence[str], apart: str
 ) -> Ranking:
     """Not yet judged. The baseline is the first of the `wanted` that is among the arms."""
     named, notes = {arm.name: arm for arm in arms}, []

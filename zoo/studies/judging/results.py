@@ -104,7 +104,7 @@ def training_flops(
 
 
 @dataclass(eq=False)
-class Result:
+class RecordedRun:
     """One run. Its record is empty if it has not started. Its design is its own study's."""
 
     folder: Path
@@ -223,7 +223,7 @@ class Result:
     def facts(self) -> dict[str, Any]:
         """Every setting, cost and latest scalar, by the name that tables and figures use."""
         record, cost = self.record, self.record["cost"]
-        shape, serving = record["architecture"], self.folder / SERVING
+        architecture, serving = record["architecture"], self.folder / SERVING
         tokens = max(self.curve("val/loss"), default=record["step"] * self.tokens_per_step)
         so_far = (at for step, at in self.logged.items() if step * self.tokens_per_step <= tokens)
         cache = {"cache_bytes": cost["cache_per_token"] * CACHE_BYTES}
@@ -241,7 +241,7 @@ class Result:
             # The record's results lack what a user's callback logs.
             **{tag: value for scalars in so_far for tag, value in scalars.items()},
             **dict(recipes.leaves(record["recipe"])),
-            **dict(recipes.leaves({"model": shape})),
+            **dict(recipes.leaves({"model": architecture})),
             **cost,
             **record["results"],
             **served,
@@ -258,9 +258,9 @@ class Result:
         return value if isinstance(value, int | float) else math.nan
 
 
-def find(folders: Iterable[str | Path]) -> list[Result]:
+def find(folders: Iterable[str | Path]) -> list[RecordedRun]:
     """The runs at or below the folders. Of a sweep's, only those that its study now asks for."""
-    found: dict[Path, Result] = {}
+    found: dict[Path, RecordedRun] = {}
     homes: dict[Path, Path] = {}  # of each run that a study asks for, that study's folder
     for given in folders:
         folder = Path(given).expanduser().resolve()
@@ -271,13 +271,13 @@ def find(folders: Iterable[str | Path]) -> list[Result]:
         for home, design in studies.items():
             for name, (group, arm) in design.runs.items():
                 if (logs := home / name).is_relative_to(folder):
-                    here[logs], homes[logs] = Result(logs, name, {}, group, arm, design), home
+                    here[logs], homes[logs] = RecordedRun(logs, name, {}, group, arm, design), home
         for logs in sorted(file.parent for file in folder.rglob(RECORD)):
             if logs in here:
                 _read(here[logs])
             elif logs == folder or studies.keys().isdisjoint(logs.parents):
                 record = read_record(logs)
-                here[logs] = Result(logs, f"{record['name']}/{logs.name}", record)
+                here[logs] = RecordedRun(logs, f"{record['name']}/{logs.name}", record)
         if not here:
             raise ZooError(f"There is no run in {given}. Runs are under logs/.")
         found |= here
@@ -290,15 +290,15 @@ def find(folders: Iterable[str | Path]) -> list[Result]:
     return list(found.values())
 
 
-def _read(run: Result) -> None:
+def _read(run: RecordedRun) -> None:
     """Give a study's run its record, if it has started."""
     if (run.folder / RECORD).exists():
         run.record = read_record(run.folder) | run.design.kept.get(run.name, {})
 
 
 def _controls_left_out(
-    found: Mapping[Path, Result], homes: Mapping[Path, Path]
-) -> list[tuple[Path, Path, Result]]:
+    found: Mapping[Path, RecordedRun], homes: Mapping[Path, Path]
+) -> list[tuple[Path, Path, RecordedRun]]:
     """Of each group from which several arms were picked. They could not be judged without."""
     picked: dict[tuple[Path, str], dict[str, Design]] = defaultdict(dict)
     for logs, home in homes.items():
@@ -308,12 +308,12 @@ def _controls_left_out(
         design, *others = arms.values()
         for name, place in design.runs.items() if others else ():
             if place in ([group, CONTROL], [group, STARVED]) and (logs := home / name) not in found:
-                _read(run := Result(logs, name, {}, group, place[1], design))
+                _read(run := RecordedRun(logs, name, {}, group, place[1], design))
                 controls.append((logs, home, run))
     return controls
 
 
-def _name_after_study(run: Result, study: Path) -> None:
+def _name_after_study(run: RecordedRun, study: Path) -> None:
     """So that the groups of several studies stay apart."""
     baselines = {(study / group).as_posix(): arm for group, arm in run.design.baselines.items()}
     conditions = {
@@ -342,4 +342,4 @@ def reported_design(home: Path) -> Design | None:
 
 
 def status_in(logs: Path) -> str:
-    return Result(logs, "", read_record(logs) if (logs / RECORD).exists() else {}).status
+    return RecordedRun(logs, "", read_record(logs) if (logs / RECORD).exists() else {}).status

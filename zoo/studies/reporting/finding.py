@@ -7,7 +7,7 @@ from typing import NamedTuple
 from zoo.studies.judging import by_condition
 from zoo.studies.judging.comparison import Comparison
 from zoo.studies.judging.ranking import RESOLVED, Ranking
-from zoo.studies.judging.results import Result
+from zoo.studies.judging.results import RecordedRun
 from zoo.studies.judging.statistics import Difference
 from zoo.studies.reporting import intervals
 
@@ -41,7 +41,7 @@ def of_ranking(ranking: Ranking) -> str:
 
 def _clauses(
     rankings: Sequence[Ranking],
-    runs: Sequence[Result],
+    runs: Sequence[RecordedRun],
     repeats: Sequence[by_condition.Repeats] = (),
 ) -> list[str]:
     """What limits the finding comes first. No clause starts with a name, which has no capital."""

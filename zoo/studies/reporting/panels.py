@@ -11,7 +11,7 @@ from matplotlib.axes import Axes
 from zoo.studies.judging import further, statistics
 from zoo.studies.judging.comparison import Comparison
 from zoo.studies.judging.ranking import RESOLVED, Arm, Ranking, better
-from zoo.studies.judging.results import Result, on_split
+from zoo.studies.judging.results import RecordedRun, on_split
 from zoo.studies.reporting import scaling, spending, style, trends
 from zoo.studies.reporting.layout import Panel
 
@@ -220,7 +220,7 @@ def say(ax: Axes, why_empty: str) -> None:
     ax.set(xticks=[], yticks=[])
 
 
-def shared_curve(runs: Sequence[Result], tag: str) -> tuple[np.ndarray, np.ndarray]:
+def shared_curve(runs: Sequence[RecordedRun], tag: str) -> tuple[np.ndarray, np.ndarray]:
     """The token counts at which all the runs logged a scalar, and its `[runs, counts]` values."""
     curves = [run.curve(tag) for run in runs]
     tokens = sorted(set(curves[0]).intersection(*curves))
@@ -245,7 +245,7 @@ def _family(arm: Arm) -> str:
     return (arm.architecture["routing"] or {}).get("router") or "-".join(arm.runs[0].variants)
 
 
-def _by_position(run: Result) -> np.ndarray:
+def _by_position(run: RecordedRun) -> np.ndarray:
     return np.array(run.facts.get("loss_by_position", []))
 
 

@@ -10,20 +10,20 @@ from zoo.model import Architecture
 from zoo.model.cost import cache_bytes_per_device, cache_per_device
 from zoo.model.timing import decode_seconds
 from zoo.progress import tracked
-from zoo.studies.judging.results import SERVING, Result
+from zoo.studies.judging.results import SERVING, RecordedRun
 
 DEVICES = 4
 
 
-def measure(runs: list[Result]) -> None:
+def measure(runs: list[RecordedRun]) -> None:
     """Once for each architecture, one after another, so that the timings can be compared."""
     measured: dict[str, dict[str, Any]] = {}
     for run in tracked([run for run in runs if run.status == "finished"], "Timing decoding"):
-        shape, context = run.record["architecture"], run.record["recipe"]["data"]["seq_len"]
-        if (key := json.dumps([shape, context])) not in measured:
+        stored, context = run.record["architecture"], run.record["recipe"]["data"]["seq_len"]
+        if (key := json.dumps([stored, context])) not in measured:
             costs = measured[key] = {"cache_devices": DEVICES, "decode_context": context}
             try:
-                architecture = Architecture.from_dict(shape)
+                architecture = Architecture.from_dict(stored)
                 if architecture.routing and architecture.routing.full_after:  # as it ended
                     architecture = architecture.without_routing()
                 costs["cache_per_device"] = cache_per_device(architecture, DEVICES, context)

@@ -5,16 +5,16 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from zoo.studies.judging.results import Result
+from zoo.studies.judging.results import RecordedRun
 
 _SPEED = "perf/tokens_per_s"
 
 
-def flops(run: Result, tokens: np.ndarray) -> np.ndarray:
+def flops(run: RecordedRun, tokens: np.ndarray) -> np.ndarray:
     return np.array([run.flops(count) for count in tokens.tolist()])
 
 
-def seconds(run: Result, tokens: np.ndarray) -> np.ndarray:
+def seconds(run: RecordedRun, tokens: np.ndarray) -> np.ndarray:
     """Of training steps alone. NaN where the run's speed is not its own.
 
     Each logged speed stands for all the steps since the one before. The sum is thus the same
@@ -31,11 +31,11 @@ def seconds(run: Result, tokens: np.ndarray) -> np.ndarray:
 SPENT = {"tokens": lambda run, tokens: tokens, "flops": flops, "seconds": seconds}
 
 
-def hardware(run: Result) -> str:
+def hardware(run: RecordedRun) -> str:
     return f"{run.record['devices']} × {run.record['device']}"
 
 
-def why_untimed(run: Result) -> str:
+def why_untimed(run: RecordedRun) -> str:
     if run.record.get("runs_per_gpu", 1) > 1:
         return "runs shared a GPU"
     if run.record.get("moved"):
@@ -46,7 +46,7 @@ def why_untimed(run: Result) -> str:
     return "" if _speeds(run) else "a run logged no speed"
 
 
-def why_incomparable(runs: Iterable[Result]) -> str:
+def why_incomparable(runs: Iterable[RecordedRun]) -> str:
     """Why the runs' seconds must not share an axis. Empty if they may."""
     runs = list(runs)
     if len(set(map(hardware, runs))) > 1:
@@ -54,6 +54,6 @@ def why_incomparable(runs: Iterable[Result]) -> str:
     return next(filter(None, map(why_untimed, runs)), "")
 
 
-def _speeds(run: Result) -> dict[int, float]:
+def _speeds(run: RecordedRun) -> dict[int, float]:
     """Older runs logged the speed of their first step too, with its compilation."""
     return {at: speed for at, speed in run.curve(_SPEED).items() if at > run.tokens_per_step}

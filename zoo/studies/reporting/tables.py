@@ -11,7 +11,7 @@ from zoo.storage.records import kernel_names
 from zoo.studies.judging import further
 from zoo.studies.judging.comparison import Comparison
 from zoo.studies.judging.ranking import Ranking
-from zoo.studies.judging.results import Result
+from zoo.studies.judging.results import RecordedRun
 from zoo.studies.judging.statistics import PowerLaw
 from zoo.studies.reporting import scaling, spending
 
@@ -101,7 +101,7 @@ def curves(comparison: Comparison) -> pd.DataFrame:
     return pd.DataFrame(rows, columns=list(dtypes)).astype(dtypes)
 
 
-def _steps(run: Result) -> Iterator[dict[str, Any]]:
+def _steps(run: RecordedRun) -> Iterator[dict[str, Any]]:
     tokens = np.array(list(run.logged)) * run.tokens_per_step
     spent = {key: count(run, tokens) for key, count in spending.SPENT.items()}
     whose = {"run": run.name, "group": run.group, "arm": run.arm, "seed": run.seed}

@@ -12,7 +12,7 @@ from zoo.studies.reporting.layout import KEYS, Groups, checked_figures
 from zoo.training import identity
 
 if TYPE_CHECKING:
-    from zoo.studies.sweeping.planning import Trial
+    from zoo.studies.sweeping.planning import RunPlan
 
 Origins = Mapping[str, Sequence[str]]  # for each repeat, its group and its condition
 
@@ -41,12 +41,12 @@ def _under(condition: str, panel: dict[str, Any], groups: list[str]) -> dict[str
 
 
 def require_distinct(
-    trials: Sequence["Trial"], origins: Origins, baselines: Mapping[str, str]
+    plans: Sequence["RunPlan"], origins: Origins, baselines: Mapping[str, str]
 ) -> None:
     """Or a verdict would seem to hold under two conditions, and have been tried under one."""
     settings, seen = defaultdict(list), dict[tuple[str, str, str], str]()
-    for trial in trials:
-        settings[trial.group, trial.arm].append(identity.settings(trial.recipe))
+    for plan in plans:
+        settings[plan.group, plan.arm].append(identity.settings(plan.recipe))
     for (name, arm), own in settings.items():
         if name in origins and arm not in (baselines[name], CONTROL, STARVED):
             group, condition = origins[name]

@@ -10,7 +10,7 @@ from zoo.training import recipes
 from zoo.training.recipes import Recipe
 
 if TYPE_CHECKING:
-    from zoo.studies.sweeping.planning import Trial
+    from zoo.studies.sweeping.planning import RunPlan
 
 MOST_CACHE = 0.5  # of the starved control, as a share of any design's
 
@@ -33,7 +33,7 @@ def starved(baseline: list[Recipe], design: int | list[Recipe]) -> list[Recipe]:
     return [own, *design]
 
 
-def narrower(control: "Trial", others: Sequence["Trial"]) -> Recipe:
+def narrower(control: "RunPlan", others: Sequence["RunPlan"]) -> Recipe:
     """Half the width, if its cache is too large beside the designs'. Empty if it is to stay."""
     model = control.recipe["model"]
     width = model.get("attention_args", {}).get("width", 0) if model["attention"] == "mfa" else 0
@@ -42,7 +42,7 @@ def narrower(control: "Trial", others: Sequence["Trial"]) -> Recipe:
     return {"model.attention_args.width": max(2, width // 4 * 2)}
 
 
-def require_starved(control: "Trial", others: Sequence["Trial"], baseline: "Trial") -> None:
+def require_starved(control: "RunPlan", others: Sequence["RunPlan"], baseline: "RunPlan") -> None:
     """It must lack cache and nothing else, or beating it would say nothing about caches."""
     model, smallest, theirs = control.recipe["model"], _smallest(others), baseline.cost.parameters
     rounding = 8 * 3 * model["d_model"] * model["n_layers"]  # one step of ffn_dim
@@ -63,9 +63,9 @@ def require_starved(control: "Trial", others: Sequence["Trial"], baseline: "Tria
     raise ZooError(f"{problem}.")
 
 
-def _smallest(trials: Sequence["Trial"]) -> "Trial":
-    designs = (trial for trial in trials if trial.arm not in (CONTROL, STARVED))
-    return min(designs, key=lambda trial: trial.cache_bytes)
+def _smallest(plans: Sequence["RunPlan"]) -> "RunPlan":
+    designs = (plan for plan in plans if plan.arm not in (CONTROL, STARVED))
+    return min(designs, key=lambda plan: plan.cache_bytes)
 
 
 def _one_plain_design(model: Recipe) -> Recipe:

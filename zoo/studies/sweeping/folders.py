@@ -13,10 +13,10 @@ from zoo.storage.history import UNKNOWN
 from zoo.storage.records import Run, claim
 from zoo.studies.judging import results
 from zoo.studies.judging.exams import Exam, HarnessTask
-from zoo.studies.judging.results import ERROR, MANIFEST, Design, Result
-from zoo.studies.sweeping.planning import Trial, folder_of
+from zoo.studies.judging.results import ERROR, MANIFEST, Design, RecordedRun
+from zoo.studies.sweeping.planning import RunPlan, folder_of
 from zoo.studies.sweeping.study import Study
-from zoo.studies.sweeping.worker import Task
+from zoo.studies.sweeping.worker import Worker
 from zoo.training import identity
 
 _SET_BY_MATCHING = {
@@ -40,12 +40,12 @@ class Found(NamedTuple):
     keepable: bool = False
 
 
-def find(trial: Trial) -> Found:
+def find(plan: RunPlan) -> Found:
     stale = []
-    for run in Run.existing(trial.root, trial.recipe["name"]):
+    for run in Run.existing(plan.root, plan.recipe["name"]):
         if (record := run.record()) is None:
             continue
-        changed = identity.differences(record, trial.facts)
+        changed = identity.differences(record, plan.facts)
         # A dry run may have been unable to read the text or the weights.
         changed = {key: pair for key, pair in changed.items() if pair[1] != identity.UNREAD}
         if record["changes"]:
@@ -76,78 +76,80 @@ def on_stale(found: Sequence[Found]) -> list[str]:
     ]
 
 
-def outcome(study: Study, trial: Trial, keep_stale: bool) -> Result | None:
+def outcome(study: Study, plan: RunPlan, keep_stale: bool) -> RecordedRun | None:
     """The trial's result, if it has ended, well or badly."""
-    found = find(trial)
-    if (run := _usable(trial, found, keep_stale)) is None:
+    found = find(plan)
+    if (run := _usable(plan, found, keep_stale)) is None:
         return None
-    task = Task(trial, run, bool(study.learning_rates), keep_optimizer=True)
+    worker = Worker(plan, run, bool(study.learning_rates), keep_optimizer=True)
     kept = run is found.run and bool(found.changed)
-    scored = (kept or task.done_but_for_exams()) and not any(map(task.decides, task.exams_left()))
+    scored = (kept or worker.done_but_for_exams()) and not any(
+        map(worker.decides, worker.exams_left())
+    )
     if not (scored or (run.logs / ERROR).exists()):
         return None
-    record = (run.record() or {}) | (_vouched_for(trial) if kept else {})
-    design = _design(study, {run.name: [trial.group, trial.arm]}, trial.exams)
-    return Result(run.logs, run.name, record, trial.group, trial.arm, design)
+    record = (run.record() or {}) | (_vouched_for(plan) if kept else {})
+    design = _design(study, {run.name: [plan.group, plan.arm]}, plan.exams)
+    return RecordedRun(run.logs, run.name, record, plan.group, plan.arm, design)
 
 
 @contextmanager
 def claimed(
     study: Study,
-    trials: Sequence[Trial],
+    plans: Sequence[RunPlan],
     keep_optimizer: bool,
     keep_stale: bool = False,
     notes: Sequence[str] = (),
     searching: bool = False,
-) -> Iterator[tuple[list[Task], list[Found]]]:
+) -> Iterator[tuple[list[Worker], list[Found]]]:
     """The tasks that are not yet done, and what was found. No other sweep can take them."""
-    folder = folder_of(study, trials[0].recipe)
+    folder = folder_of(study, plans[0].recipe)
     with claim(folder, f"Another sweep is running in {folder}."):
-        found = [find(trial) for trial in trials]
-        tasks, kept = [], []
-        for trial, each in zip(trials, found, strict=True):
-            run = _usable(trial, each, keep_stale) or Run.create(trial.root, trial.recipe["name"])
-            tasks.append(Task(trial, run, bool(study.learning_rates), keep_optimizer))
-            kept += [tasks[-1]] if run is each.run and each.changed else []
+        found = [find(plan) for plan in plans]
+        workers, kept = [], []
+        for plan, each in zip(plans, found, strict=True):
+            run = _usable(plan, each, keep_stale) or Run.create(plan.root, plan.recipe["name"])
+            workers.append(Worker(plan, run, bool(study.learning_rates), keep_optimizer))
+            kept += [workers[-1]] if run is each.run and each.changed else []
         spared = [each for each in found if each.keepable and keep_stale]
         notes = [*notes, *(f"Kept although out of date: {line}" for line in on_stale(spared))]
-        design = _manifest(study, tasks, kept, notes, folder)
+        design = _manifest(study, workers, kept, notes, folder)
         _write_manifest(replace(design, searching=searching), folder)
-        yield [t for t in tasks if (t.exams_left() if t in kept else not t.done())], found
+        yield [t for t in workers if (t.exams_left() if t in kept else not t.done())], found
 
 
-def _usable(trial: Trial, found: Found, keep_stale: bool) -> Run | None:
+def _usable(plan: RunPlan, found: Found, keep_stale: bool) -> Run | None:
     """The run that was found, or else one that an earlier sweep claimed and never started."""
     if found.run and (not found.changed or (found.keepable and keep_stale)):
         return found.run
-    for run in Run.existing(trial.root, trial.recipe["name"]):
+    for run in Run.existing(plan.root, plan.recipe["name"]):
         if run.logs.exists() and run.record() is None and not run.checkpoints.exists():
             return run
     return None
 
 
-def _vouched_for(trial: Trial) -> dict[str, Any]:
+def _vouched_for(plan: RunPlan) -> dict[str, Any]:
     keys = "code", "trainer_code", "source", "modules", "initial_weights"
-    return {key: trial.facts[key] for key in keys}
+    return {key: plan.facts[key] for key in keys}
 
 
 def _manifest(
-    study: Study, tasks: Sequence[Task], kept: Sequence[Task], notes: list[str], folder: Path
+    study: Study, workers: Sequence[Worker], kept: Sequence[Worker], notes: list[str], folder: Path
 ) -> Design:
     def place(run: Run) -> str:
         return run.logs.relative_to(folder).as_posix()
 
-    runs = [(task.run, task.trial) for task in tasks]
+    runs = [(worker.run, worker.plan) for worker in workers]
     runs += [
         (run, t) for _, t in runs if t.seed == study.seeds[0] for run in _diverged(t, study.seeds)
     ]
     return replace(
         _design(
             study,
-            {place(run): [trial.group, trial.arm] for run, trial in runs},
-            tasks[0].trial.exams,
+            {place(run): [plan.group, plan.arm] for run, plan in runs},
+            workers[0].plan.exams,
         ),
-        kept={place(task.run): _vouched_for(task.trial) for task in kept},
+        kept={place(worker.run): _vouched_for(worker.plan) for worker in kept},
         notes=notes,
     )
 
@@ -171,19 +173,19 @@ def _design(study: Study, runs: dict[str, list[str]], exams: Sequence[Exam]) -> 
     )
 
 
-def _diverged(trial: Trial, seeds: Sequence[int]) -> Iterator[Run]:
+def _diverged(plan: RunPlan, seeds: Sequence[int]) -> Iterator[Run]:
     """Under seeds that the study no longer lists. Dropping a seed does not undo its failure."""
-    arm = trial.recipe["name"].rpartition("/")[0]
-    for file in sorted((trial.root / "logs" / arm).glob(f"seed-*/version_*/{ERROR}")):
+    arm = plan.recipe["name"].rpartition("/")[0]
+    for file in sorted((plan.root / "logs" / arm).glob(f"seed-*/version_*/{ERROR}")):
         run = Run(
-            trial.root,
+            plan.root,
             f"{arm}/{file.parents[1].name}",
             int(file.parent.name.removeprefix("version_")),
         )
         record = run.record()
         if record and record["recipe"]["seed_everything"] not in seeds:
-            alike = list(identity.differences(record, trial.facts)) == ["seed_everything"]
-            if alike and Result(run.logs, run.name, record).diverged:
+            alike = list(identity.differences(record, plan.facts)) == ["seed_everything"]
+            if alike and RecordedRun(run.logs, run.name, record).diverged:
                 yield run
 
 

@@ -23,8 +23,8 @@ from lightning.pytorch.utilities import rank_zero_only
 
 from zoo.errors import ZooError
 from zoo.studies.judging.results import ERROR
-from zoo.studies.sweeping.planning import Trial
-from zoo.studies.sweeping.worker import SWEEP_PIPE, Task, stop_with_the_sweep
+from zoo.studies.sweeping.planning import RunPlan
+from zoo.studies.sweeping.worker import SWEEP_PIPE, Worker, stop_with_the_sweep
 from zoo.training.parcels import without_the_users_script
 
 OUTPUT = "output.txt"
@@ -32,46 +32,46 @@ _WATCH_SECONDS = 5
 
 
 def run_here(
-    tasks: Sequence[Task],
+    workers: Sequence[Worker],
     jobs: int | None,
-    study: Sequence[Trial],
-    watch: Callable[[list[Task]], None] = lambda _: None,
-) -> Generator[Task, None, None]:
+    study: Sequence[RunPlan],
+    watch: Callable[[list[Worker]], None] = lambda _: None,
+) -> Generator[Worker, None, None]:
     """Yields each task as its process ends. If closed early, it has the rest save and stop.
 
     Every few seconds, `watch` is given the tasks that are running.
     """
-    if not tasks:
+    if not workers:
         return
-    machine = Slots([task.trial for task in tasks], study, jobs)
+    machine = Slots([worker.plan for worker in workers], study, jobs)
     # Each run is forked from a clean process that has imported Lightning once for them all.
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload([__name__])
     with _deaf_to_ctrl_c():
         forkserver.ensure_running()
-    waiting = [replace(task, runs_per_gpu=machine.runs_per_gpu) for task in tasks]
-    running: dict[Any, tuple[Any, Task, list[str]]] = {}
+    waiting = [replace(worker, runs_per_gpu=machine.runs_per_gpu) for worker in workers]
+    running: dict[Any, tuple[Any, Worker, list[str]]] = {}
     with tempfile.TemporaryDirectory() as scratch:
         try:
             while waiting or running:
-                for task in list(waiting):
-                    below_limit = len(running) < (jobs or len(tasks))
-                    if below_limit and (slots := machine.take(task.trial.devices)):
+                for worker in list(waiting):
+                    below_limit = len(running) < (jobs or len(workers))
+                    if below_limit and (slots := machine.take(worker.plan.devices)):
                         process = context.Process(
-                            target=_work, args=(task, slots, machine.threads, scratch)
+                            target=_work, args=(worker, slots, machine.threads, scratch)
                         )
                         with without_the_users_script():
                             process.start()
-                        running[process.sentinel] = process, task, slots
-                        waiting.remove(task)
-                watch([task for _, task, _ in running.values()])
+                        running[process.sentinel] = process, worker, slots
+                        waiting.remove(worker)
+                watch([worker for _, worker, _ in running.values()])
                 for sentinel in wait(list(running), _WATCH_SECONDS):
-                    process, task, slots = running.pop(sentinel)
+                    process, worker, slots = running.pop(sentinel)
                     process.join()
                     machine.give_back(slots)
-                    if process.exitcode and not (error := task.run.logs / ERROR).exists():
+                    if process.exitcode and not (error := worker.run.logs / ERROR).exists():
                         error.write_text(f"It ended with status {process.exitcode}. See {OUTPUT}.")
-                    yield task
+                    yield worker
         finally:
             for process, *_ in running.values():
                 process.terminate()
@@ -92,8 +92,8 @@ def _deaf_to_ctrl_c() -> Iterator[None]:
         signal.signal(signal.SIGINT, before)
 
 
-def _work(task: Task, slots: list[str], threads: int, scratch: str) -> None:
-    with (task.run.logs / OUTPUT).open("ab") as output:
+def _work(worker: Worker, slots: list[str], threads: int, scratch: str) -> None:
+    with (worker.run.logs / OUTPUT).open("ab") as output:
         os.dup2(output.fileno(), 1)
         os.dup2(output.fileno(), 2)
     os.environ["OMP_NUM_THREADS"] = str(threads)
@@ -102,28 +102,28 @@ def _work(task: Task, slots: list[str], threads: int, scratch: str) -> None:
     rank_zero_only.rank = 0  # type: ignore[attr-defined]
     sweep = multiprocessing.parent_process()
     assert sweep is not None
-    if task.trial.device == "cuda":
+    if worker.plan.device == "cuda":
         os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(slots)
-    if task.trial.device == "cuda" or len(slots) > 1:  # CUDA and DDP want a fresh interpreter
+    if worker.plan.device == "cuda" or len(slots) > 1:  # CUDA and DDP want a fresh interpreter
         file = Path(scratch, f"{os.getpid()}.pickle")
-        file.write_bytes(pickle.dumps(task))
+        file.write_bytes(pickle.dumps(worker))
         os.set_inheritable(sweep.sentinel, True)
         os.environ[SWEEP_PIPE] = str(sweep.sentinel)
         os.execv(sys.executable, [sys.executable, "-m", "zoo.studies.sweeping.worker", str(file)])
     torch.set_num_threads(threads)
     stop_with_the_sweep(sweep.sentinel)
-    task()
+    worker()
 
 
 def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def runs_per_gpu(study: Sequence[Trial], jobs: int | None) -> int:
+def runs_per_gpu(study: Sequence[RunPlan], jobs: int | None) -> int:
     """The fewest with which any `jobs` of the study's runs fit at once."""
     if not jobs or study[0].device != "cuda":
         return 1
-    ranks = sum(sorted((trial.devices for trial in study), reverse=True)[:jobs])
+    ranks = sum(sorted((plan.devices for plan in study), reverse=True)[:jobs])
     return math.ceil(ranks / count) if (count := torch.cuda.device_count()) else 1
 
 
@@ -133,10 +133,10 @@ class Slots:
     Threads and memory change the rounding, so they follow from the whole study, not what is `left`.
     """
 
-    def __init__(self, left: Sequence[Trial], study: Sequence[Trial], jobs: int | None) -> None:
-        if any(trial.recipe["trainer"]["num_nodes"] > 1 for trial in left):
+    def __init__(self, left: Sequence[RunPlan], study: Sequence[RunPlan], jobs: int | None) -> None:
+        if any(plan.recipe["trainer"]["num_nodes"] > 1 for plan in left):
             raise ZooError("trainer.num_nodes is above 1, which needs --slurm.")
-        needed = max(trial.devices for trial in left)
+        needed = max(plan.devices for plan in left)
         if left[0].device == "cpu":
             names = list(map(str, range(jobs * needed if jobs else max(cores(), needed))))
         else:
@@ -170,5 +170,5 @@ def _gpus(needed: int) -> list[str]:
     return visible.split(",")[:count] if visible else list(map(str, range(count)))
 
 
-def _spawns(trial: Trial) -> bool:
-    return bool(re.search("spawn|fork|notebook", str(trial.recipe["trainer"]["strategy"])))
+def _spawns(plan: RunPlan) -> bool:
+    return bool(re.search("spawn|fork|notebook", str(plan.recipe["trainer"]["strategy"])))

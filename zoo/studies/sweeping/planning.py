@@ -41,7 +41,7 @@ ASSUMED_FLOPS_PER_S = {"cpu": 5e10, "cuda": 4e14}  # one core; one H100
 
 
 @dataclass(frozen=True)
-class Trial:
+class RunPlan:
     """One run of a study."""
 
     group: str
@@ -65,7 +65,7 @@ class Trial:
     def rate(self) -> float:
         return self.recipe["optimizer"]["lr"]
 
-    def with_seed(self, seed: int) -> "Trial":
+    def with_seed(self, seed: int) -> "RunPlan":
         arm = self.recipe["name"].rpartition("/")[0]
         recipe = self.recipe | {"seed_everything": seed, "name": f"{arm}/seed-{seed}"}
         return replace(self, recipe=recipe, facts=self.facts | {"recipe": recipe})
@@ -110,28 +110,28 @@ class Trial:
         return size * (3 * numbered + (3 if keep_optimizer else 1))
 
 
-def trials(
+def plan_runs(
     study: Study, overrides: Sequence[Recipe] = (), flags: Sequence[str] = (), dry: bool = False
-) -> list[Trial]:
+) -> list[RunPlan]:
     """Seed by seed, so that a sweep that is cut short still has whole pairs."""
     for axis in study.axes:
         recipe_parser().checked({axis: None}, "axes")
     planner = _Planner(study, overrides, flags, dry)
-    planned = [trial for group in study.groups for trial in planner.group(group)]
-    if len({trial.recipe["trainer"]["default_root_dir"] for trial in planned}) > 1:
+    planned = [plan for group in study.groups for plan in planner.group(group)]
+    if len({plan.recipe["trainer"]["default_root_dir"] for plan in planned}) > 1:
         raise ZooError("trainer.default_root_dir must be the same for all of a study's runs.")
-    if len({trial.device for trial in planned}) > 1:
+    if len({plan.device for plan in planned}) > 1:
         raise ZooError("trainer.accelerator must be the same for all of a study's runs.")
     conditions.require_distinct(planned, study.origins, {g.name: g.baseline for g in study.groups})
-    exams = examining.planned(study, [trial.recipe for trial in planned], dry)
-    planned = [replace(trial, exams=exams, metric=study.metric) for trial in planned]
+    exams = examining.planned(study, [plan.recipe for plan in planned], dry)
+    planned = [replace(plan, exams=exams, metric=study.metric) for plan in planned]
     offered = values.offered([Experiment(t.recipe) for t in planned], dry)
     values.require_known(study, *offered, exams)
     return [
-        trial.with_seed(seed)
+        plan.with_seed(seed)
         for seed in study.seeds
-        for trial in planned
-        if seed == study.seeds[0] or depends_on_seed(trial.recipe)
+        for plan in planned
+        if seed == study.seeds[0] or depends_on_seed(plan.recipe)
     ]
 
 
@@ -161,42 +161,42 @@ class _Planner:
             ),
         )
         self.has_runs = folder.exists()
-        self.lowest = self._rules_layer(folder, [*first.base, *first.arms[first.baseline]])
+        self.lowest = self._split_rules(folder, [*first.base, *first.arms[first.baseline]])
 
-    def group(self, group: Group) -> Iterator[Trial]:
+    def group(self, group: Group) -> Iterator[RunPlan]:
         seen: dict[str, str] = {}
-        baseline: Trial | None = None
-        stacks, planned = _with_base_options(group), list[Trial]()
+        baseline: RunPlan | None = None
+        stacks, planned = _with_base_options(group), list[RunPlan]()
         for arm in sorted(group.arms, key=lambda arm: arm != group.baseline):
             for rate in [{"optimizer.lr": lr} for lr in self.study.learning_rates] or [{}]:
                 parts = [self.study.name, group.name, arm, *(f"lr={lr}" for lr in rate.values())]
                 name = "/".join(map(as_folder, filter(None, parts)))
                 try:
-                    layers = [self.lowest, *stacks[arm], rate, *self.overrides]
-                    recipe = _resolved(layers, self.flags) | {"name": f"{name}/seed-0"}
+                    overlays = [self.lowest, *stacks[arm], rate, *self.overrides]
+                    recipe = _resolved(overlays, self.flags) | {"name": f"{name}/seed-0"}
                     rival = arm not in (group.baseline, CONTROL, STARVED)
                     if self.study.match == "cache" and baseline and rival:
                         recipe = equal_cache.matched(recipe, baseline.cache_bytes)
-                    trial = self._costed(group.name, arm, recipe)
-                    baseline, starved = baseline or trial, group.starved and arm == STARVED
-                    while starved and (patch := controls.narrower(trial, planned)):
-                        trial = self._costed(group.name, arm, recipes.layer([trial.recipe, patch]))
-                    if patch := _matching(self.study.match, trial, baseline):
-                        trial = self._costed(group.name, arm, recipes.layer([trial.recipe, patch]))
+                    plan = self._costed(group.name, arm, recipe)
+                    baseline, starved = baseline or plan, group.starved and arm == STARVED
+                    while starved and (patch := controls.narrower(plan, planned)):
+                        plan = self._costed(group.name, arm, recipes.layer([plan.recipe, patch]))
+                    if patch := _matching(self.study.match, plan, baseline):
+                        plan = self._costed(group.name, arm, recipes.layer([plan.recipe, patch]))
                     if starved:  # the last arm, so all the designs are known
-                        controls.require_starved(trial, planned, baseline)
+                        controls.require_starved(plan, planned, baseline)
                 except ZooError as error:
                     raise ZooError(f"{name}: {error}") from error
-                settings = json.dumps(identity.settings(trial.recipe), sort_keys=True)
+                settings = json.dumps(identity.settings(plan.recipe), sort_keys=True)
                 if (twin := seen.setdefault(settings, name)) != name:
                     raise ZooError(
                         f"{twin} and {name} are the same run. Does a flag override both?"
                     )
-                planned.append(trial)
-                yield trial
+                planned.append(plan)
+                yield plan
         _require_equal_muon(planned)
 
-    def _costed(self, group: str, arm: str, recipe: Recipe) -> Trial:
+    def _costed(self, group: str, arm: str, recipe: Recipe) -> RunPlan:
         experiment, searched = Experiment(recipe), self.study.learning_rates
         experiment.require_sparse()
         if searched and recipe["trainer"]["enable_checkpointing"] is False:
@@ -222,7 +222,7 @@ class _Planner:
                 raise ZooError(
                     "learning_rates reports on test text. Set data.test or data.test_share."
                 )
-        return Trial(group, arm, experiment.recipe, experiment.cost, facts, plugins)
+        return RunPlan(group, arm, experiment.recipe, experiment.cost, facts, plugins)
 
     def _facts(self, experiment: Experiment) -> Recipe:
         """A dry run reads the text and the weights only to tell whether earlier runs are stale."""
@@ -243,7 +243,7 @@ class _Planner:
         experiment.teacher = settings.teacher and identity.UNREAD
         return experiment.facts
 
-    def _rules_layer(self, folder: Path, layers: list[Recipe]) -> Recipe:
+    def _split_rules(self, folder: Path, overlays: list[Recipe]) -> Recipe:
         """A study keeps the rules by which its text was split, for as long as that is its text."""
         design, today = reported_design(folder), recipe_parser().defaults["data"]["split_rules"]
         homes = (folder / name for name in (design.runs if design else ()))
@@ -251,14 +251,14 @@ class _Planner:
         rules = min((record["recipe"]["data"]["split_rules"] for record in records), default=today)
         if rules == today:
             return {}
-        layer = {"data.split_rules": rules}
+        overlay = {"data.split_rules": rules}
         with suppress(ZooError):  # planning reports it, with the run's name
-            recipe = _resolved([layer, *layers, *self.overrides], self.flags)
+            recipe = _resolved([overlay, *overlays, *self.overrides], self.flags)
             if TextData(**recipe["data"]).fingerprint not in [
                 r["data"]["fingerprint"] for r in records
             ]:
                 return {}
-        return layer
+        return overlay
 
 
 def _require_sound(experiment: Experiment) -> None:
@@ -277,14 +277,14 @@ def _require_sound(experiment: Experiment) -> None:
         return
 
 
-def _require_equal_muon(trials: Sequence[Trial]) -> None:
+def _require_equal_muon(plans: Sequence[RunPlan]) -> None:
     """A design that Muon takes whole would be handicapped against one that it takes by head."""
     unsaid = set[tuple[str, ...]]()
-    for trial in {trial.arm: trial for trial in trials}.values():
-        optimizer = trial.recipe["optimizer"]
-        if optimizer["name"] == "muon" and optimizer["by_head"] and trial.tokens:
-            shape = Experiment(trial.recipe).sized(256)
-            unsaid.add(tuple(without_weights(shape, unsaid_divisions)))
+    for plan in {plan.arm: plan for plan in plans}.values():
+        optimizer = plan.recipe["optimizer"]
+        if optimizer["name"] == "muon" and optimizer["by_head"] and plan.tokens:
+            architecture = Experiment(plan.recipe).sized(256)
+            unsaid.add(tuple(without_weights(architecture, unsaid_divisions)))
     if len(unsaid) > 1:
         raise ZooError(f"{max(unsaid)[0]} Or set optimizer.by_head to false for all arms.")
 
@@ -304,8 +304,8 @@ def _with_base_options(group: Group) -> dict[str, list[Recipe]]:
         taken.update(reaching)
         return reaching | (settings.get("attention_args") or {})
 
-    for arm, layers in group.arms.items():
-        model = recipes.layer([base, *layers])["model"]
+    for arm, overlays in group.arms.items():
+        model = recipes.layer([base, *overlays])["model"]
         top = model.get("attention")
         entries = entries_of(model)
         in_use = not entries or any(e.get("attention", top) == top for e in entries)
@@ -317,17 +317,17 @@ def _with_base_options(group: Group) -> dict[str, list[Recipe]]:
                 else entry
                 for entry in entries
             ]
-        stacks[arm] = [base, *layers, own]
+        stacks[arm] = [base, *overlays, own]
     if unused := options.keys() - taken:
         raise ZooError(f"base: no arm takes the option model.attention_args.{min(unused)}.")
     return stacks
 
 
-def _resolved(layers: list[Recipe], flags: Sequence[str]) -> Recipe:
-    layers = [recipe_parser().checked(layer, "the recipe") for layer in layers]
-    if reserved := recipes.layer(layers).keys() & {"seed_everything", "ckpt_path"}:
+def _resolved(overlays: list[Recipe], flags: Sequence[str]) -> Recipe:
+    overlays = [recipe_parser().checked(overlay, "the recipe") for overlay in overlays]
+    if reserved := recipes.layer(overlays).keys() & {"seed_everything", "ckpt_path"}:
         raise ZooError(f"{min(reserved)} is set by the sweep. A study's seeds go under `seeds`.")
-    recipe = resolving.resolve("fit", layers, flags).recipe
+    recipe = resolving.resolve("fit", overlays, flags).recipe
     if recipe["trainer"]["fast_dev_run"]:
         raise ZooError("trainer.fast_dev_run records nothing to compare. Try --dry-run.")
     trainer = recipe["trainer"]
@@ -348,16 +348,16 @@ def known_vocabulary(recipe: Recipe) -> int | None:
     return recipe["model"]["vocab_size"] or stated
 
 
-def _matching(match: str | None, trial: Trial, baseline: Trial) -> Recipe:
+def _matching(match: str | None, plan: RunPlan, baseline: RunPlan) -> Recipe:
     """The setting that gives an arm its baseline's training FLOPs or parameters."""
-    model, steps = trial.recipe["model"], trial.recipe["trainer"]["max_steps"]
-    if trial.arm == baseline.arm:
+    model, steps = plan.recipe["model"], plan.recipe["trainer"]["max_steps"]
+    if plan.arm == baseline.arm:
         return {}
     if match == "flops":
-        return {"trainer.max_steps": max(1, round(steps * baseline.flops / trial.flops))}
+        return {"trainer.max_steps": max(1, round(steps * baseline.flops / plan.flops))}
     if match in ("parameters", "cache"):
-        missing = baseline.cost.parameters - trial.cost.parameters
-        width = Experiment(trial.recipe).sized(256).ffn_dim
+        missing = baseline.cost.parameters - plan.cost.parameters
+        width = Experiment(plan.recipe).sized(256).ffn_dim
         matched = int(width) + missing / (3 * model["d_model"] * model["n_layers"])
         if matched < 4:
             raise ZooError("no ffn_dim is small enough to match the baseline's parameters.")

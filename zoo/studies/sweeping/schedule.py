@@ -14,19 +14,19 @@ from typing import NamedTuple
 from zoo.errors import ZooError
 from zoo.studies.judging.comparison import compare
 from zoo.studies.judging.ranking import Arm, better
-from zoo.studies.judging.results import Result, depends_on_seed, on_split
+from zoo.studies.judging.results import RecordedRun, depends_on_seed, on_split
 from zoo.studies.sweeping import folders
-from zoo.studies.sweeping.planning import Trial
+from zoo.studies.sweeping.planning import RunPlan
 from zoo.studies.sweeping.search import Search
 from zoo.studies.sweeping.study import MAX_RUNS, Study
 
-Ended = Sequence[tuple[Trial, Result]]
+Ended = Sequence[tuple[RunPlan, RecordedRun]]
 
 
 class Round(NamedTuple):
     """The runs up to the first round that has not ended, and what the report should say of them."""
 
-    trials: list[Trial]
+    plans: list[RunPlan]
     searching: bool
     notes: list[str]
 
@@ -39,7 +39,7 @@ class Schedule:
     """
 
     def __init__(
-        self, study: Study, planner: Callable[[Study], list[Trial]], keep_stale: bool = False
+        self, study: Study, planner: Callable[[Study], list[RunPlan]], keep_stale: bool = False
     ) -> None:
         self.study, self._planner, self._keep_stale = study, planner, keep_stale
         self.grid = planner(study)
@@ -60,23 +60,23 @@ class Schedule:
         """With `whole_grid`, a search's listed runs wait for no round, and none is dropped."""
         if not self.adapts:
             return Round(self.grid, False, [])
-        listed = _by_name(trial for trial in self.grid if whole_grid or self._outcome(trial))
-        trials, searching, notes = self._replay(set(listed))
-        return Round(list((_by_name(trials) | listed).values()), searching, notes)
+        listed = _by_name(plan for plan in self.grid if whole_grid or self._outcome(plan))
+        plans, searching, notes = self._replay(set(listed))
+        return Round(list((_by_name(plans) | listed).values()), searching, notes)
 
-    def overshot(self, trial: Trial) -> bool:
+    def overshot(self, plan: RunPlan) -> bool:
         """Whether it diverged at a rate that the search added, which is an answer and no fault."""
-        added = self._searches and trial.rate not in self.study.learning_rates
-        return added and (result := self._outcome(trial)) is not None and result.diverged
+        added = self._searches and plan.rate not in self.study.learning_rates
+        return added and (result := self._outcome(plan)) is not None and result.diverged
 
     def _replay(self, paid_for: set[str]) -> Round:
         """The runs that are `paid_for` count against the budget, whether or not a round asks."""
-        ended: list[tuple[Trial, Result]] = []
+        ended: list[tuple[RunPlan, RecordedRun]] = []
         searching, first = self._searches, self.study.seeds[0]
-        wanted = [trial for trial in self.grid if trial.seed == first or not searching]
+        wanted = [plan for plan in self.grid if plan.seed == first or not searching]
         notes: list[str] = []
         while wanted:
-            results = [result for trial in wanted if (result := self._outcome(trial))]
+            results = [result for plan in wanted if (result := self._outcome(plan))]
             if len(results) < len(wanted):
                 break
             ended += zip(wanted, results, strict=True)
@@ -87,21 +87,21 @@ class Schedule:
                 wanted, notes = self._more_seeds(ended, paid_for)
             elif len(paid_for | _by_name(wanted).keys()) > (self.study.max_runs or MAX_RUNS):
                 wanted, notes = [], [self._no_room("to end the search for learning rates")]
-        return Round([trial for trial, _ in ended] + wanted, searching, notes)
+        return Round([plan for plan, _ in ended] + wanted, searching, notes)
 
     def _no_room(self, for_what: str) -> str:
         budget = self.study.max_runs or MAX_RUNS
         return f"The budget of {budget} runs has no room {for_what}. Raise max_runs to go on."
 
-    def _outcome(self, trial: Trial) -> Result | None:
-        return folders.outcome(self.study, trial, self._keep_stale)
+    def _outcome(self, plan: RunPlan) -> RecordedRun | None:
+        return folders.outcome(self.study, plan, self._keep_stale)
 
-    def _more_rates(self, ended: Ended) -> list[Trial]:
+    def _more_rates(self, ended: Ended) -> list[RunPlan]:
         study, tag = self.study, on_split("val", self.study.metric)
         groups: dict[str, dict[str, dict[float, dict[int, float]]]] = defaultdict(dict)
-        for trial, result in ended:
-            by_seed = groups[trial.group].setdefault(trial.arm, {}).setdefault(trial.rate, {})
-            by_seed[trial.seed] = math.nan if result.failure else better(tag) * result.number(tag)
+        for plan, result in ended:
+            by_seed = groups[plan.group].setdefault(plan.arm, {}).setdefault(plan.rate, {})
+            by_seed[plan.seed] = math.nan if result.failure else better(tag) * result.number(tag)
         search = Search(study.learning_rates, study.seeds)
         return [
             self._at(group, arm, rate).with_seed(seed)
@@ -109,27 +109,27 @@ class Schedule:
             for arm, rate, seed in search.next_runs(arms)
         ]
 
-    def _at(self, group: str, arm: str, rate: float) -> Trial:
+    def _at(self, group: str, arm: str, rate: float) -> RunPlan:
         if (group, arm, rate) not in self._planned:
-            trials = self._planner(replace(self.study, learning_rates=[rate]))
-            self._planned |= {(t.group, t.arm, t.rate): t for t in trials}
+            plans = self._planner(replace(self.study, learning_rates=[rate]))
+            self._planned |= {(t.group, t.arm, t.rate): t for t in plans}
         return self._planned[group, arm, rate]
 
-    def _more_seeds(self, ended: Ended, paid_for: set[str]) -> tuple[list[Trial], list[str]]:
+    def _more_seeds(self, ended: Ended, paid_for: set[str]) -> tuple[list[RunPlan], list[str]]:
         """For the open arms and their baselines, nearest to a verdict first, within the budget."""
         if not (budget := self.study.max_runs):
             return [], []
-        trial_of = {result: trial for trial, result in ended}
-        known = _by_name(trial for trial, _ in ended)
-        for result, trial in trial_of.items():
-            result.arm = trial.arm  # comparing may have renamed it
-        rankings = [ranking for ranking in compare(list(trial_of)).rankings if not ranking.apart]
+        plan_of = {result: plan for plan, result in ended}
+        known = _by_name(plan for plan, _ in ended)
+        for result, plan in plan_of.items():
+            result.arm = plan.arm  # comparing may have renamed it
+        rankings = [ranking for ranking in compare(list(plan_of)).rankings if not ranking.apart]
         open_arms = [(arm, r.baseline) for r in rankings for arm in r.arms if arm.more_seeds]
         for arm, baseline in sorted(open_arms, key=lambda pair: pair[0].more_seeds or 0):
-            pair = [trial_of[each.runs[0]] for each in (baseline, arm)]
+            pair = [plan_of[each.runs[0]] for each in (baseline, arm)]
             for seeds in _seed_counts(arm):
-                trials = (t.with_seed(seed) for seed in self._seeds(seeds) for t in _random(pair))
-                grown = known | _by_name(trials)
+                plans = (t.with_seed(seed) for seed in self._seeds(seeds) for t in _random(pair))
+                grown = known | _by_name(plans)
                 if len(paid_for | grown.keys()) <= budget:
                     known = grown
                     break
@@ -141,8 +141,8 @@ class Schedule:
         return islice(chain(listed, count(max(listed) + 1)), number)
 
 
-def _by_name(trials: Iterable[Trial]) -> dict[str, Trial]:
-    return {trial.recipe["name"]: trial for trial in trials}
+def _by_name(plans: Iterable[RunPlan]) -> dict[str, RunPlan]:
+    return {plan.recipe["name"]: plan for plan in plans}
 
 
 def _seed_counts(arm: Arm) -> range:
@@ -153,5 +153,5 @@ def _seed_counts(arm: Arm) -> range:
     return range(pairs + int(min(arm.more_seeds, max(1, pairs // 2))), pairs, -1)
 
 
-def _random(trials: Sequence[Trial]) -> list[Trial]:
-    return [trial for trial in trials if depends_on_seed(trial.recipe)]
+def _random(plans: Sequence[RunPlan]) -> list[RunPlan]:
+    return [plan for plan in plans if depends_on_seed(plan.recipe)]

@@ -20,8 +20,8 @@ import torch
 
 from zoo.errors import ZooError
 from zoo.studies.sweeping.local import cores
-from zoo.studies.sweeping.planning import Trial
-from zoo.studies.sweeping.worker import Task
+from zoo.studies.sweeping.planning import RunPlan
+from zoo.studies.sweeping.worker import Worker
 from zoo.training import saving
 from zoo.training.recording import Interrupted
 
@@ -35,21 +35,21 @@ _SETUP = (
 
 
 def submit(
-    tasks: Sequence[Task], folder: Path, options: Mapping[str, Any], cluster: str = "slurm"
+    workers: Sequence[Worker], folder: Path, options: Mapping[str, Any], cluster: str = "slurm"
 ) -> list[Any]:
     """Queue the tasks that are not queued yet, as one job array for each size of run."""
     queued = _queued() if cluster == "slurm" else set()
-    arrays: dict[tuple[int, int, int], list[Task]] = {}
-    for task in tasks:
-        if not ((file := task.run.logs / JOB).exists() and file.read_text() in queued):
-            recipe, devices = task.trial.recipe, task.trial.devices
+    arrays: dict[tuple[int, int, int], list[Worker]] = {}
+    for worker in workers:
+        if not ((file := worker.run.logs / JOB).exists() and file.read_text() in queued):
+            recipe, devices = worker.plan.recipe, worker.plan.devices
             size = recipe["trainer"]["num_nodes"], devices, recipe["data"]["num_workers"]
-            arrays.setdefault(size, []).append(task)
+            arrays.setdefault(size, []).append(worker)
     jobs = []
     for (nodes, devices, _), array in arrays.items():
         executor = submitit.AutoExecutor(folder / "slurm", cluster, slurm_max_num_timeout=100)
-        gpus = {"gpus_per_node": devices} if array[0].trial.device == "cuda" else {}
-        asked = _parameters(array[0].trial, options)
+        gpus = {"gpus_per_node": devices} if array[0].plan.device == "cuda" else {}
+        asked = _parameters(array[0].plan, options)
         try:
             executor.update_parameters(
                 name=folder.name,
@@ -60,11 +60,11 @@ def submit(
             )
             executor.update_parameters(**{f"slurm_{k}": value for k, value in asked.items()})
             with executor.batch():
-                new = [executor.submit(Job(task)) for task in array]
+                new = [executor.submit(SlurmWorker(worker)) for worker in array]
         except (NameError, ValueError, submitit.core.utils.FailedJobError) as error:
             raise ZooError(f"--slurm: {error}") from error
-        for task, job in zip(array, new, strict=True):
-            (task.run.logs / JOB).write_text(job.job_id)
+        for worker, job in zip(array, new, strict=True):
+            (worker.run.logs / JOB).write_text(job.job_id)
         jobs += new
     return jobs
 
@@ -79,7 +79,7 @@ def _queued() -> set[str]:
     return set(listing.stdout.split())
 
 
-def _parameters(trial: Trial, options: Mapping[str, Any]) -> dict[str, Any]:
+def _parameters(plan: RunPlan, options: Mapping[str, Any]) -> dict[str, Any]:
     """For submitit's Slurm executor: the user's options, over what suits the run."""
     minutes = options.get("time", options.get("timeout_min", 24 * 60))
     if not isinstance(minutes, int) or minutes < 1:  # submitit would fail only on the warning
@@ -88,7 +88,7 @@ def _parameters(trial: Trial, options: Mapping[str, Any]) -> dict[str, Any]:
     named = {name.replace("-", "_") for name in (*options, *flags)}
     defaults = {"time": minutes, "signal_delay_s": min(300, 60 * minutes // 4)}
     if named.isdisjoint({"cpus_per_task", "cpus_per_gpu"}):  # sbatch refuses both together
-        defaults["cpus_per_task"] = CORES_PER_TASK + _loader_workers(trial)
+        defaults["cpus_per_task"] = CORES_PER_TASK + _loader_workers(plan)
     requeue = {} if "no_requeue" in named else {"requeue": True}  # not every cluster's default
     return {
         **defaults,
@@ -99,17 +99,17 @@ def _parameters(trial: Trial, options: Mapping[str, Any]) -> dict[str, Any]:
 
 
 @dataclass(frozen=True)
-class Job:
+class SlurmWorker:
     """What submitit calls on each of a run's ranks."""
 
-    task: Task
+    worker: Worker
 
     def __call__(self) -> None:
-        _use_the_tasks_cores(self.task.trial)
+        _use_the_tasks_cores(self.worker.plan)
         warning = _Warning()
-        with self.task.recording_failure():
+        with self.worker.recording_failure():
             try:
-                self.task.finish()
+                self.worker.finish()
             except Interrupted as stop:
                 warning.received |= stop.code == 128 + warning.signum  # another rank had it first
                 if not warning.received:
@@ -120,7 +120,7 @@ class Job:
                     raise
             finally:
                 signal.signal(warning.signum, signal.SIG_IGN)
-        if warning.received and not self.task.done():
+        if warning.received and not self.worker.done():
             warning.requeue(warning.signum, None)
 
     def checkpoint(self) -> Any:
@@ -147,13 +147,13 @@ class _Warning:
             raise Interrupted(128 + signum)
 
 
-def _use_the_tasks_cores(trial: Trial) -> None:
+def _use_the_tasks_cores(plan: RunPlan) -> None:
     granted = os.getenv("SLURM_CPUS_PER_TASK") or os.getenv("SLURM_CPUS_PER_GPU")
-    own = int(granted) if granted else cores() // trial.devices
+    own = int(granted) if granted else cores() // plan.devices
     # Without the variable, Lightning would choose again for a run with several ranks.
-    threads = os.environ.setdefault("OMP_NUM_THREADS", str(max(1, own - _loader_workers(trial))))
+    threads = os.environ.setdefault("OMP_NUM_THREADS", str(max(1, own - _loader_workers(plan))))
     torch.set_num_threads(int(threads))
 
 
-def _loader_workers(trial: Trial) -> int:
-    return trial.recipe["data"]["num_workers"]
+def _loader_workers(plan: RunPlan) -> int:
+    return plan.recipe["data"]["num_workers"]

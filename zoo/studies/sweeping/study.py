@@ -190,8 +190,8 @@ def _patched(spec: Recipe, patch: Any, allowed: Mapping[str, tuple[type, ...]]) 
         elif key in ("arms", "groups", "conditions"):
             named = value.items() if isinstance(value, dict) else [(v, v) for v in value]
             value = dict(spec.get(key, {}))
-            for name, layers in named:
-                value[str(name)] = value.get(str(name), []) + _listed(layers)
+            for name, overlays in named:
+                value[str(name)] = value.get(str(name), []) + _listed(overlays)
         spec[key] = value
     return spec
 
@@ -207,17 +207,17 @@ def _arm_count(spec: Recipe) -> int:
 
 
 def _group(name: str, spec: Recipe, folder: Path) -> Group:
-    grid, base = spec.get("grid", {}), [_layer(each, folder) for each in spec.get("base", [])]
+    grid, base = spec.get("grid", {}), [_overlay(each, folder) for each in spec.get("base", [])]
     arms: dict[str, list[Recipe]] = {}
     first_of: dict[str, str] = {}
     for arm, given in (spec.get("arms") or {"": []}).items():
-        layers = [_layer(each, folder) for each in given]
+        overlays = [_overlay(each, folder) for each in given]
         for values in itertools.product(*grid.values()):
             point = dict(zip(grid, values, strict=True))
             parts = [arm, *(f"{str(key).rpartition('.')[2]}={v}" for key, v in point.items())]
             if (label := ", ".join(filter(None, parts))) in arms:
                 raise ZooError(f"the grid has {label} twice.")
-            arms[label] = [*layers, point]
+            arms[label] = [*overlays, point]
             first_of.setdefault(arm, label)
     named: str = spec.get("baseline", next(iter(arms)))
     if (baseline := first_of.get(named, named)) not in arms:
@@ -230,12 +230,12 @@ def _group(name: str, spec: Recipe, folder: Path) -> Group:
         if STARVED in arms:
             raise ZooError(f"starved adds an arm named {STARVED}, and there is one already.")
         if not isinstance(design, int):
-            design = [_layer(each, folder) for each in _listed(design)]
+            design = [_overlay(each, folder) for each in _listed(design)]
         arms[STARVED] = controls.starved(arms[baseline], design)
     return Group(name, arms, baseline, base, starved=design is not None)
 
 
-def _layer(given: Any, folder: Path) -> Recipe:
+def _overlay(given: Any, folder: Path) -> Recipe:
     if isinstance(given, str):
         return recipes.load(given, beside=folder)
     if not isinstance(given, dict):

@@ -6,8 +6,8 @@ from rich.markup import escape
 from rich.progress import Progress, TaskID
 
 from zoo.storage.records import read_metrics
-from zoo.studies.judging.results import Result
-from zoo.studies.sweeping.worker import Task
+from zoo.studies.judging.results import RecordedRun
+from zoo.studies.sweeping.worker import Worker
 
 
 def duration(seconds: float) -> str:
@@ -17,44 +17,46 @@ def duration(seconds: float) -> str:
 class Watcher:
     """Keeps a bar for all the tasks and one for each that runs. A task weighs as its FLOPs do."""
 
-    def __init__(self, bar: Progress, tasks: Sequence[Task], more_may_follow: bool) -> None:
+    def __init__(self, bar: Progress, workers: Sequence[Worker], more_may_follow: bool) -> None:
         self._bar, self._scope = bar, " in this round" if more_may_follow else ""
-        self._weights = {task.run: task.trial.device_seconds for task in tasks}
+        self._weights = {worker.run: worker.plan.device_seconds for worker in workers}
         if not all(self._weights.values()):  # some only score
             self._weights = dict.fromkeys(self._weights, 1.0)
-        steps = {task.run: (task.run.record() or {}).get("step", 0) for task in tasks}
-        self._shares = {task.run: _share(task, steps[task.run]) for task in tasks}
+        steps = {worker.run: (worker.run.record() or {}).get("step", 0) for worker in workers}
+        self._shares = {worker.run: _share(worker, steps[worker.run]) for worker in workers}
         self._bars: dict[str, TaskID] = {}
         self._ended, self._done_before, self._start = 0, self._done, bar.get_time()
         self._whole = bar.add_task(f"All runs{self._scope}", total=sum(self._weights.values()))
 
-    def look(self, running: Sequence[Task]) -> None:
-        for task in running:
-            name = task.run.name
+    def look(self, running: Sequence[Worker]) -> None:
+        for worker in running:
+            name = worker.run.name
             if name not in self._bars:
                 self._bars[name] = self._bar.add_task(escape(name), total=1)
-            if line := _latest_loss(task):
-                share = self._shares[task.run] = _share(task, line["step"])
+            if line := _latest_loss(worker):
+                share = self._shares[worker.run] = _share(worker, line["step"])
                 label = escape(f"{name}, loss {line['train/loss']:.3f}")
                 self._bar.update(self._bars[name], completed=share, description=label)
         self._bar.update(self._whole, completed=self._done)
 
-    def ended(self, task: Task) -> str:
+    def ended(self, worker: Worker) -> str:
         """The line that says so."""
         self._ended += 1
-        if task.run.name in self._bars:
-            self._bar.remove_task(self._bars.pop(task.run.name))
-        if task.done_but_for_exams():
-            self._shares[task.run] = 1.0
-            outcome = f"done, val/loss {task.run.results['val/loss']:.4f}"
-            outcome += ", but A FURTHER SCORE FAILED" if task.exams_left() else ""
+        if worker.run.name in self._bars:
+            self._bar.remove_task(self._bars.pop(worker.run.name))
+        if worker.done_but_for_exams():
+            self._shares[worker.run] = 1.0
+            outcome = f"done, val/loss {worker.run.results['val/loss']:.4f}"
+            outcome += ", but A FURTHER SCORE FAILED" if worker.exams_left() else ""
         else:
-            self._weights[task.run] *= self._shares[task.run]  # what it skipped took no time
-            self._shares[task.run] = 1.0
+            self._weights[worker.run] *= self._shares[worker.run]  # what it skipped took no time
+            self._shares[worker.run] = 1.0
             self._bar.update(self._whole, total=sum(self._weights.values()))
-            diverged = Result(task.run.logs, task.run.name, {}).diverged
+            diverged = RecordedRun(worker.run.logs, worker.run.name, {}).diverged
             outcome = "DIVERGED" if diverged else "DID NOT FINISH"
-        return f"[{self._ended}/{len(self._shares)}] {task.run.name}: {outcome}{self._time_left()}"
+        return (
+            f"[{self._ended}/{len(self._shares)}] {worker.run.name}: {outcome}{self._time_left()}"
+        )
 
     @property
     def _done(self) -> float:
@@ -68,13 +70,13 @@ class Watcher:
         return f". About {duration(seconds)} left{self._scope}."
 
 
-def _share(task: Task, step: float) -> float:
-    return min(1.0, step / max(1, task.trial.recipe["trainer"]["max_steps"]))
+def _share(worker: Worker, step: float) -> float:
+    return min(1.0, step / max(1, worker.plan.recipe["trainer"]["max_steps"]))
 
 
-def _latest_loss(task: Task) -> dict[str, float] | None:
+def _latest_loss(worker: Worker) -> dict[str, float] | None:
     try:
-        lines = read_metrics(task.run.logs)
+        lines = read_metrics(worker.run.logs)
     except (ValueError, OSError):  # a damaged file is the report's to name, and stops no run
         return None
     return next((line for line in reversed(lines) if "train/loss" in line), None)

@@ -28,7 +28,7 @@ from zoo.studies.judging import exams
 from zoo.studies.judging.exams import Exam
 from zoo.studies.judging.results import ERROR, on_split
 from zoo.studies.sweeping import examining
-from zoo.studies.sweeping.planning import Trial
+from zoo.studies.sweeping.planning import RunPlan
 from zoo.training import identity, launch
 from zoo.training.experiment import Experiment
 
@@ -38,10 +38,10 @@ _SHARED_MEMORY = 0.9  # of a GPU's: each process's CUDA context lies outside PyT
 
 
 @dataclass(frozen=True, eq=False)
-class Task:
+class Worker:
     """Calling it does what is left: training, the test split, exams, trimming the checkpoint."""
 
-    trial: Trial
+    plan: RunPlan
     run: Run
     test: bool
     keep_optimizer: bool
@@ -56,7 +56,7 @@ class Task:
 
     def exams_left(self) -> list[Exam]:
         """One that failed is taken again."""
-        asked = self.trial.exams
+        asked = self.plan.exams
         record = self.run.record() if asked and self._trained() else None
         return [
             e
@@ -66,7 +66,7 @@ class Task:
 
     def decides(self, exam: Exam) -> bool:
         """Whether it gives the study's metric."""
-        return any(exam.gives(on_split(split, self.trial.metric)) for split in ("val", "test"))
+        return any(exam.gives(on_split(split, self.plan.metric)) for split in ("val", "test"))
 
     def __call__(self) -> None:
         with self.recording_failure():
@@ -87,11 +87,11 @@ class Task:
         if self.runs_per_gpu > 1:
             torch.cuda.set_device(int(os.getenv("LOCAL_RANK", "0")))
             torch.cuda.set_per_process_memory_fraction(_SHARED_MEMORY / self.runs_per_gpu)
-        self.trial.plugins.unpack()
-        experiment, last = Experiment(self.trial.recipe), self.run.last
+        self.plan.plugins.unpack()
+        experiment, last = Experiment(self.plan.recipe), self.run.last
         if last.exists():  # its starting weights are behind it
-            experiment.initial_weights = self.trial.facts["initial_weights"]
-        if changed := identity.between(*map(identity.of, (self.trial.facts, experiment.facts))):
+            experiment.initial_weights = self.plan.facts["initial_weights"]
+        if changed := identity.between(*map(identity.of, (self.plan.facts, experiment.facts))):
             raise ZooError(f"Since the sweep began, {identity.describe(changed)}.")
         # All ranks must agree, so ask before one of them writes.
         needs_test, exams_left = self._needs_test(), self.exams_left()
@@ -106,7 +106,7 @@ class Task:
         if scores and (record := self.run.record()):
             self.run.write_record(record | {"results": record["results"] | scores})
         for exam in exams_left:  # tasks come last, as only the first rank takes them
-            examining.take(exam, self.run, self.trial.recipe, self.decides(exam))
+            examining.take(exam, self.run, self.plan.recipe, self.decides(exam))
         self._trim()
         # No sooner, or an arm would be judged by its other seeds meanwhile.
         (self.run.logs / ERROR).unlink(missing_ok=True)
