@@ -261,6 +261,22 @@ def test_picking_arms_by_folder_does_not_shed_the_control(tmp_path):
     assert verdicts(tmp_path / "mqa") == {"mqa": "baseline"}
 
 
+def test_one_picked_arm_beside_a_loose_run_keeps_the_control(tmp_path):
+    write_study(tmp_path / "s", {"mha": BASE, "block-local": GOOD}, {"block-local": LOCAL})
+    write_loose(tmp_path / "loose", "mine", GOOD)
+    assert verdicts(tmp_path / "s/mha", tmp_path / "loose")["mine"] == "cannot rank"
+
+
+def test_a_group_that_has_not_started_shares_the_risk_already(tmp_path):
+    def margin(folder, large):
+        write_study(folder, {"small/mha": BASE, "small/mqa": GOOD} | large)
+        return zoo.compare(folder).arms.query("group == 'small'")["margin"].max()
+
+    early = margin(tmp_path / "early", {"large/mha": [None] * 4, "large/mqa": [None] * 4})
+    late = margin(tmp_path / "late", {"large/mha": BASE, "large/mqa": GOOD})
+    assert early == late > margin(tmp_path / "alone", {})
+
+
 def test_a_control_does_not_stand_in_for_a_baseline_that_crashed(tmp_path):
     losses = {"mha": [CRASHED] * 4, "moba": GOOD, "starved-cache": BAD}
     routed = {"model.routing": {"block_size": 4, "top_k": 2}}

@@ -58,7 +58,7 @@ def compare(
     rankings = [r for apart, alike in tables if (r := _ranking(alike, aims, baseline, apart))]
     for ranking in rankings:
         ranking.smallest_difference = smallest_difference or ranking.smallest_difference
-    judge(rankings)
+    judge(rankings, _awaited_groups(runs, rankings))
     by_condition.mark(rankings)
     for ranking in rankings:
         ranking.notes[:0] = caveats.on(ranking)
@@ -78,6 +78,14 @@ def _by[T, K: Hashable](items: Iterable[T], key: Callable[[T], K]) -> dict[K, li
 
 def _has(run: RecordedRun, tag: str) -> bool:
     return math.isfinite(run.number(tag))
+
+
+def _awaited_groups(runs: Sequence[RecordedRun], rankings: Sequence[Ranking]) -> list[int]:
+    """The number of arms in each of a study's groups that has no ranking yet."""
+    ranked = {ranking.group for ranking in rankings if not ranking.apart}
+    awaited = (run for run in runs if not (run.loose or run.failure or run.group in ranked))
+    groups = _by(awaited, lambda run: run.group).values()
+    return [len({run.arm for run in group}) for group in groups]
 
 
 def _aim(run: RecordedRun) -> Aim:

@@ -183,11 +183,17 @@ def _as_baseline(arm: Arm) -> tuple[bool, bool, float]:
     return not arm.is_control, reads_all, arm.mean("cache_bytes")
 
 
-def judge(rankings: Sequence[Ranking]) -> None:
-    """Give a report's arms their differences, their order and their places on the front."""
+def judge(rankings: Sequence[Ranking], awaited_groups: Sequence[int] = ()) -> None:
+    """Give a report's arms their differences, their order and their places on the front.
+
+    `awaited_groups` has the number of arms in each group that has no ranking yet. They share the
+    risk already, or a group that ends early would be judged more leniently.
+    """
     samples = [{arm: _sample(arm, r.metric) for arm in r.sound_arms} for r in rankings]
     contests = [_contest(r, list(s.values())) for r, s in zip(rankings, samples, strict=True)]
-    for ranking, of, each in zip(rankings, samples, differences.judges(contests), strict=True):
+    contests += [Contest([], awaited=arms) for arms in awaited_groups]
+    judges = differences.judges(contests)[: len(rankings)]
+    for ranking, of, each in zip(rankings, samples, judges, strict=True):
         ranking.comparisons, ranking.clusters = each.family.comparisons, each.clusters
         baseline = ranking.baseline
         rivals = [] if baseline.failed else [arm for arm in of if arm is not baseline]

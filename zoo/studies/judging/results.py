@@ -95,6 +95,14 @@ def depends_on_seed(recipe: Mapping[str, Any]) -> bool:
     return recipe["trainer"]["max_steps"] > 0 or recipe["convert"]["tokens"] is not None
 
 
+def reads_only_its_own_block(architecture: Mapping[str, Any]) -> bool:
+    """In every layer, and throughout training."""
+    routing = architecture["routing"] or {}
+    by_layer = any("routing" in entry for entry in entries_of(architecture))
+    exceptions = by_layer or routing.get("full_layers") or routing.get("full_after")
+    return routing.get("top_k") == 1 and not exceptions
+
+
 def training_flops(
     cost: Mapping[str, Any], routing: Mapping[str, Any] | None, tokens: int, planned: int = 0
 ) -> float:
@@ -167,11 +175,7 @@ class RecordedRun:
         """Block-local throughout, so it shows what a model scores without distant context."""
         if not self.record:
             return self.arm == CONTROL
-        design = self.record["architecture"]
-        policy = design["routing"] or {}
-        own = any("routing" in entry for entry in entries_of(design))
-        exceptions = own or policy.get("full_layers") or policy.get("full_after")
-        return policy.get("top_k") == 1 and not exceptions
+        return reads_only_its_own_block(self.record["architecture"])
 
     @property
     def trained(self) -> bool:
@@ -299,14 +303,16 @@ def _read(run: RecordedRun) -> None:
 def _controls_left_out(
     found: Mapping[Path, RecordedRun], homes: Mapping[Path, Path]
 ) -> list[tuple[Path, Path, RecordedRun]]:
-    """Of each group from which several arms were picked. They could not be judged without."""
+    """Of each group whose picked arms have a rival. Verdicts must not escape the controls."""
     picked: dict[tuple[Path, str], dict[str, Design]] = defaultdict(dict)
     for logs, home in homes.items():
         picked[home, found[logs].group][found[logs].arm] = found[logs].design
-    controls = []
+    controls, any_loose = [], any(run.loose for run in found.values())
     for (home, group), arms in picked.items():
         design, *others = arms.values()
-        for name, place in design.runs.items() if others else ():
+        if not (others or (any_loose and not group)):  # loose runs join only an ungrouped study
+            continue
+        for name, place in design.runs.items():
             if place in ([group, CONTROL], [group, STARVED]) and (logs := home / name) not in found:
                 _read(run := RecordedRun(logs, name, {}, group, place[1], design))
                 controls.append((logs, home, run))
