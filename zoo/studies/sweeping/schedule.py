@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from zoo.errors import ZooError
 from zoo.studies.judging.comparison import compare
+from zoo.studies.judging.differences import MOST_SEEDS
 from zoo.studies.judging.ranking import Arm, better
 from zoo.studies.judging.results import RecordedRun, depends_on_seed, on_split
 from zoo.studies.sweeping import folders
@@ -125,7 +126,13 @@ class Schedule:
             result.arm = plan.arm  # comparing may have renamed it
         rankings = [ranking for ranking in compare(list(plan_of)).rankings if not ranking.apart]
         open_arms = [(arm, r.baseline) for r in rankings for arm in r.arms if arm.more_seeds]
-        for arm, baseline in sorted(open_arms, key=lambda pair: pair[0].more_seeds or 0):
+        in_reach = [(arm, baseline) for arm, baseline in open_arms if arm.more_seeds != math.inf]
+        if open_arms and not in_reach:
+            return [], [
+                f"The sweep stopped at {len(paid_for)} of its {budget} runs, as each open arm "
+                f"would need over {MOST_SEEDS} seeds."
+            ]
+        for arm, baseline in sorted(in_reach, key=lambda pair: pair[0].more_seeds or 0):
             pair = [plan_of[each.runs[0]] for each in (baseline, arm)]
             for seeds in _seed_counts(arm):
                 plans = (t.with_seed(seed) for seed in self._seeds(seeds) for t in _random(pair))
