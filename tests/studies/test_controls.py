@@ -36,6 +36,8 @@ def test_the_starved_control_lacks_cache_and_nothing_else(lab):
         ("arms: [mha]\nstarved: {model.window: 4}", [], "the whole context"),
         ("arms: [mha]\nstarved: 2", ["--model.ffn_dim", "64"], "match: parameters"),
         ("arms: [mha]\nstarved: 3", [], "an even number"),
+        ("arms: [moba]\ncontrol: 4", ["--model.routing.top_k=2"], "only its own block"),
+        ("arms: [moba]\ncontrol: 4", ["--model.routing.full_after=0.5"], "only its own block"),
         (f"arms: {{{STARVED}: mha}}\nstarved: 2", [], "there is one already"),
     ],
 )

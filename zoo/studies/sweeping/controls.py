@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from zoo.errors import ZooError
 from zoo.registered import entries_of
-from zoo.studies.judging.results import CONTROL, STARVED
+from zoo.studies.judging.results import CONTROL, STARVED, reads_only_its_own_block
 from zoo.training import recipes
 from zoo.training.recipes import Recipe
 
@@ -40,6 +40,15 @@ def narrower(control: "RunPlan", others: Sequence["RunPlan"]) -> Recipe:
     if width <= 2 or control.cache_bytes <= MOST_CACHE * _smallest(others).cache_bytes:
         return {}
     return {"model.attention_args.width": max(2, width // 4 * 2)}
+
+
+def require_block_local(architecture: Recipe) -> None:
+    """A report would take any other arm for a design, and give verdicts without a control."""
+    if not reads_only_its_own_block(architecture):
+        raise ZooError(
+            "this control must read only its own block, in every layer and throughout training. "
+            "Does a flag change its routing? Set that in the study's base or arms instead."
+        )
 
 
 def require_starved(control: "RunPlan", others: Sequence["RunPlan"], baseline: "RunPlan") -> None:

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -125,7 +125,7 @@ def plan_runs(
     conditions.require_distinct(planned, study.origins, {g.name: g.baseline for g in study.groups})
     exams = examining.planned(study, [plan.recipe for plan in planned], dry)
     planned = [replace(plan, exams=exams, metric=study.metric) for plan in planned]
-    offered = values.offered([Experiment(t.recipe) for t in planned], dry)
+    offered = values.offered(planner.experiments.values(), dry)
     values.require_known(study, *offered, exams)
     return [
         plan.with_seed(seed)
@@ -148,6 +148,7 @@ class _Planner:
         self, study: Study, overrides: Sequence[Recipe], flags: Sequence[str], dry: bool
     ) -> None:
         self.study, self.overrides, self.flags, self.dry = study, overrides, flags, dry
+        self.experiments: dict[tuple[str, str], Experiment] = {}  # the latest of each group and arm
         # The digests of stored models, taken once each.
         self.starts: dict[str | None, str | None] = {}
         self.teachers: dict[str | None, str | None] = {}
@@ -163,9 +164,9 @@ class _Planner:
         self.has_runs = folder.exists()
         self.lowest = self._split_rules(folder, [*first.base, *first.arms[first.baseline]])
 
-    def group(self, group: Group) -> Iterator[RunPlan]:
+    def group(self, group: Group) -> list[RunPlan]:
+        """A plan for each arm and rate. The baseline's come first, as others are matched to it."""
         seen: dict[str, str] = {}
-        baseline: RunPlan | None = None
         stacks, planned = _with_base_options(group), list[RunPlan]()
         for arm in sorted(group.arms, key=lambda arm: arm != group.baseline):
             for rate in [{"optimizer.lr": lr} for lr in self.study.learning_rates] or [{}]:
@@ -174,17 +175,7 @@ class _Planner:
                 try:
                     overlays = [self.lowest, *stacks[arm], rate, *self.overrides]
                     recipe = _resolved(overlays, self.flags) | {"name": f"{name}/seed-0"}
-                    rival = arm not in (group.baseline, CONTROL, STARVED)
-                    if self.study.match == "cache" and baseline and rival:
-                        recipe = equal_cache.matched(recipe, baseline.cache_bytes)
-                    plan = self._costed(group.name, arm, recipe)
-                    baseline, starved = baseline or plan, group.starved and arm == STARVED
-                    while starved and (patch := controls.narrower(plan, planned)):
-                        plan = self._costed(group.name, arm, recipes.layer([plan.recipe, patch]))
-                    if patch := _matching(self.study.match, plan, baseline):
-                        plan = self._costed(group.name, arm, recipes.layer([plan.recipe, patch]))
-                    if starved:  # the last arm, so all the designs are known
-                        controls.require_starved(plan, planned, baseline)
+                    plan = self._matched(group, arm, recipe, planned)
                 except ZooError as error:
                     raise ZooError(f"{name}: {error}") from error
                 settings = json.dumps(identity.settings(plan.recipe), sort_keys=True)
@@ -193,8 +184,37 @@ class _Planner:
                         f"{twin} and {name} are the same run. Does a flag override both?"
                     )
                 planned.append(plan)
-                yield plan
-        _require_equal_muon(planned)
+        _require_equal_muon([self.experiments[group.name, arm] for arm in group.arms])
+        return planned
+
+    def _matched(self, group: Group, arm: str, recipe: Recipe, earlier: list[RunPlan]) -> RunPlan:
+        """Sized as `match` and `starved` ask, against the group's `earlier` plans."""
+        if self.study.match == "cache" and arm not in (group.baseline, CONTROL, STARVED):
+            recipe = equal_cache.matched(recipe, earlier[0].cache_bytes)
+        plan, starved = self._costed(group.name, arm, recipe), group.starved and arm == STARVED
+        while starved and (patch := controls.narrower(plan, earlier)):
+            plan = self._costed(group.name, arm, recipes.layer([plan.recipe, patch]))
+        if arm != group.baseline and (patch := self._matching(plan, earlier[0])):
+            plan = self._costed(group.name, arm, recipes.layer([plan.recipe, patch]))
+        if starved:  # the last arm, so all the designs are known
+            controls.require_starved(plan, earlier, earlier[0])
+        if group.block_local and arm == CONTROL:
+            controls.require_block_local(self.experiments[group.name, arm].architecture.to_dict())
+        return plan
+
+    def _matching(self, plan: RunPlan, baseline: RunPlan) -> Recipe:
+        """The setting that gives an arm its baseline's training FLOPs or parameters."""
+        model, steps = plan.recipe["model"], plan.recipe["trainer"]["max_steps"]
+        if self.study.match == "flops":
+            return {"trainer.max_steps": max(1, round(steps * baseline.flops / plan.flops))}
+        if self.study.match in ("parameters", "cache"):
+            missing = baseline.cost.parameters - plan.cost.parameters
+            width = self.experiments[plan.group, plan.arm].sized(256).ffn_dim
+            matched = int(width) + missing / (3 * model["d_model"] * model["n_layers"])
+            if matched < 4:
+                raise ZooError("no ffn_dim is small enough to match the baseline's parameters.")
+            return {"model.ffn_dim": multiple_of_8(matched)}
+        return {}
 
     def _costed(self, group: str, arm: str, recipe: Recipe) -> RunPlan:
         experiment, searched = Experiment(recipe), self.study.learning_rates
@@ -222,6 +242,7 @@ class _Planner:
                 raise ZooError(
                     "learning_rates reports on test text. Set data.test or data.test_share."
                 )
+        self.experiments[group, arm] = experiment
         return RunPlan(group, arm, experiment.recipe, experiment.cost, facts, plugins)
 
     def _facts(self, experiment: Experiment) -> Recipe:
@@ -277,14 +298,13 @@ def _require_sound(experiment: Experiment) -> None:
         return
 
 
-def _require_equal_muon(plans: Sequence[RunPlan]) -> None:
+def _require_equal_muon(arms: Sequence[Experiment]) -> None:
     """A design that Muon takes whole would be handicapped against one that it takes by head."""
-    unsaid = set[tuple[str, ...]]()
-    for plan in {plan.arm: plan for plan in plans}.values():
-        optimizer = plan.recipe["optimizer"]
-        if optimizer["name"] == "muon" and optimizer["by_head"] and plan.tokens:
-            architecture = Experiment(plan.recipe).sized(256)
-            unsaid.add(tuple(without_weights(architecture, unsaid_divisions)))
+    unsaid = {
+        tuple(without_weights(arm.architecture, unsaid_divisions))
+        for arm in arms
+        if arm.optimization.name == "muon" and arm.optimization.by_head and arm.steps
+    }
     if len(unsaid) > 1:
         raise ZooError(f"{max(unsaid)[0]} Or set optimizer.by_head to false for all arms.")
 
@@ -346,20 +366,3 @@ def known_vocabulary(recipe: Recipe) -> int | None:
     learnt = re.fullmatch(r"bpe:(\d+)", tokenizer)
     stated = int(learnt[1]) if learnt else 256 if tokenizer == "bytes" else None
     return recipe["model"]["vocab_size"] or stated
-
-
-def _matching(match: str | None, plan: RunPlan, baseline: RunPlan) -> Recipe:
-    """The setting that gives an arm its baseline's training FLOPs or parameters."""
-    model, steps = plan.recipe["model"], plan.recipe["trainer"]["max_steps"]
-    if plan.arm == baseline.arm:
-        return {}
-    if match == "flops":
-        return {"trainer.max_steps": max(1, round(steps * baseline.flops / plan.flops))}
-    if match in ("parameters", "cache"):
-        missing = baseline.cost.parameters - plan.cost.parameters
-        width = Experiment(plan.recipe).sized(256).ffn_dim
-        matched = int(width) + missing / (3 * model["d_model"] * model["n_layers"])
-        if matched < 4:
-            raise ZooError("no ffn_dim is small enough to match the baseline's parameters.")
-        return {"model.ffn_dim": multiple_of_8(matched)}
-    return {}

@@ -46,12 +46,16 @@ _SCALE_KEYS = _GROUP_KEYS | {
 
 @dataclass
 class Group:
-    """Arms that are ranked against one another. Each is a stack of recipe layers over the base."""
+    """Arms that are ranked against one another. Each is a list of overlays on the base recipe.
+
+    `block_local` and `starved` say whether the study adds those controls.
+    """
 
     name: str
     arms: dict[str, list[Recipe]]
     baseline: str
     base: list[Recipe]
+    block_local: bool = False
     starved: bool = False
 
 
@@ -232,7 +236,9 @@ def _group(name: str, spec: Recipe, folder: Path) -> Group:
         if not isinstance(design, int):
             design = [_overlay(each, folder) for each in _listed(design)]
         arms[STARVED] = controls.starved(arms[baseline], design)
-    return Group(name, arms, baseline, base, starved=design is not None)
+    return Group(
+        name, arms, baseline, base, block_local="control" in spec, starved=design is not None
+    )
 
 
 def _overlay(given: Any, folder: Path) -> Recipe:
