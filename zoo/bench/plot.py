@@ -15,10 +15,8 @@ _DASHES = "-", "--", ":", "-."
 
 def plot(rows: list[Row], title: str, path: Path) -> None:
     rows = [row for row in rows if "skipped" not in row]
-    works, lengths = (
-        list(dict.fromkeys(r["work"] for r in rows)),
-        sorted({r["length"] for r in rows}),
-    )
+    works = list(dict.fromkeys(row["work"] for row in rows))
+    lengths = sorted({row["length"] for row in rows})
     varied = [key for key in ("kernel", "batch", "shards") if len({row[key] for row in rows}) > 1]
     lines: dict[tuple[str, str], list[Row]] = defaultdict(list)
     for row in sorted(rows, key=lambda row: row["length"]):

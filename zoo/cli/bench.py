@@ -1,4 +1,4 @@
-"""zoo bench."""
+"""zoo bench: time variants and kernels on this machine."""
 
 import json
 from argparse import Namespace
@@ -96,32 +96,43 @@ def _cases(
     given: Namespace, flags: list[str], device: torch.device, dtype: torch.dtype
 ) -> Iterator[Case]:
     parser = recipe_parser()
-    layers, _ = parser.split(flags)
+    overlays, _ = parser.split(flags)
     _require_in_effect(
         given, [word[2:].partition("=")[0] for word in flags if word.startswith("--")]
     )
     for kernel in given.kernels or ():
         candidates(kernel)
-    asked = resolving.resolve("bench", layers).recipe["model"]
-    named = asked["init_from"] or asked["layers"] or recipes.layer(layers)["model"].get("attention")
+    asked = resolving.resolve("bench", overlays).recipe["model"]
+    named = (
+        asked["init_from"] or asked["layers"] or recipes.layer(overlays)["model"].get("attention")
+    )
     names = given.variants or ([] if named else filter(_usable, attention.names()))
     for variant in [{"model.attention": name} for name in names] or [{}]:
-        recipe = resolving.resolve("bench", [*layers, variant]).recipe
+        recipe = resolving.resolve("bench", [*overlays, variant]).recipe
         settings, data = ModelSettings(**recipe["model"]), recipe["data"]
         vocabulary = known_vocabulary(recipe) or load_tokenizer(data["tokenizer"]).vocab_size
         sizes = given.lengths or [data["seq_len"]], given.batches, given.shards
         kernels = given.kernels or [settings.kernel]
-        training = data["mask_documents"], settings.compile is True, settings.recompute
         for work, kernel, length, batch, shards in product(given.work, kernels, *sizes):
             require_positive(**{"--lengths": length, "--batches": batch, "--shards": shards})
             if work != "train" or shards == given.shards[0]:  # training is not split this way
-                shape = settings.architecture().resolved(length, vocabulary)
-                split = 1 if work == "train" else shards
-                yield Case(work, shape, kernel, length, batch, device, dtype, split, *training)
+                yield Case(
+                    work,
+                    settings.architecture().resolved(length, vocabulary),
+                    kernel,
+                    length,
+                    batch,
+                    device,
+                    dtype,
+                    shards=1 if work == "train" else shards,
+                    documents=data["mask_documents"],
+                    compiled=settings.compile is True,
+                    recompute=settings.recompute,
+                )
 
 
 def _require_in_effect(given: Namespace, keys: list[str]) -> None:
-    """A whole recipe may hold more than a timing needs, but a flag must change it."""
+    """Refuse a flag that would not change the timing. A recipe file may hold such settings."""
     timed = "config", "model", "data.tokenizer", *_OWN_FLAG, *_ONLY_TRAIN
     for key in keys:
         if key in _OWN_FLAG and getattr(given, _OWN_FLAG[key]):
@@ -162,7 +173,9 @@ def _table(work: str, rows: list[Row]) -> None:
         columns[">cache MiB"] = lambda row: f"{row['cache_bytes'] / 2**20:,.1f}"
         columns[">cache GB/s"] = lambda row: f"{row['cache_bytes_per_s'] / 1e9:,.1f}"
     columns[">of peak"] = lambda row: f"{row['share_of_peak']:.0%}" if row["share_of_peak"] else "-"
-    sizes = ["length", "batch", *["shards"] * any(row["shards"] > 1 for row in rows)]
+    sizes = ["length", "batch"]
+    if any(row["shards"] > 1 for row in rows):
+        sizes.append("shards")
     print()
     show(
         [work, "kernel", *(f">{size}" for size in sizes), *columns],

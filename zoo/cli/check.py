@@ -1,4 +1,4 @@
-"""zoo check."""
+"""zoo check: test a design against the contract, and give its costs."""
 
 from typing import Any
 
@@ -69,7 +69,7 @@ def main(command: str, args: list[str]) -> None:
 
 def _model_flags(args: list[str]) -> tuple[dict[str, Any], list[str]]:
     """The `model` section that the flags give, and the other words."""
-    layers, rest, words = [], [], iter(args)
+    flags, rest, words = {}, [], iter(args)
     for word in words:
         flag, equals, text = word.partition("=")
         if flag != "--model" and not flag.startswith("--model."):
@@ -77,8 +77,8 @@ def _model_flags(args: list[str]) -> tuple[dict[str, Any], list[str]]:
         elif not equals and (text := next(words, "--")).startswith("--"):
             raise ZooError(f"{flag} needs a value.")
         else:
-            layers.append((flag.removeprefix("--"), recipes.parse_value(text, flag)))
-    model = recipes.layer([dict(layers)]).get("model")
+            flags[flag.removeprefix("--")] = recipes.parse_value(text, flag)
+    model = recipes.layer([flags]).get("model")
     if not isinstance(model, dict):
         raise ZooError(f"--model takes settings as `key: value`, not {model!r}.")
     return {key: value for key, value in model.items() if key not in _TRIED_ANYWAY}, rest

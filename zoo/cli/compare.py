@@ -1,4 +1,4 @@
-"""zoo compare."""
+"""zoo compare: rank runs, print the tables and write the report."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING

@@ -1,4 +1,4 @@
-"""zoo eval."""
+"""zoo eval: score a stored model on text or on harness tasks."""
 
 import json
 import sys
@@ -46,14 +46,13 @@ def main(command: str, args: list[str]) -> None:
     saved, model = interop.read(given.source), load_model(given)
     if given.seq_len is None:
         data["seq_len"] = min(saved.seq_len, _LONGEST_DEFAULT)
-    data["mask_documents"] = {"true": True, "false": False, None: saved.mask_documents}[
-        given.mask_documents
-    ]
-    shape = model.design.warmed_up()
-    report = {"source": given.source, "model": shape.label, "seq_len": data["seq_len"]}
-    report |= {key: shape.to_dict()[key] for key in ("rope_base", "rope_scaling")}
+    masked = given.mask_documents
+    data["mask_documents"] = saved.mask_documents if masked is None else masked == "true"
+    architecture = model.design.warmed_up()
+    report = {"source": given.source, "model": architecture.label, "seq_len": data["seq_len"]}
+    report |= {key: architecture.to_dict()[key] for key in ("rope_base", "rope_scaling")}
     if not given.json:
-        print(f"{shape.label}; sequences of {data['seq_len']:,} tokens")
+        print(f"{architecture.label}; sequences of {data['seq_len']:,} tokens")
     if given.path:
         scores = score(model, **data)
         report |= {"mask_documents": data["mask_documents"], **asdict(scores)}

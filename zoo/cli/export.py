@@ -1,4 +1,4 @@
-"""zoo export."""
+"""zoo export: write a stored model as safetensors."""
 
 from zoo import interop
 from zoo.cli.options import DTYPES

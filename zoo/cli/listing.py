@@ -1,4 +1,4 @@
-"""zoo list."""
+"""zoo list: describe the variants, routers, kernels and recipes."""
 
 import inspect
 

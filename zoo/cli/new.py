@@ -1,4 +1,4 @@
-"""zoo new."""
+"""zoo new: write a plugin package to start from."""
 
 import shlex
 from pathlib import Path

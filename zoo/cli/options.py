@@ -46,9 +46,8 @@ def ready_device(args: Namespace) -> tuple[torch.device, torch.dtype]:
         return device, DTYPES[args.dtype or "float32"]
     if device.type != "cuda" or (device.index or 0) >= torch.cuda.device_count():
         raise ZooError(f"--device {device} is not available here.")
-    return device, DTYPES[
-        args.dtype or ("bf16" if torch.cuda.is_bf16_supported(False) else "float16")
-    ]
+    name = args.dtype or ("bf16" if torch.cuda.is_bf16_supported(False) else "float16")
+    return device, DTYPES[name]
 
 
 def load_model(args: Namespace, move: bool = True) -> Transformer:

@@ -1,4 +1,4 @@
-"""The flags of every command but those that take a recipe."""
+"""The argument parser of the commands that take no recipe."""
 
 import textwrap
 from argparse import ArgumentParser, Namespace

@@ -1,4 +1,4 @@
-"""zoo sweep."""
+"""zoo sweep: run a study, or list its runs."""
 
 from argparse import Namespace, RawDescriptionHelpFormatter
 from functools import partial

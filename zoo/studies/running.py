@@ -28,6 +28,8 @@ from zoo.training.settings import recipe_parser
 
 @dataclass(frozen=True)
 class Options:
+    """How to run a study. `sweep` describes each."""
+
     jobs: int | None = None
     drop_optimizer: bool = False
     keep_stale: bool = False
@@ -58,7 +60,7 @@ def sweep(
 
     Args:
         study: A file, or a bundled study's name.
-        layers: Recipes and settings for every run, as `zoo.fit` takes them.
+        overlays: Recipes and settings for every run, as `zoo.fit` takes them.
         scale: By default the study's first.
         seeds: Replace the study's seeds with this many, from 0.
         smallest_difference: Arms shown to be closer to the baseline are equivalent.
@@ -91,14 +93,14 @@ def listing(schedule: Schedule, options: Options) -> pd.DataFrame:
     rows = []
     for plan in [*now.plans, *others]:
         run, changed, keepable = find(plan)
-        tested, whole = bool(study.learning_rates), not options.drop_optimizer
+        tested, keep_optimizer = bool(study.learning_rates), not options.drop_optimizer
         if plan.recipe["name"] not in wanted:
             state, changed = "if needed" if now.searching else "dropped", ""
         elif schedule.overshot(plan):
             state = "diverged"
         elif changed:
             state = "kept" if keepable and options.keep_stale else "stale"
-        elif run and (worker := Worker(plan, run, tested, whole)).done_but_for_exams():
+        elif run and (worker := Worker(plan, run, tested, keep_optimizer)).done_but_for_exams():
             state = "to score" if worker.exams_left() else "done"
         else:
             state = "to do"
@@ -113,27 +115,33 @@ def listing(schedule: Schedule, options: Options) -> pd.DataFrame:
                 "tokens": plan.tokens,
                 "flops": plan.flops,
                 "device_seconds": plan.device_seconds,
-                "disk_bytes": plan.disk(whole),
+                "disk_bytes": plan.disk(keep_optimizer),
             }
         )
     return pd.DataFrame(rows)
 
 
 def carry_out(schedule: Schedule, options: Options) -> tuple[Standings, int]:
-    """How the arms stand afterwards, and how many runs have not finished.
+    """Run what is left. Returns the standings, and how many runs have not finished.
 
-    Here, round follows round until none is left. Slurm is given one, and not waited for.
+    On this machine, rounds follow until none is left. With Slurm, one is queued and not waited for.
     """
     study, grid = schedule.study, schedule.grid
     folder = planning.folder_of(study, grid[0].recipe)
     sharing = local.runs_per_gpu(grid, options.jobs)
     if sharing > 1 and study.metric in SPEEDS:
         raise ZooError(f"Runs that share a GPU cannot be ranked by {study.metric}. Lower jobs.")
-    keep = not options.drop_optimizer, options.keep_stale
     tried, said = set[str](), list[Found]()
     while True:
         now = schedule.now(whole_grid=options.slurm is not None)
-        with claimed(study, now.plans, *keep, now.notes, now.searching) as (left, found):
+        with claimed(
+            study,
+            now.plans,
+            keep_optimizer=not options.drop_optimizer,
+            keep_stale=options.keep_stale,
+            notes=now.notes,
+            searching=now.searching,
+        ) as (left, found):
             left = [worker for worker in left if not schedule.overshot(worker.plan)]
             workers = [
                 worker for worker in left if worker.run.name not in tried
@@ -170,8 +178,9 @@ def _queue(workers: list[Worker], folder: Path, options: Mapping[str, Any], adap
 
 
 def _run(workers: list[Worker], jobs: int | None, grid: Sequence[RunPlan], adapts: bool) -> None:
-    in_charge = threading.current_thread() is threading.main_thread()
-    before = in_charge and signal.signal(signal.SIGTERM, signal.default_int_handler)
+    # SIGTERM stops the sweep as Ctrl-C does. Only the main thread may set a handler.
+    is_main = threading.current_thread() is threading.main_thread()
+    before = is_main and signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         with progress_bar() as bar:
             watcher = Watcher(bar, workers, adapts)
@@ -182,7 +191,7 @@ def _run(workers: list[Worker], jobs: int | None, grid: Sequence[RunPlan], adapt
         print("Stopped. The same command goes on from here.")
         raise
     finally:
-        if in_charge:
+        if is_main:
             signal.signal(signal.SIGTERM, before)
     print()
 

@@ -18,7 +18,7 @@ _LEAST_CONTRAST = 5  # of the jump to the spread within the clusters
 
 
 class Clusters(NamedTuple):
-    """A score in each."""
+    """Two clusters of scores, each known by one of its scores."""
 
     lower: float
     upper: float
@@ -48,7 +48,7 @@ class Clusters(NamedTuple):
         return all(abs(y - self.middle) > self.jump / 4 for arm in arms for y in arm.values())
 
     def levelled(self, scores: Scores) -> Scores:
-        """As if every run had ended in the same one."""
+        """An arm's scores without the jump, so that only the noise within a cluster is left."""
         if not self.split(scores):
             return scores
         return {seed: y - self.jump if self.is_upper(y) else y for seed, y in scores.items()}

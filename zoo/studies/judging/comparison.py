@@ -16,7 +16,7 @@ from zoo.studies.judging.results import Design, RecordedRun, on_split, require_s
 
 @dataclass
 class Comparison:
-    """Its design is its study's, if it has just one."""
+    """All that a report shows. `design` is its study's manifest, if it has just one study."""
 
     design: Design
     runs: list[RecordedRun]
@@ -141,7 +141,10 @@ def _fair_sets(
 
 
 def _alike_sets(runs: list[RecordedRun]) -> Iterator[tuple[str, list[RecordedRun]]]:
-    """The main set is the one with the most finished runs."""
+    """Sets of runs that held the same equal, each after how it differs from the main set.
+
+    That comes first, and is the one with the most finished runs.
+    """
     held = {run: _held_equal(run) for run in runs}
     sets: list[list[RecordedRun]] = []
     for alike in _by(runs, lambda run: json.dumps(held[run], sort_keys=True)).values():
@@ -221,9 +224,9 @@ def _written(run: RecordedRun) -> float:
 def _at_best_rate(
     name: str, runs: list[RecordedRun], missing: list[RecordedRun], notes: list[str]
 ) -> Arm | None:
-    """By validation, over the seeds whose search has ended. Diverging rules a rate out.
+    """The arm at the rate with the best validation score, over the seeds that have ended.
 
-    A rate that was given fewer seeds than another has been dropped.
+    Diverging rules a rate out. So does having fewer seeds than another: the search dropped it.
     """
     tag = on_split("val", runs[0].design.metric)
     failed = [run for run in missing if run.failure]

@@ -122,7 +122,7 @@ class Judge:
     def _reach(
         self, arm: Sample, baseline: Sample, ours: Scores, theirs: Scores
     ) -> tuple[Reach | None, int]:
-        """With the number of documents that it is over."""
+        """The interval's reach, or None if there is no interval, and its number of documents."""
         of_documents, documents = self._over_documents(arm, baseline, ours)
         if math.isnan(of_documents):
             return None, 0

@@ -1,4 +1,4 @@
-"""What a study's finished runs are scored on besides: other lengths, and harness tasks.
+"""Exams give the further scores of a finished run: at other lengths, and on harness tasks.
 
 Each run keeps a file for each exam. It is named after all that the exam depends on, and says which
 training it is of, so nothing else can be taken for it.
@@ -111,7 +111,7 @@ def is_task_accuracy(tag: str) -> bool:
 
 
 def examples_tag(tag: str) -> str:
-    """That of the number of examples behind a task's score."""
+    """The tag that holds the number of examples behind a task's score."""
     return f"{tag.rpartition('/')[0]}/examples"
 
 

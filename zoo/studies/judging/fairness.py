@@ -51,7 +51,7 @@ def _scored_text(run: RecordedRun, axes: Collection[str]) -> dict[str, Any]:
 
 
 def clash(run: RecordedRun, other: RecordedRun) -> str:
-    """A file that two variants both use is no part of what sets them apart."""
+    """Why two variants cannot be ranked together, if a file that both use was edited."""
     ours, theirs = run.record["modules"], other.record["modules"]
     edited = [name for name in ours if theirs.get(name, ours[name]) != ours[name]]
     differ = run.variants != other.variants
@@ -63,5 +63,5 @@ def within(key: str, sections: Collection[str]) -> bool:
 
 
 def describe(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> str:
-    """Each condition that differs, with both values."""
+    """Each setting that differs, with both values."""
     return identity.describe(identity.between(theirs, ours))

@@ -30,7 +30,7 @@ class Score(NamedTuple):
 
 
 def tags(ranking: Ranking) -> dict[str, int | None]:
-    """Each with its length. That of the score at an arm's own training length is given as 0."""
+    """Each further score's length: None for a task's, and 0 for an arm's training length."""
     design, kind = ranking.design, kind_by_length(ranking)
     split = "test" if design.learning_rates else "val"
     by_length = {f"{AtLength(split, n).key}/{kind}": n for n in sorted(design.lengths)}
@@ -98,7 +98,8 @@ def notes(rankings: Sequence[Ranking]) -> list[str]:
     troubles, waiting = defaultdict(list), 0
     for ranking in asking:
         for run in (run for arm in ranking.arms for run in arm.runs):
-            waiting += not all(run.exams.values())
+            if not all(run.exams.values()):
+                waiting += 1
             for tag in tags(ranking):
                 if _has_failed(run, tag) and not math.isfinite(run.number(tag)):
                     exam = run.exams.get(run.design.exam_of(tag), {})

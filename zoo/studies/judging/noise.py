@@ -44,7 +44,7 @@ def margin(spreads: Sequence[Spread], pairs: int, at: int) -> float:
 
 
 class Noise:
-    """Of arms that are alike enough to share it. Each is known by its place among them.
+    """The seed noise of arms that are alike enough to share it. An arm is known by its index.
 
     Attributes:
         wild: The arm, if any, that is far noisier than the rest. It shares nothing with them.

@@ -117,7 +117,7 @@ class Ranking:
 
     @property
     def blind(self) -> bool:
-        """Whether the runs fail to show that distant context, or a cache, helps at all."""
+        """Whether some control is not shown to be worse, so that the runs cannot rank designs."""
         return not all(self.controls.values())
 
     @property
@@ -157,7 +157,7 @@ class Ranking:
 
 
 def better(value: str) -> int:
-    """The sign that makes lower better."""
+    """1 if a lower value is better, and -1 if a higher one is."""
     if value.startswith(exams.TASKS):
         return 1 if exams.is_task_loss(value) else -1
     is_loss = value.endswith(("/loss", "/perplexity", "/bits_per_byte"))  # whatever its set's name
@@ -178,7 +178,7 @@ def rank(
 
 
 def _as_baseline(arm: Arm) -> tuple[bool, bool, float]:
-    """The one that reads the most. Never by score, which would bias every difference."""
+    """Prefer full attention, then the largest cache. Choosing by score would bias every gap."""
     reads_all = not (arm.architecture["routing"] or arm.mean("attended_share") < 1 - 1e-9)
     return not arm.is_control, reads_all, arm.mean("cache_bytes")
 
@@ -232,7 +232,7 @@ def _contest(ranking: Ranking, samples: list[Sample]) -> Contest:
 
 def _mark_the_front(ranking: Ranking, samples: dict[Arm, Sample], pairwise: Judge) -> None:
     """An unresolved difference neither wins a place on it nor loses one."""
-    choices = (arm for arm in samples if not arm.runs[0].is_starved)  # or its size would crown it
+    choices = (arm for arm in samples if not arm.runs[0].is_starved)  # its tiny cache would win
     cache = {arm: size for arm in choices if math.isfinite(size := arm.mean("cache_bytes"))}
 
     def against(arm: Arm, other: Arm) -> str:

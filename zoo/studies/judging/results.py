@@ -26,7 +26,7 @@ CACHE_BYTES = 2  # per number, as served in half precision
 
 @dataclass(frozen=True)
 class Design:
-    """What a sweep tells the report.
+    """A study as its sweep describes it to reports. It is stored as the manifest, `study.json`.
 
     Attributes:
         runs: Each current run's group and arm, by folder.
@@ -106,7 +106,7 @@ def reads_only_its_own_block(architecture: Mapping[str, Any]) -> bool:
 def training_flops(
     cost: Mapping[str, Any], routing: Mapping[str, Any] | None, tokens: int, planned: int = 0
 ) -> float:
-    """Of a whole run or the start of a `planned` one, whose last part may use full attention."""
+    """Of the first `tokens` of a run of `planned` tokens, whose end may use full attention."""
     routed = min(tokens, (planned or tokens) * ((routing or {}).get("full_after") or 1.0))
     return routed * cost["flops_per_token"] + (tokens - routed) * cost["dense_flops_per_token"]
 
@@ -331,7 +331,7 @@ def _name_after_study(run: RecordedRun, study: Path) -> None:
 
 
 def reported_design(home: Path) -> Design | None:
-    """None without a study's manifest, as for another program's file of the same name."""
+    """The manifest that a report follows. None if it is missing, or another program's file."""
     try:
         design = Design(**json.loads((home / MANIFEST).read_bytes()))
     except (FileNotFoundError, ValueError, TypeError):

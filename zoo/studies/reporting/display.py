@@ -43,12 +43,9 @@ def _differences(comparison: Comparison) -> Iterator[str]:
             strips = intervals.strips([arm.difference for arm in arms], _STRIP)
             axis = f"difference from {ranking.baseline.name}"
             rows = ((a.name, s, ranking.verdict(a)) for a, s in zip(arms, strips, strict=True))
-            yield from (
-                terminal.table(
-                    [f"arm{ranking.group and ' in '}{ranking.group}", axis, "verdict"], rows
-                ),
-                "",
-            )
+            header = f"arm in {ranking.group}" if ranking.group else "arm"
+            yield terminal.table([header, axis, "verdict"], rows)
+            yield ""
 
 
 def as_markdown(comparison: Comparison) -> str:

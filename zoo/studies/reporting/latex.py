@@ -12,7 +12,7 @@ _GREEK = (
     "alpha beta gamma delta epsilon zeta eta theta iota kappa lambda mu nu xi pi rho sigma tau "
     "upsilon phi chi psi omega Gamma Delta Theta Lambda Xi Pi Sigma Upsilon Phi Psi Omega"
 )
-# pdflatex stops at any of these.
+# pdflatex cannot read these as Unicode.
 _SYMBOLS = dict(zip("αβγδεζηθικλμνξπρστυφχψωΓΔΘΛΞΠΣΥΦΨΩ", _GREEK.split(), strict=True))
 _SYMBOLS |= {"±": "pm", "≈": "approx", "≤": "leq", "≥": "geq", "∞": "infty"}
 _COMMANDS = {

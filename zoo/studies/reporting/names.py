@@ -1,4 +1,4 @@
-"""Users' text, where it must not be read as a path, a formula or markup."""
+"""Make users' names safe in paths, spreadsheets and Markdown, and large numbers short."""
 
 import re
 import zlib

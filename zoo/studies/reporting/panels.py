@@ -146,14 +146,11 @@ class Canvas:
         for name, sizes in scaling.families(self.comparison).items():
             if panel.arms and name not in panel.arms:
                 continue
-            colour, costs = (
-                self.looks[name]["color"],
-                [scaling.compute(a, panel.dense) for a in sizes],
-            )
+            colour = self.looks[name]["color"]
+            costs = [scaling.compute(arm, panel.dense) for arm in sizes]
             for arm, cost in zip(sizes, costs, strict=True):
-                tokens, values = shared_curve(
-                    arm.runs, tag := scaling.loss_tag(arm, panel.sixteenth)
-                )
+                tag = scaling.loss_tag(arm, panel.sixteenth)
+                tokens, values = shared_curve(arm.runs, tag)
                 span = f", positions {tag.partition('/')[2]}" if panel.sixteenth else ""
                 if len(tokens):
                     shown = tokens >= panel.skip * tokens[-1]

@@ -1,4 +1,4 @@
-"""Draw each arm's score against a setting that it was tried at: a length, or a learning rate."""
+"""Draw each arm's score against what it was tried at: a length, a learning rate or a size."""
 
 import math
 from collections.abc import Collection, Sequence

@@ -18,7 +18,7 @@ Origins = Mapping[str, Sequence[str]]  # for each repeat, its group and its cond
 
 
 def repeated_figures(given: Mapping[str, Any], groups: Groups, origins: Origins) -> dict[str, Any]:
-    """A panel that names a repeat keeps to that one."""
+    """Each figure once for each condition. A panel that names a condition's group keeps to it."""
     written = {group: groups[name] for name, (group, _) in origins.items()}
     figures = {}
     for name, panels in checked_figures(given, written | dict(groups)).items():
@@ -43,7 +43,7 @@ def _under(condition: str, panel: dict[str, Any], groups: list[str]) -> dict[str
 def require_distinct(
     plans: Sequence["RunPlan"], origins: Origins, baselines: Mapping[str, str]
 ) -> None:
-    """Or a verdict would seem to hold under two conditions, and have been tried under one."""
+    """Refuse two conditions with the same runs: a verdict would seem to hold under both."""
     settings, seen = defaultdict(list), dict[tuple[str, str, str], str]()
     for plan in plans:
         settings[plan.group, plan.arm].append(identity.settings(plan.recipe))

@@ -26,7 +26,7 @@ Sizes = dict[int, float]  # cache bytes per token, by an option's value
 
 
 def matched(recipe: Recipe, target: float) -> Recipe:
-    """With the marked options set, or else the variant's first that changes the cache."""
+    """Set the marked options, or else the first that changes the cache, to get `target` bytes."""
     if any(_marks(recipe)):
         return _nearest(recipe, _search(recipe, target), target)
     model, own = recipe["model"], _bytes(recipe)

@@ -27,12 +27,12 @@ _SET_BY_MATCHING = {
 
 
 class Found(NamedTuple):
-    """What earlier sweeps left of a trial.
+    """What earlier sweeps left of a planned run.
 
     Attributes:
         run: The version with its identity, or else the trained one that is nearest to that.
-        changed: In the second case, how the trial differs from that run.
-        keepable: Whether it has finished, and differs only in what a user can vouch for.
+        changed: In the second case, how the plan differs from that run.
+        keepable: Whether it has finished, and differs only in code, so `keep_stale` may use it.
     """
 
     run: Run | None
@@ -77,7 +77,7 @@ def on_stale(found: Sequence[Found]) -> list[str]:
 
 
 def outcome(study: Study, plan: RunPlan, keep_stale: bool) -> RecordedRun | None:
-    """The trial's result, if it has ended, well or badly."""
+    """The planned run's result, if it has ended, well or badly."""
     found = find(plan)
     if (run := _usable(plan, found, keep_stale)) is None:
         return None
@@ -102,7 +102,7 @@ def claimed(
     notes: Sequence[str] = (),
     searching: bool = False,
 ) -> Iterator[tuple[list[Worker], list[Found]]]:
-    """The tasks that are not yet done, and what was found. No other sweep can take them."""
+    """Lock the sweep's folder, and write its manifest. Gives the work left, and what was found."""
     folder = folder_of(study, plans[0].recipe)
     with claim(folder, f"Another sweep is running in {folder}."):
         found = [find(plan) for plan in plans]
@@ -110,12 +110,14 @@ def claimed(
         for plan, each in zip(plans, found, strict=True):
             run = _usable(plan, each, keep_stale) or Run.create(plan.root, plan.recipe["name"])
             workers.append(Worker(plan, run, bool(study.learning_rates), keep_optimizer))
-            kept += [workers[-1]] if run is each.run and each.changed else []
+            if run is each.run and each.changed:
+                kept.append(workers[-1])
         spared = [each for each in found if each.keepable and keep_stale]
         notes = [*notes, *(f"Kept although out of date: {line}" for line in on_stale(spared))]
         design = _manifest(study, workers, kept, notes, folder)
         _write_manifest(replace(design, searching=searching), folder)
-        yield [t for t in workers if (t.exams_left() if t in kept else not t.done())], found
+        # A kept run is not trained again, but may have exams to take.
+        yield [w for w in workers if (w.exams_left() if w in kept else not w.done())], found
 
 
 def _usable(plan: RunPlan, found: Found, keep_stale: bool) -> Run | None:
@@ -129,6 +131,7 @@ def _usable(plan: RunPlan, found: Found, keep_stale: bool) -> Run | None:
 
 
 def _vouched_for(plan: RunPlan) -> dict[str, Any]:
+    """Today's facts, which replace a kept run's own so that it ranks with the new runs."""
     keys = "code", "trainer_code", "source", "modules", "initial_weights"
     return {key: plan.facts[key] for key in keys}
 
@@ -140,9 +143,8 @@ def _manifest(
         return run.logs.relative_to(folder).as_posix()
 
     runs = [(worker.run, worker.plan) for worker in workers]
-    runs += [
-        (run, t) for _, t in runs if t.seed == study.seeds[0] for run in _diverged(t, study.seeds)
-    ]
+    firsts = [worker.plan for worker in workers if worker.plan.seed == study.seeds[0]]
+    runs += [(run, plan) for plan in firsts for run in _diverged(plan, study.seeds)]
     return replace(
         _design(
             study,
@@ -174,7 +176,7 @@ def _design(study: Study, runs: dict[str, list[str]], exams: Sequence[Exam]) -> 
 
 
 def _diverged(plan: RunPlan, seeds: Sequence[int]) -> Iterator[Run]:
-    """Under seeds that the study no longer lists. Dropping a seed does not undo its failure."""
+    """The arm's diverged runs at seeds no longer listed. Dropping a seed undoes no failure."""
     arm = plan.recipe["name"].rpartition("/")[0]
     for file in sorted((plan.root / "logs" / arm).glob(f"seed-*/version_*/{ERROR}")):
         run = Run(

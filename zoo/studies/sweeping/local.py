@@ -1,4 +1,4 @@
-"""Run tasks on this machine's cores or GPUs, or hand them to Slurm."""
+"""Run workers on this machine, each in a process with its share of the cores or GPUs."""
 
 import math
 import multiprocessing
@@ -37,9 +37,9 @@ def run_here(
     study: Sequence[RunPlan],
     watch: Callable[[list[Worker]], None] = lambda _: None,
 ) -> Generator[Worker, None, None]:
-    """Yields each task as its process ends. If closed early, it has the rest save and stop.
+    """Yields each worker as its process ends. If closed early, it has the rest save and stop.
 
-    Every few seconds, `watch` is given the tasks that are running.
+    Every few seconds, `watch` is given the workers that are running.
     """
     if not workers:
         return
@@ -81,7 +81,7 @@ def run_here(
 
 @contextmanager
 def _deaf_to_ctrl_c() -> Iterator[None]:
-    """A process started meanwhile stays so. The sweep stops its workers, even as they import."""
+    """A process started meanwhile ignores Ctrl-C for good. The sweep stops its workers itself."""
     if threading.current_thread() is not threading.main_thread():
         yield
         return
@@ -120,7 +120,7 @@ def cores() -> int:
 
 
 def runs_per_gpu(study: Sequence[RunPlan], jobs: int | None) -> int:
-    """The fewest with which any `jobs` of the study's runs fit at once."""
+    """How many runs must share a GPU, so that any `jobs` of the study's runs fit at once."""
     if not jobs or study[0].device != "cuda":
         return 1
     ranks = sum(sorted((plan.devices for plan in study), reverse=True)[:jobs])
@@ -152,7 +152,7 @@ class Slots:
         self.threads = int(os.getenv("OMP_NUM_THREADS") or max(1, cores() // at_once))
 
     def take(self, count: int) -> list[str]:
-        """On as many different devices, the least busy. Empty if there is no room yet."""
+        """A slot on each of the `count` least busy devices. Empty if there is no room yet."""
         names = [name for name, free in self._free.most_common(count) if free]
         if len(names) < count:
             return []

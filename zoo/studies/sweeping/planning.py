@@ -42,7 +42,12 @@ ASSUMED_FLOPS_PER_S = {"cpu": 5e10, "cuda": 4e14}  # one core; one H100
 
 @dataclass(frozen=True)
 class RunPlan:
-    """One run of a study."""
+    """One run of a study, checked and costed.
+
+    Attributes:
+        facts: The part of its record that gives its identity, as `Experiment.facts`.
+        plugins: What its worker's process needs to find the user's variants.
+    """
 
     group: str
     arm: str
@@ -106,14 +111,15 @@ class RunPlan:
             return size
         every = self.recipe["checkpoint"]["every_steps"]
         numbered = self.recipe["trainer"]["max_steps"] // every if every else 0
-        numbered += self.recipe["optimizer"]["cooldown"] is not None
+        if self.recipe["optimizer"]["cooldown"] is not None:  # it saves as the cooldown starts
+            numbered += 1
         return size * (3 * numbered + (3 if keep_optimizer else 1))
 
 
 def plan_runs(
     study: Study, overrides: Sequence[Recipe] = (), flags: Sequence[str] = (), dry: bool = False
 ) -> list[RunPlan]:
-    """Seed by seed, so that a sweep that is cut short still has whole pairs."""
+    """Every run that the study lists, seed by seed, so that a sweep that is cut short has pairs."""
     for axis in study.axes:
         recipe_parser().checked({axis: None}, "axes")
     planner = _Planner(study, overrides, flags, dry)
@@ -162,7 +168,7 @@ class _Planner:
             ),
         )
         self.has_runs = folder.exists()
-        self.lowest = self._split_rules(folder, [*first.base, *first.arms[first.baseline]])
+        self.split_rules = self._split_rules(folder, [*first.base, *first.arms[first.baseline]])
 
     def group(self, group: Group) -> list[RunPlan]:
         """A plan for each arm and rate. The baseline's come first, as others are matched to it."""
@@ -173,7 +179,7 @@ class _Planner:
                 parts = [self.study.name, group.name, arm, *(f"lr={lr}" for lr in rate.values())]
                 name = "/".join(map(as_folder, filter(None, parts)))
                 try:
-                    overlays = [self.lowest, *stacks[arm], rate, *self.overrides]
+                    overlays = [self.split_rules, *stacks[arm], rate, *self.overrides]
                     recipe = _resolved(overlays, self.flags) | {"name": f"{name}/seed-0"}
                     plan = self._matched(group, arm, recipe, planned)
                 except ZooError as error:
@@ -275,23 +281,18 @@ class _Planner:
         overlay = {"data.split_rules": rules}
         with suppress(ZooError):  # planning reports it, with the run's name
             recipe = _resolved([overlay, *overlays, *self.overrides], self.flags)
-            if TextData(**recipe["data"]).fingerprint not in [
-                r["data"]["fingerprint"] for r in records
-            ]:
+            trained_on = {record["data"]["fingerprint"] for record in records}
+            if TextData(**recipe["data"]).fingerprint not in trained_on:
                 return {}
         return overlay
 
 
 def _require_sound(experiment: Experiment) -> None:
-    """Before any arm trains. Each run checks again, on its own device and in its own precision."""
-    given = (
-        experiment.architecture,
-        torch.device("cpu"),
-        min(experiment.seq_len, 256),
-        torch.float32,
-    )
+    """Refuse a design that reads the future. Each run checks again, on its own device."""
+    architecture, length = experiment.architecture, min(experiment.seq_len, 256)
+    cpu, masked = torch.device("cpu"), experiment.data.mask_documents
     try:
-        require_for_scores(*given, cast=False, masked=experiment.data.mask_documents)
+        require_for_scores(architecture, cpu, length, torch.float32, cast=False, masked=masked)
     except ZooError:
         raise
     except Exception:  # it may need a GPU, which this process does not take
@@ -310,7 +311,7 @@ def _require_equal_muon(arms: Sequence[Experiment]) -> None:
 
 
 def _with_base_options(group: Group) -> dict[str, list[Recipe]]:
-    """Each arm's layers, with those of the base's `attention_args` that its variant takes."""
+    """Each arm's overlays, with those of the base's `attention_args` that its variant takes."""
     base = recipes.layer(group.base)
     options = base.setdefault("model", {}).pop("attention_args", None) or {}
     stacks, taken = {}, set[str]()

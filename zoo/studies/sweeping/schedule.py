@@ -33,7 +33,7 @@ class Round(NamedTuple):
 
 
 class Schedule:
-    """The `planner` gives a study's trials, and is asked again for each rate that a search adds.
+    """The `planner` gives a study's plans, and is asked again for each rate that a search adds.
 
     Attributes:
         grid: Every arm at every seed and rate that the study lists.
@@ -49,7 +49,7 @@ class Schedule:
                 f"max_runs is {study.max_runs}, and the study lists {len(self.grid)} runs. "
                 "Raise it, or start with fewer seeds."
             )
-        self._planned = {(t.group, t.arm, t.rate): t for t in self.grid}
+        self._planned = {(plan.group, plan.arm, plan.rate): plan for plan in self.grid}
         self._searches = len(study.learning_rates) > 1
 
     @property
@@ -113,7 +113,7 @@ class Schedule:
     def _at(self, group: str, arm: str, rate: float) -> RunPlan:
         if (group, arm, rate) not in self._planned:
             plans = self._planner(replace(self.study, learning_rates=[rate]))
-            self._planned |= {(t.group, t.arm, t.rate): t for t in plans}
+            self._planned |= {(plan.group, plan.arm, plan.rate): plan for plan in plans}
         return self._planned[group, arm, rate]
 
     def _more_seeds(self, ended: Ended, paid_for: set[str]) -> tuple[list[RunPlan], list[str]]:
@@ -135,7 +135,9 @@ class Schedule:
         for arm, baseline in sorted(in_reach, key=lambda pair: pair[0].more_seeds or 0):
             pair = [plan_of[each.runs[0]] for each in (baseline, arm)]
             for seeds in _seed_counts(arm):
-                plans = (t.with_seed(seed) for seed in self._seeds(seeds) for t in _random(pair))
+                plans = (
+                    plan.with_seed(seed) for seed in self._seeds(seeds) for plan in _random(pair)
+                )
                 grown = known | _by_name(plans)
                 if len(paid_for | grown.keys()) <= budget:
                     known = grown
@@ -153,7 +155,7 @@ def _by_name(plans: Iterable[RunPlan]) -> dict[str, RunPlan]:
 
 
 def _seed_counts(arm: Arm) -> range:
-    """What it may have next, most first. A forecast is rough, so it grows by half at most."""
+    """The numbers of seeds to try next, most first. Forecasts are rough: add half at most."""
     assert arm.difference is not None
     assert arm.more_seeds is not None
     pairs = arm.difference.pairs

@@ -1,4 +1,4 @@
-"""A run as a Slurm job: what it asks for, and what it does on Slurm's warning.
+"""Queue runs on Slurm, and have each save and requeue itself on Slurm's warning.
 
 The warning is submitit's signal, SIGUSR2. It reaches every task before the time limit, and on
 preemption if the cluster is set up for that. submitit's handler requeues and exits at once on the
@@ -37,7 +37,7 @@ _SETUP = (
 def submit(
     workers: Sequence[Worker], folder: Path, options: Mapping[str, Any], cluster: str = "slurm"
 ) -> list[Any]:
-    """Queue the tasks that are not queued yet, as one job array for each size of run."""
+    """Queue the runs that are not queued yet, as one job array for each size of run."""
     queued = _queued() if cluster == "slurm" else set()
     arrays: dict[tuple[int, int, int], list[Worker]] = {}
     for worker in workers:

@@ -15,7 +15,7 @@ def duration(seconds: float) -> str:
 
 
 class Watcher:
-    """Keeps a bar for all the tasks and one for each that runs. A task weighs as its FLOPs do."""
+    """Keeps a bar for each running run, and one for all, in which a run counts by its FLOPs."""
 
     def __init__(self, bar: Progress, workers: Sequence[Worker], more_may_follow: bool) -> None:
         self._bar, self._scope = bar, " in this round" if more_may_follow else ""
@@ -40,7 +40,7 @@ class Watcher:
         self._bar.update(self._whole, completed=self._done)
 
     def ended(self, worker: Worker) -> str:
-        """The line that says so."""
+        """Note that its run has ended, and give the line to print."""
         self._ended += 1
         if worker.run.name in self._bars:
             self._bar.remove_task(self._bars.pop(worker.run.name))

@@ -39,7 +39,13 @@ _SHARED_MEMORY = 0.9  # of a GPU's: each process's CUDA context lies outside PyT
 
 @dataclass(frozen=True, eq=False)
 class Worker:
-    """Calling it does what is left: training, the test split, exams, trimming the checkpoint."""
+    """Calling it does what is left of a run: training, the test split, exams, then trimming.
+
+    Attributes:
+        run: The folders that it writes in.
+        test: Whether to score the test split.
+        keep_optimizer: If not, the last checkpoint is trimmed to its weights.
+    """
 
     plan: RunPlan
     run: Run
@@ -89,7 +95,7 @@ class Worker:
             torch.cuda.set_per_process_memory_fraction(_SHARED_MEMORY / self.runs_per_gpu)
         self.plan.plugins.unpack()
         experiment, last = Experiment(self.plan.recipe), self.run.last
-        if last.exists():  # its starting weights are behind it
+        if last.exists():  # it resumes, so it need not read its starting weights
             experiment.initial_weights = self.plan.facts["initial_weights"]
         if changed := identity.between(*map(identity.of, (self.plan.facts, experiment.facts))):
             raise ZooError(f"Since the sweep began, {identity.describe(changed)}.")
@@ -105,7 +111,7 @@ class Worker:
         scores = launch.score("test", experiment, Checkpoint(last)) if needs_test else {}
         if scores and (record := self.run.record()):
             self.run.write_record(record | {"results": record["results"] | scores})
-        for exam in exams_left:  # tasks come last, as only the first rank takes them
+        for exam in exams_left:  # harness tasks come last, as only the first rank takes them
             examining.take(exam, self.run, self.plan.recipe, self.decides(exam))
         self._trim()
         # No sooner, or an arm would be judged by its other seeds meanwhile.
@@ -113,7 +119,7 @@ class Worker:
 
     @rank_zero_only
     def _withhold_shared_speeds(self) -> None:
-        """They depend on the other runs. None stops a report from taking them from the curves."""
+        """They depend on the GPU's other runs. A null hides the logged speeds from reports."""
         if self.runs_per_gpu > 1 and (record := self.run.record()):
             results = record["results"] | dict.fromkeys(SPEEDS)
             self.run.write_record(record | {"results": results, "runs_per_gpu": self.runs_per_gpu})
@@ -137,7 +143,7 @@ class Worker:
 
 
 def stop_with_the_sweep(pipe: int | None) -> None:
-    """The pipe closes when the sweep ends, however it does. Without one, follow the first rank."""
+    """Send this process SIGTERM when the sweep's pipe closes, or else when its parent ends."""
     parent = os.getppid()
 
     def watch() -> None:
