@@ -142,7 +142,7 @@ def test_rates_are_chosen_on_validation_and_reported_on_test(tmp_path, metric):
 def test_laws_are_recovered_from_runs_by_position_and_by_kind_of_compute(tmp_path):
     for size in range(1, 6):
         compute = 3.0**size
-        dense = compute * results.PFLOPS_DAY / 32_000
+        dense = compute * scaling.PFLOPS_DAY / 32_000
         ranges = {  # as for a probe, which scores only the second half
             f"val_by_position/{2 * n:02}-{2 * n + 1:02}": 2 * compute ** (-n / 100)
             for n in range(8, 16)
