@@ -13,8 +13,8 @@ from zoo import interop
 from zoo.data.tokenizer import restore_tokenizer
 from zoo.interop import exported
 from zoo.storage.saved import Saved
-from zoo.studies import plan, study
-from zoo.studies.sweep import claimed
+from zoo.studies.sweeping import planning, study
+from zoo.studies.sweeping.folders import claimed
 from zoo.training.experiment import Experiment
 from zoo.training.resolving import resolve
 
@@ -185,7 +185,7 @@ def test_settings_reach_the_layers_of_a_stored_pattern(lab):
 
     base = [BASE, {"model.init_from": "local", "trainer.max_steps": 0}]
     Path("idea.yaml").write_text(yaml.safe_dump({"base": base, "arms": {"a": {}}, "control": 4}))
-    control = Experiment(plan.trials(study.load("idea.yaml"), dry=True)[1].recipe).sized(256)
+    control = Experiment(planning.plan_runs(study.load("idea.yaml"), dry=True)[1].recipe).sized(256)
     found = [(x.site.rope, x.site.window, x.routing.top_k) for x in control.all_layers()]
     assert found == [(False, None, 1), (True, None, 1)]
 
@@ -213,7 +213,7 @@ def test_the_bundled_study_gives_its_arms_equal_reads_and_the_stated_caches(lab,
     config["architecture"]["attention_args"] = {"kv_heads": 3}
     Path("old/config.json").write_text(json.dumps(config))
     loaded = study.load("retrofit", scale, seeds=1)
-    trials = plan.trials(loaded, [{"model.init_from": "old"}], dry=True)
+    trials = planning.plan_runs(loaded, [{"model.init_from": "old"}], dry=True)
     cache = {t.arm: t.cost.cache_per_token / 9 for t in trials if t.group == "cache"}
     assert cache["original"] == 384
     assert all(size == int(arm.split("-")[1]) for arm, size in cache.items() if arm[:2] == "ml")
@@ -227,7 +227,7 @@ def swept(arms, seeds):
     base = [BASE, {"model.init_from": "old", "trainer.max_steps": 0}]
     Path("idea.yaml").write_text(yaml.safe_dump({"base": base, "arms": arms}, sort_keys=False))
     loaded = study.load("idea.yaml", seeds=seeds)
-    with claimed(loaded, plan.trials(loaded), keep_optimizer=True) as (tasks, _):
+    with claimed(loaded, planning.plan_runs(loaded), keep_optimizer=True) as (tasks, _):
         for task in tasks:
             task.finish()
     return zoo.compare("logs"), len(tasks)

@@ -7,8 +7,9 @@ from tests.studies.simulated import write_study
 from tests.studies.test_finding import BAD, BASE, GOOD, LOCAL, SAME, found
 from tests.studies.test_plan import planned
 from zoo.errors import ZooError
-from zoo.studies import display, figures, latex, results
-from zoo.studies.comparison import compare
+from zoo.studies.judging import results
+from zoo.studies.judging.comparison import compare
+from zoo.studies.reporting import display, figures, latex
 
 STARVED = "starved-cache"
 
@@ -20,10 +21,10 @@ def compared(folder, starved, local=BAD, asked_for=True):
 
 
 def test_the_starved_control_lacks_cache_and_nothing_else(lab):
-    trials = planned("arms: [mha, gqa]\nstarved: 8", "--model.conv", "2")
-    control, baseline = trials[STARVED], trials["mha"]
+    plans = planned("arms: [mha, gqa]\nstarved: 8", "--model.conv", "2")
+    control, baseline = plans[STARVED], plans["mha"]
     assert control.recipe["model"]["attention_args"] == {"width": 2}
-    assert control.cache_bytes < trials["gqa"].cache_bytes / 2
+    assert control.cache_bytes < plans["gqa"].cache_bytes / 2
     assert control.cost.parameters == pytest.approx(baseline.cost.parameters, rel=0.03)
     assert (control.cost.attended_share, control.recipe["model"]["conv"]) == (1, 2)
 
@@ -35,6 +36,8 @@ def test_the_starved_control_lacks_cache_and_nothing_else(lab):
         ("arms: [mha]\nstarved: {model.window: 4}", [], "the whole context"),
         ("arms: [mha]\nstarved: 2", ["--model.ffn_dim", "64"], "match: parameters"),
         ("arms: [mha]\nstarved: 3", [], "an even number"),
+        ("arms: [moba]\ncontrol: 4", ["--model.routing.top_k=2"], "only its own block"),
+        ("arms: [moba]\ncontrol: 4", ["--model.routing.full_after=0.5"], "only its own block"),
         (f"arms: {{{STARVED}: mha}}\nstarved: 2", [], "there is one already"),
     ],
 )

@@ -14,7 +14,8 @@ from zoo.attention.grouped import GQA, MQA
 from zoo.attention.latent import MLA
 from zoo.attention.router import Router
 from zoo.kernels import Routing
-from zoo.studies import executors, plan, results, study, sweep
+from zoo.studies.judging import results
+from zoo.studies.sweeping import folders, planning, slurm, study
 from zoo.training import code, recipes, resolving
 
 SHORT = "--trainer.max_steps=2"
@@ -238,9 +239,9 @@ def test_a_plugin_file_reaches_a_submitit_worker_as_it_was_planned(lab):
     write("ideas/gains.py", "GAIN = 2"), write("ideas/file.py", SCALED)
     write("s.yaml", "plugins: ideas/file.py\nbase: small.yaml\narms: [scaled_mqa]\nseeds: 1")
     loaded = study.load("s.yaml")
-    trials = plan.trials(loaded, [{"trainer.max_steps": 2}])
-    with sweep.claimed(loaded, trials, keep_optimizer=True) as (tasks, _):
-        executors.submit(tasks, Path("logs/s"), {}, cluster="local")[0].result()
+    trials = planning.plan_runs(loaded, [{"trainer.max_steps": 2}])
+    with folders.claimed(loaded, trials, keep_optimizer=True) as (tasks, _):
+        slurm.submit(tasks, Path("logs/s"), {}, cluster="local")[0].result()
     assert tasks[0].done()
     write("ideas/gains.py", "GAIN = 3")
     with pytest.raises(SystemExit):

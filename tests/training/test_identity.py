@@ -16,7 +16,7 @@ import zoo
 from tests.helpers import ROOT, python
 from zoo.lightning.module import LanguageModel
 from zoo.storage.checkpoints import Checkpoint
-from zoo.studies import fairness, results
+from zoo.studies.judging import fairness, results
 from zoo.training import code, identity, resolving
 from zoo.training.experiment import Experiment
 
@@ -226,7 +226,7 @@ def test_a_function_that_a_callback_names_counts_unless_callbacks_are_the_axis(l
     assert list(identity.between(before, after)) == [identity.NAMED]
     lab.fit("plain", SHORT)
     lab.fit("hooked", SHORT, "--trainer.callbacks", f"[{hook}]")
-    one, other = (fairness.conditions(r, ["trainer.callbacks"]) for r in results.find(["logs"]))
+    one, other = (fairness.held_equal(r, ["trainer.callbacks"]) for r in results.find(["logs"]))
     assert one == other
 
 
