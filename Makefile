@@ -1,6 +1,5 @@
 PYTHON ?= python$(shell cat .python-version)
 BIN := .venv/bin
-DEMO := logs/demo-$(shell date +%Y%m%d-%H%M%S)
 
 # Compiling only the modules that get imported is faster than compiling all that pip installs.
 unexport PYTHONDONTWRITEBYTECODE
@@ -8,13 +7,8 @@ unexport PYTHONDONTWRITEBYTECODE
 .PHONY: demo test lint pytest format
 
 demo: .venv/installed
-	@for variant in gqa mla moba; do \
-		$(BIN)/zoo fit --config quickstart --config $$variant --trainer.devices 1 \
-			--name $(notdir $(DEMO))/$$variant || exit; \
-		echo; \
-	done
-	@$(BIN)/zoo compare $(DEMO)
-	@printf '\nSee the curves with:\n  $(BIN)/tensorboard --logdir $(DEMO)\n'
+	$(BIN)/zoo sweep examples/demo.yaml
+	@printf '\nSee the curves with:\n  $(BIN)/tensorboard --logdir logs/demo\n'
 
 test: .venv/installed-dev
 	$(MAKE) -j2 lint pytest

@@ -27,7 +27,7 @@ def fit(settings: dict[str, Any]) -> dict[str, Any]:
     with TemporaryDirectory() as root, redirect_stdout(io.StringIO()):
         flags = [f"--{key}={value}" for key, value in settings.items()]
         request = resolving.parse("fit", [*flags, f"--trainer.default_root_dir={root}"])
-        return launch.fit_request(request).record()
+        return launch.fit_resolved(request).record()
 
 
 if __name__ == "__main__":

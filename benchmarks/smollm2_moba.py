@@ -32,8 +32,8 @@ def validation_loss(command: str, flags: list[str]) -> float:
     with TemporaryDirectory() as root:
         request = resolving.parse(command, [*flags, f"--trainer.default_root_dir={root}"])
         if command == "fit":
-            return launch.fit_request(request).results["val/loss"]
-        return launch.score_request(command, request)["val/loss"]
+            return launch.fit_resolved(request).results["val/loss"]
+        return launch.score_resolved(command, request)["val/loss"]
 
 
 def main(text: str, *extra: str) -> None:

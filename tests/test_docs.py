@@ -77,7 +77,7 @@ def test_the_lightning_pages_code_runs(lab, monkeypatch):
 
 
 def test_the_readmes_plugin_conforms(install):
-    install("from_the_readme", blocks(ROOT / "README.md", "python")[-1], normed="NormedMQA")
+    install("from_the_readme", blocks(ROOT / "README.md", "python")[0], normed="NormedMQA")
     zoo.testing.require("decoding", "normed", n_layers=1)
 
 
@@ -87,6 +87,10 @@ def test_the_studies_shown_are_valid(lab, name, counts):
     for text, count in zip(blocks(ROOT / f"docs/{name}.md", "yaml"), counts, strict=True):
         (lab.folder / "shown.yaml").write_text(text)
         assert f"{count} runs" in lab.zoo("sweep", "shown.yaml", "--dry-run")
+
+
+def test_the_demos_study_is_valid(lab):
+    assert "12 runs" in lab.zoo("sweep", str(ROOT / "examples/demo.yaml"), "--dry-run")
 
 
 def test_the_published_tables_follow_from_the_kept_results():

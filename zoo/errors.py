@@ -1,12 +1,20 @@
 """The one error that means "fix your input": commands print it without a traceback."""
 
+import logging
 from collections.abc import Iterable
 from dataclasses import fields
 from difflib import get_close_matches
+from functools import cache
 
 
 class ZooError(ValueError):
     """A setting, file or plugin that cannot be used. The message names it."""
+
+
+@cache
+def warn_once(message: str) -> None:
+    """For code that one command passes through several times."""
+    logging.getLogger("zoo").warning(message)
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:

@@ -17,7 +17,7 @@ def write_run(folder, arm, seed, loss, settings=None, cost=None, points=4, versi
     """A finished run whose curves fall to `loss`. Returns its folder."""
     record = copy.deepcopy(TEMPLATE)
     given = {"model.attention": arm, "model.routing": None, "seed_everything": seed}
-    recipe = recipes.layer([record["recipe"], given, {"trainer.max_steps": 1000}, settings or {}])
+    recipe = recipes.merge([record["recipe"], given, {"trainer.max_steps": 1000}, settings or {}])
     if routing := recipe["model"]["routing"]:
         recipe["model"]["routing"] = {"full_layers": [], "full_after": None} | routing
     model = {"attention_args": {}} | recipe["model"]

@@ -119,10 +119,10 @@ def test_a_budget_is_kept_and_can_be_raised(machine):
 
 def test_the_budget_is_not_spent_on_an_arm_that_it_cannot_decide(machine):
     write("arms: [mha, gqa]\nmax_runs: 60")
-    machine.score = lambda plan: 2 + (0.01 * (plan.seed - 1) if plan.arm == "gqa" else 0)
+    machine.score = lambda plan: 2 + (0.01 * (plan.seed % 3 - 1) if plan.arm == "gqa" else 0)
     arms, notes, unfinished = swept(scheduled())
-    assert (arms["verdict"]["gqa"], len(machine.ran), unfinished) == ("unresolved", 6, 0)
-    assert "stopped at 6 of its 60 runs" in notes
+    assert (arms["verdict"]["gqa"], len(machine.ran), unfinished) == ("unresolved", 18, 0)
+    assert "stopped at 18 of its 60 runs" in notes
     assert "no room" not in notes
 
 

@@ -277,6 +277,15 @@ def test_a_group_that_has_not_started_shares_the_risk_already(tmp_path):
     assert early == late > margin(tmp_path / "alone", {})
 
 
+def test_picking_arms_by_folder_keeps_the_whole_studys_risk(tmp_path):
+    arms = {"a/mha": BASE, "a/mqa": GOOD, "a/gqa": BAD, "b/mha": BASE, "b/mqa": GOOD}
+    write_study(tmp_path / "whole", arms)
+    write_study(tmp_path / "pair", {"a/mha": BASE, "a/mqa": GOOD})
+    picked = zoo.compare(tmp_path / "whole/a/mha", tmp_path / "whole/a/mqa")
+    assert "3 comparisons" in str(picked)
+    assert picked.arms["margin"].max() > zoo.compare(tmp_path / "pair").arms["margin"].max()
+
+
 def test_a_control_does_not_stand_in_for_a_baseline_that_crashed(tmp_path):
     losses = {"mha": [CRASHED] * 4, "moba": GOOD, "starved-cache": BAD}
     routed = {"model.routing": {"block_size": 4, "top_k": 2}}

@@ -50,7 +50,9 @@ def test_a_hybrid_with_a_learned_router(lab):
 
 def test_later_recipes_replace_a_pattern_only_if_it_leaves_them_no_layer(lab):
     def model(*overlays):
-        return resolving.resolve("fit", resolving.recipe_parser().layers(overlays)).recipe["model"]
+        return resolving.resolve("fit", resolving.recipe_parser().overlays(overlays)).recipe[
+            "model"
+        ]
 
     named, open_ended = ["mqa", "mha"], [{"window": 8}, "mha"]
     assert model("quickstart", {"model.layers": named})["layers"] == named

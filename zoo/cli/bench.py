@@ -105,7 +105,7 @@ def _cases(
         candidates(kernel)
     asked = resolving.resolve("bench", overlays).recipe["model"]
     named = (
-        asked["init_from"] or asked["layers"] or recipes.layer(overlays)["model"].get("attention")
+        asked["init_from"] or asked["layers"] or recipes.merge(overlays)["model"].get("attention")
     )
     names = given.variants or ([] if named else filter(_usable, attention.names()))
     for variant in [{"model.attention": name} for name in names] or [{}]:

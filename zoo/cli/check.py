@@ -79,7 +79,7 @@ def _model_flags(args: list[str]) -> tuple[dict[str, Any], list[str]]:
             raise ZooError(f"{flag} needs a value.")
         else:
             flags[flag.removeprefix("--")] = recipes.parse_value(text, flag)
-    model = recipes.layer([flags]).get("model")
+    model = recipes.merge([flags]).get("model")
     if not isinstance(model, dict):
         raise ZooError(f"--model takes settings as `key: value`, not {model!r}.")
     return {key: value for key, value in model.items() if key not in _TRIED_ANYWAY}, rest

@@ -9,8 +9,8 @@ def main(command: str, args: list[str]) -> None:
 
     request = resolving.parse(command, args)
     if command == "fit":
-        launch.fit_request(request)
+        launch.fit_resolved(request)
         return
-    for tag, value in launch.score_request(command, request).items():
+    for tag, value in launch.score_resolved(command, request).items():
         if "_by_position" not in tag:
             print(f"{tag:<28} {value:.6f}")

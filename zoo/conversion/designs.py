@@ -11,13 +11,13 @@ from zoo.errors import ZooError
 from zoo.model import Architecture, pattern
 from zoo.model.layer import Layer, default_routing
 from zoo.registered import DESIGN
-from zoo.storage.saved import require_same_shape
+from zoo.storage.saved import require_same_architecture
 
 
 def require_convertible(old: Architecture, new: Architecture, keep_layers: int) -> None:
     try:
         free = *DESIGN, *pattern.GEOMETRY, "layers", "zero_init"
-        require_same_shape("the original", old, new, free)
+        require_same_architecture("the original", old, new, free)
     except ZooError as error:
         raise ZooError(f"{error} A conversion changes only the attention.") from None
     if keep_layers and keep_layers >= (changed := len(changed_layers(old, new))):

@@ -168,7 +168,7 @@ class LanguageModelBase(LightningModule):
         architecture = architecture.resolved()
         if source:
             saved.require_same_weights("model.init_from", source.architecture, architecture)
-            saved.require_same_shape(
+            saved.require_same_architecture(
                 "model.init_from", source.architecture, architecture, saved.TUNABLE
             )
         if self._datamodule:
@@ -298,7 +298,7 @@ class LanguageModelBase(LightningModule):
     def _adopt(self, header: Mapping[str, Any]) -> None:
         """Check a header against the model, and take its tokenizer and whether routing is on."""
         stored, model = Architecture.from_dict(header["architecture"]), self.model
-        saved.require_same_shape("the checkpoint", stored, model.architecture, ["routing"])
+        saved.require_same_architecture("the checkpoint", stored, model.architecture, ["routing"])
         if [layer.blocks for layer in stored.all_layers()] == [x.blocks for x in model.layers]:
             model.routed = header["routed"]
         if model.tokenizer is None and header["tokenizer"]:

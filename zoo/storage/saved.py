@@ -69,7 +69,7 @@ def from_checkpoint(checkpoint: Checkpoint) -> Saved:
     )
 
 
-def require_same_shape(
+def require_same_architecture(
     source: str, stored: Architecture, architecture: Architecture, free: Collection[str]
 ) -> None:
     before = stored.to_dict()

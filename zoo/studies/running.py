@@ -75,7 +75,7 @@ def sweep(
     loaded = studies.load(
         fspath(study), scale, seeds, smallest_difference=smallest_difference, max_runs=max_runs
     )
-    planner = partial(planning.plan_runs, overrides=recipe_parser().layers(overlays), dry=dry_run)
+    planner = partial(planning.plan_runs, overrides=recipe_parser().overlays(overlays), dry=dry_run)
     schedule = Schedule(loaded, planner, keep_stale)
     if dry_run:
         return listing(schedule, options)

@@ -69,7 +69,7 @@ def convert(
         folder: A new or empty one, for the new model.
         overlays: Recipes and settings, as `zoo.fit` takes them: the design, the data and `convert`.
     """
-    return convert_with(source, folder, recipe_parser().layers(overlays))
+    return convert_with(source, folder, recipe_parser().overlays(overlays))
 
 
 def convert_with(
@@ -91,7 +91,7 @@ def convert_with(
 
 
 def _experiment(source: str, overlays: Sequence[Recipe], flags: Sequence[str]) -> Experiment:
-    given = dict(recipes.leaves(recipes.layer(overlays)))
+    given = dict(recipes.leaves(recipes.merge(overlays)))
     if given.get("ckpt_path") or given.get("model.init_from", source) != source:
         raise ZooError(
             f"zoo convert starts from {source}. Leave out ckpt_path and model.init_from."

@@ -34,14 +34,14 @@ def fit(*overlays: str | PathLike[str] | Mapping[str, Any]) -> Run | None:
         overlays: Recipes by name or path, and settings, whose keys may be dotted. Later ones win.
     """
     try:
-        return fit_request(resolve("fit", recipe_parser().layers(overlays)), from_python=True)
+        return fit_resolved(resolve("fit", recipe_parser().overlays(overlays)), from_python=True)
     except Interrupted as stop:
         if stop.code == 128 + signal.SIGINT:
             raise KeyboardInterrupt from None
         raise
 
 
-def fit_request(resolved: Resolved, from_python: bool = False) -> Run | None:
+def fit_resolved(resolved: Resolved, from_python: bool = False) -> Run | None:
     experiment = Experiment(resolved.recipe)
     experiment.require_sparse()
     checkpoint, run = resuming.starting_point(experiment, resolved.checkpoint)
@@ -109,7 +109,7 @@ def _already_finished(
     return True
 
 
-def score_request(command: str, resolved: Resolved) -> dict[str, float]:
+def score_resolved(command: str, resolved: Resolved) -> dict[str, float]:
     experiment, checkpoint = Experiment(resolved.recipe), resolved.checkpoint
     if resolved.recipe["ckpt_path"] == "last":
         run = resuming.own_run(experiment, scoring=True)

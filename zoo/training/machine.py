@@ -12,6 +12,7 @@ from pathlib import Path
 import torch
 
 from zoo.errors import ZooError, first_line
+from zoo.kernels import aten
 
 _DEVICE_FILES = Path("/dev")
 _LIBRARIES = (
@@ -52,8 +53,7 @@ def unusable_gpu() -> str | None:
 def default_precision(device: str) -> str:
     if device == "cuda" and torch.cuda.is_available():
         return "bf16-mixed" if torch.cuda.is_bf16_supported(False) else "16-mixed"
-    # Without these instructions bf16 is emulated, and far slower than float32.
-    return "bf16-mixed" if torch.cpu._is_avx512_bf16_supported() else "32-true"
+    return "bf16-mixed" if aten.FAST_BF16 else "32-true"
 
 
 def versions(*packages: str) -> dict[str, str]:

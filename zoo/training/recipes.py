@@ -152,7 +152,7 @@ def leaves(recipe: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, A
             yield name, value
 
 
-def layer(overlays: Iterable[Mapping[str, Any]]) -> Recipe:
+def merge(overlays: Iterable[Mapping[str, Any]]) -> Recipe:
     """Later overlays win, key by key. A new attention starts from its own options and routing."""
     recipe: Recipe = {}
     for settings in (list(leaves(each)) for each in overlays):
@@ -174,7 +174,7 @@ def layer(overlays: Iterable[Mapping[str, Any]]) -> Recipe:
 
 
 def _nested(entry: Recipe) -> Recipe:
-    return layer([{"model": entry}])["model"]
+    return merge([{"model": entry}])["model"]
 
 
 def _make_way(model: Recipe, settings: Mapping[str, Any]) -> None:

@@ -23,7 +23,7 @@ def parse(command: str, args: Sequence[str]) -> Resolved:
 
 def resolve(command: str, overlays: Sequence[Recipe], flags: Sequence[str] = ()) -> Resolved:
     """The given overlays win over a checkpoint's recipe and `model.init_from`'s architecture."""
-    parser, given = recipe_parser(command), recipes.layer(overlays)
+    parser, given = recipe_parser(command), recipes.merge(overlays)
     checkpoint, left_out = None, list[str]()
     if given.get("ckpt_path") not in (None, "last"):
         checkpoint = Checkpoint(given["ckpt_path"])

@@ -175,7 +175,7 @@ def defaults_to_keep(experiment: Experiment) -> Recipe:
         changed = _changed_settings(record, experiment)
         if changed <= {"data.split_rules", *record["predates"]}:
             overlay = {k: v for k, v in recipes.leaves(record["recipe"]) if k in changed}
-            as_then = Experiment(recipes.layer([experiment.recipe, overlay]))
+            as_then = Experiment(recipes.merge([experiment.recipe, overlay]))
             same_text = as_then.fingerprint == record["data"]["fingerprint"]
             return overlay if same_text or record["status"] != "finished" else {}
     return {}

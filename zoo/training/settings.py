@@ -147,7 +147,7 @@ class RecipeParser:
                         overlays[-1][name] = leaf
         return overlays, rest
 
-    def layers(self, given: Sequence[Any]) -> list[Recipe]:
+    def overlays(self, given: Sequence[Any]) -> list[Recipe]:
         """The overlays of a Python call: recipes by name or path, and mappings of settings."""
         overlays = []
         for each in given:
@@ -171,7 +171,7 @@ class RecipeParser:
 
     def resolve(self, overlays: Sequence[Mapping[str, Any]], flags: Sequence[str] = ()) -> Recipe:
         """The complete recipe, with every value checked against its type."""
-        recipe = recipes.interpolate(recipes.layer([self.defaults, recipes.layer(overlays)]))
+        recipe = recipes.interpolate(recipes.merge([self.defaults, recipes.merge(overlays)]))
         if type(recipe["name"]) is int:
             recipe["name"] = str(recipe["name"])
         model = recipe["model"]

@@ -1,13 +1,12 @@
 """Read a folder that transformers saved."""
 
-import logging
 import re
 from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
-from zoo.errors import ZooError
+from zoo.errors import ZooError, warn_once
 from zoo.interop.families import FAMILIES, settings, tokens
 from zoo.interop.families.family import Config, Family
 from zoo.interop.families.links import converted
@@ -35,9 +34,7 @@ def read(folder: Folder, config: Config) -> Saved:
     except ZooError as error:
         raise ZooError(f"{folder.name}: {error}") from error
     if not folder.has(TOKENIZER):
-        logging.getLogger("zoo").warning(
-            "%s has no %s. To train it, set data.tokenizer to its own.", folder.name, TOKENIZER
-        )
+        warn_once(f"{folder.name} has no {TOKENIZER}. To train it, set data.tokenizer to its own.")
     links, tied = family.links(config), shape.tie_embeddings
     return Saved(
         shape,

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -81,11 +81,12 @@ def _has(run: RecordedRun, tag: str) -> bool:
 
 
 def _awaited_groups(runs: Sequence[RecordedRun], rankings: Sequence[Ranking]) -> list[int]:
-    """The number of arms in each of a study's groups that has no ranking yet."""
+    """The number of arms in each of a study's groups that has no ranking."""
     ranked = {ranking.group for ranking in rankings if not ranking.apart}
-    awaited = (run for run in runs if not (run.loose or run.failure or run.group in ranked))
-    groups = _by(awaited, lambda run: run.group).values()
-    return [len({run.arm for run in group}) for group in groups]
+    awaited = {(run.group, run.arm) for run in runs if not (run.loose or run.failure)}
+    unpicked = {group: n for run in runs for group, n in run.design.unpicked.items()}
+    arms = Counter(group for group, _ in awaited) + Counter(unpicked)
+    return [count for group, count in arms.items() if group not in ranked]
 
 
 def _aim(run: RecordedRun) -> Aim:

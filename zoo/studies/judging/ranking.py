@@ -222,12 +222,15 @@ def _sample(arm: Arm, metric: str) -> Sample:
 
 
 def _contest(ranking: Ranking, samples: list[Sample]) -> Contest:
-    """Arms that are still to come count already, so that an early look takes no more risk."""
+    """Arms that are still to come or left out count too, so no partial look takes more risk."""
     shares = all(0 <= score <= 1 for sample in samples for score in sample.scores.values())
     named_so = "accuracy" in ranking.metric or exams.is_task_accuracy(ranking.metric)
     is_accuracy = named_so and better(ranking.metric) < 0 and shares
-    awaited = set() if ranking.apart else {run.arm for run in ranking.absent if not run.failure}
-    return Contest(samples, is_accuracy, ranking.smallest_difference, len(awaited))
+    awaited = len({run.arm for run in ranking.absent if not run.failure})
+    awaited += ranking.design.unpicked.get(ranking.group, 0)
+    return Contest(
+        samples, is_accuracy, ranking.smallest_difference, 0 if ranking.apart else awaited
+    )
 
 
 def _mark_the_front(ranking: Ranking, samples: dict[Arm, Sample], pairwise: Judge) -> None:

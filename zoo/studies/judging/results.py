@@ -4,8 +4,8 @@ import json
 import math
 import os
 import re
-from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -37,6 +37,7 @@ class Design:
         starved: Whether it adds the control with a starved cache.
         tasks: For each harness task's key, the tags that a report shows.
         searching: Whether the search for learning rates has yet to end.
+        unpicked: For each group, the number of arms outside the folders that are compared.
     """
 
     name: str = "Comparison"
@@ -57,6 +58,7 @@ class Design:
     lengths: list[int] = field(default_factory=list)
     tasks: dict[str, list[str]] = field(default_factory=dict)
     searching: bool = False
+    unpicked: dict[str, int] = field(default_factory=dict)
 
     @property
     def ranked_by(self) -> str:
@@ -287,6 +289,8 @@ def find(folders: Iterable[str | Path]) -> list[RecordedRun]:
         found |= here
     for logs, home, run in _controls_left_out(found, homes):
         found[logs], homes[logs] = run, home
+    for home in set(homes.values()):
+        _count_unpicked([found[logs] for logs in homes if homes[logs] == home])
     if len(set(homes.values())) > 1:
         common = os.path.commonpath([home.parent for home in homes.values()])
         for logs, home in homes.items():
@@ -319,6 +323,14 @@ def _controls_left_out(
     return controls
 
 
+def _count_unpicked(runs: Sequence[RecordedRun]) -> None:
+    """Of one study. Picking its best-looking arm must not narrow that arm's interval."""
+    planned = {(group, arm) for group, arm in runs[0].design.runs.values()}
+    counts = Counter(group for group, _ in planned - {(run.group, run.arm) for run in runs})
+    for run in runs:
+        run.design.unpicked = dict(counts)
+
+
 def _name_after_study(run: RecordedRun, study: Path) -> None:
     """So that the groups of several studies stay apart."""
     baselines = {(study / group).as_posix(): arm for group, arm in run.design.baselines.items()}
@@ -326,7 +338,8 @@ def _name_after_study(run: RecordedRun, study: Path) -> None:
         (study / name).as_posix(): [(study / group).as_posix(), condition]
         for name, (group, condition) in run.design.conditions.items()
     }
-    run.design = replace(run.design, baselines=baselines, conditions=conditions)
+    unpicked = {(study / group).as_posix(): n for group, n in run.design.unpicked.items()}
+    run.design = replace(run.design, baselines=baselines, conditions=conditions, unpicked=unpicked)
     run.name, run.group = (study / run.name).as_posix(), (study / run.group).as_posix()
 
 

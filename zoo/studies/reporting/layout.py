@@ -24,7 +24,7 @@ Groups = Mapping[str, Collection[str]]  # their arms, by name
 
 @dataclass(frozen=True)
 class Panel:
-    """One pair of axes. docs/sweeps.md describes the keys."""
+    """One pair of axes. docs/reports.md describes the keys."""
 
     kind: str
     title: str = ""

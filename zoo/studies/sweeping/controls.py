@@ -16,7 +16,7 @@ MOST_CACHE = 0.5  # of the starved control, as a share of any design's
 
 
 def block_local(base: list[Recipe], baseline: list[Recipe], block_size: int) -> list[Recipe]:
-    plain = _one_plain_design(recipes.layer([*base, *baseline])["model"])
+    plain = _one_plain_design(recipes.merge([*base, *baseline])["model"])
     return [*baseline, plain, {"model.routing": {"block_size": block_size, "top_k": 1}}]
 
 
@@ -27,7 +27,7 @@ def starved(baseline: list[Recipe], design: int | list[Recipe]) -> list[Recipe]:
             raise ZooError(f"starved is a key's width, an even number from 2, not {design}.")
         whole = dict.fromkeys(("routing", "window", "layers"))
         design = [{"model": whole | {"attention": "mfa", "attention_args": {"width": design}}}]
-    own = recipes.layer(baseline)
+    own = recipes.merge(baseline)
     if own.get("convert", {}).get("tokens") is None:  # the control is fitted, as the designs are
         own.pop("convert", None)
     return [own, *design]

@@ -126,8 +126,8 @@ def _at_length(exam: AtLength, run: Run, recipe: Recipe) -> dict[str, float]:
     command = "validate" if exam.split == "val" else "test"
     settings = {key: value for key, value in recipes.leaves(recipe) if key in _FROM_THE_STUDY}
     settings |= {"ckpt_path": str(run.last), "data.seq_len": exam.length}
-    request = resolving.resolve(command, recipe_parser().layers([recipes.literal(settings)]))
-    return exam.renamed(launch.score_request(command, request))
+    request = resolving.resolve(command, recipe_parser().overlays([recipes.literal(settings)]))
+    return exam.renamed(launch.score_resolved(command, request))
 
 
 @rank_zero_only

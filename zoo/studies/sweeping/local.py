@@ -22,6 +22,7 @@ import torch
 from lightning.pytorch.utilities import rank_zero_only
 
 from zoo.errors import ZooError
+from zoo.lightning.budget import RANKS_AT_ONCE
 from zoo.studies.judging.results import ERROR
 from zoo.studies.sweeping.planning import RunPlan
 from zoo.studies.sweeping.worker import SWEEP_PIPE, Worker, stop_with_the_sweep
@@ -58,7 +59,7 @@ def run_here(
                     below_limit = len(running) < (jobs or len(workers))
                     if below_limit and (slots := machine.take(worker.plan.devices)):
                         process = context.Process(
-                            target=_work, args=(worker, slots, machine.threads, scratch)
+                            target=_work, args=(worker, slots, machine, scratch)
                         )
                         with without_the_users_script():
                             process.start()
@@ -92,11 +93,12 @@ def _deaf_to_ctrl_c() -> Iterator[None]:
         signal.signal(signal.SIGINT, before)
 
 
-def _work(worker: Worker, slots: list[str], threads: int, scratch: str) -> None:
+def _work(worker: Worker, slots: list[str], machine: "Slots", scratch: str) -> None:
     with (worker.run.logs / OUTPUT).open("ab") as output:
         os.dup2(output.fileno(), 1)
         os.dup2(output.fileno(), 2)
-    os.environ["OMP_NUM_THREADS"] = str(threads)
+    os.environ["OMP_NUM_THREADS"] = str(machine.threads)
+    os.environ[RANKS_AT_ONCE] = str(machine.at_once)
     for name in [name for name in os.environ if name.startswith("SLURM_")]:
         del os.environ[name]  # the run is no task of the allocation that the sweep may be in
     rank_zero_only.rank = 0  # type: ignore[attr-defined]
@@ -110,7 +112,7 @@ def _work(worker: Worker, slots: list[str], threads: int, scratch: str) -> None:
         os.set_inheritable(sweep.sentinel, True)
         os.environ[SWEEP_PIPE] = str(sweep.sentinel)
         os.execv(sys.executable, [sys.executable, "-m", "zoo.studies.sweeping.worker", str(file)])
-    torch.set_num_threads(threads)
+    torch.set_num_threads(machine.threads)
     stop_with_the_sweep(sweep.sentinel)
     worker()
 
@@ -148,8 +150,8 @@ class Slots:
                 "Use ddp, or lower jobs."
             )
         self._free = Counter(dict.fromkeys(names, self.runs_per_gpu))
-        at_once = min(self._free.total(), len(study) * left[0].devices)
-        self.threads = int(os.getenv("OMP_NUM_THREADS") or max(1, cores() // at_once))
+        self.at_once = min(self._free.total(), len(study) * left[0].devices)
+        self.threads = int(os.getenv("OMP_NUM_THREADS") or max(1, cores() // self.at_once))
 
     def take(self, count: int) -> list[str]:
         """A slot on each of the `count` least busy devices. Empty if there is no room yet."""

@@ -162,7 +162,7 @@ class _Planner:
         folder = folder_of(
             study,
             recipes.interpolate(
-                recipes.layer(
+                recipes.merge(
                     [recipe_parser().defaults, *first.base, *first.arms[first.baseline], *overrides]
                 )
             ),
@@ -199,9 +199,9 @@ class _Planner:
             recipe = equal_cache.matched(recipe, earlier[0].cache_bytes)
         plan, starved = self._costed(group.name, arm, recipe), group.starved and arm == STARVED
         while starved and (patch := controls.narrower(plan, earlier)):
-            plan = self._costed(group.name, arm, recipes.layer([plan.recipe, patch]))
+            plan = self._costed(group.name, arm, recipes.merge([plan.recipe, patch]))
         if arm != group.baseline and (patch := self._matching(plan, earlier[0])):
-            plan = self._costed(group.name, arm, recipes.layer([plan.recipe, patch]))
+            plan = self._costed(group.name, arm, recipes.merge([plan.recipe, patch]))
         if starved:  # the last arm, so all the designs are known
             controls.require_starved(plan, earlier, earlier[0])
         if group.block_local and arm == CONTROL:
@@ -312,7 +312,7 @@ def _require_equal_muon(arms: Sequence[Experiment]) -> None:
 
 def _with_base_options(group: Group) -> dict[str, list[Recipe]]:
     """Each arm's overlays, with those of the base's `attention_args` that its variant takes."""
-    base = recipes.layer(group.base)
+    base = recipes.merge(group.base)
     options = base.setdefault("model", {}).pop("attention_args", None) or {}
     stacks, taken = {}, set[str]()
 
@@ -326,7 +326,7 @@ def _with_base_options(group: Group) -> dict[str, list[Recipe]]:
         return reaching | (settings.get("attention_args") or {})
 
     for arm, overlays in group.arms.items():
-        model = recipes.layer([base, *overlays])["model"]
+        model = recipes.merge([base, *overlays])["model"]
         top = model.get("attention")
         entries = entries_of(model)
         in_use = not entries or any(e.get("attention", top) == top for e in entries)
@@ -346,7 +346,7 @@ def _with_base_options(group: Group) -> dict[str, list[Recipe]]:
 
 def _resolved(overlays: list[Recipe], flags: Sequence[str]) -> Recipe:
     overlays = [recipe_parser().checked(overlay, "the recipe") for overlay in overlays]
-    if reserved := recipes.layer(overlays).keys() & {"seed_everything", "ckpt_path"}:
+    if reserved := recipes.merge(overlays).keys() & {"seed_everything", "ckpt_path"}:
         raise ZooError(f"{min(reserved)} is set by the sweep. A study's seeds go under `seeds`.")
     recipe = resolving.resolve("fit", overlays, flags).recipe
     if recipe["trainer"]["fast_dev_run"]:

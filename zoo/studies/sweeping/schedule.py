@@ -22,6 +22,7 @@ from zoo.studies.sweeping.search import Search
 from zoo.studies.sweeping.study import MAX_RUNS, Study
 
 Ended = Sequence[tuple[RunPlan, RecordedRun]]
+_SEEDS_TO_GIVE_UP = 8  # with fewer, a real gap often looks like none
 
 
 class Round(NamedTuple):
@@ -126,7 +127,7 @@ class Schedule:
             result.arm = plan.arm  # comparing may have renamed it
         rankings = [ranking for ranking in compare(list(plan_of)).rankings if not ranking.apart]
         open_arms = [(arm, r.baseline) for r in rankings for arm in r.arms if arm.more_seeds]
-        in_reach = [(arm, baseline) for arm, baseline in open_arms if arm.more_seeds != math.inf]
+        in_reach = [(arm, baseline) for arm, baseline in open_arms if not _hopeless(arm)]
         if open_arms and not in_reach:
             return [], [
                 f"The sweep stopped at {len(paid_for)} of its {budget} runs, as each open arm "
@@ -152,6 +153,11 @@ class Schedule:
 
 def _by_name(plans: Iterable[RunPlan]) -> dict[str, RunPlan]:
     return {plan.recipe["name"]: plan for plan in plans}
+
+
+def _hopeless(arm: Arm) -> bool:
+    assert arm.difference is not None
+    return arm.more_seeds == math.inf and arm.difference.pairs >= _SEEDS_TO_GIVE_UP
 
 
 def _seed_counts(arm: Arm) -> range:
