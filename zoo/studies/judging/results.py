@@ -328,7 +328,7 @@ def _count_unpicked(runs: Sequence[RecordedRun]) -> None:
     planned = {(group, arm) for group, arm in runs[0].design.runs.values()}
     counts = Counter(group for group, _ in planned - {(run.group, run.arm) for run in runs})
     for run in runs:
-        run.design.unpicked = dict(counts)
+        run.design = replace(run.design, unpicked=dict(counts))
 
 
 def _name_after_study(run: RecordedRun, study: Path) -> None:
