@@ -83,7 +83,7 @@ def test_the_readmes_plugin_conforms(install):
 
 @pytest.mark.parametrize(("name", "counts"), [("sweeps", [9, 48, 18, 9]), ("reports", [9])])
 def test_the_studies_shown_are_valid(lab, name, counts):
-    (lab.folder / "mine.py").write_text(blocks(ROOT / "README.md", "python")[-1])
+    (lab.folder / "mine.py").write_text(blocks(ROOT / "README.md", "python")[0])
     for text, count in zip(blocks(ROOT / f"docs/{name}.md", "yaml"), counts, strict=True):
         (lab.folder / "shown.yaml").write_text(text)
         assert f"{count} runs" in lab.zoo("sweep", "shown.yaml", "--dry-run")

@@ -76,7 +76,7 @@ def card(fmha, monkeypatch):
 def test_the_calls_to_xformers_add_up_to_the_reference(
     monkeypatch, dtype, routing, documents, queries
 ):
-    monkeypatch.setattr(dense, "_moved_against", lambda *_: None)  # as on a GPU
+    monkeypatch.setattr(dense, "_shifted_output", lambda *_: None)  # as on a GPU
     x = sample(Call(CPU, dtype, 4, 2, 20, 6, 12, documents, lse=documents), 2, 40, queries)
     assert disagreement("xformers", x, routing) is None
 

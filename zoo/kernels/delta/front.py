@@ -44,7 +44,7 @@ def delta_rule(
         `[batch, time, heads, v_width]`, and `S` after the last token, in float32 or wider.
     """
     device = q.device.type
-    if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
+    if not q.is_meta and torch.is_autocast_enabled(device):  # the meta device has no autocast
         q, k, v = (x.to(torch.get_autocast_dtype(device)) for x in (q, k, v))
         with torch.autocast(device, enabled=False):
             return delta_rule(
