@@ -1,3 +1,4 @@
+import json
 from pathlib import Path
 
 import pytest
@@ -38,6 +39,7 @@ def test_the_starved_control_lacks_cache_and_nothing_else(lab):
         ("arms: [mha]\nstarved: 3", [], "an even number"),
         ("arms: [moba]\ncontrol: 4", ["--model.routing.top_k=2"], "only its own block"),
         ("arms: [moba]\ncontrol: 4", ["--model.routing.full_after=0.5"], "only its own block"),
+        ("arms: [mha]\ncontrol: {width: 4}", [], "a window such as"),
         (f"arms: {{{STARVED}: mha}}\nstarved: 2", [], "there is one already"),
     ],
 )
@@ -45,6 +47,38 @@ def test_an_unfair_control_is_refused(lab, text, flags, message):
     with pytest.raises(ZooError, match=message):
         planned(text, *flags)
     assert not Path("logs").exists()
+
+
+def test_a_window_can_be_the_control(lab):
+    control = planned("arms: [mqa, mha]\ncontrol: {window: 4}")["window-local"].recipe["model"]
+    assert (control["window"], control["routing"]) == (4, None)
+
+
+@pytest.mark.parametrize(("window", "verdict"), [(GOOD, "cannot rank"), (BAD, "better")])
+def test_only_a_beaten_window_shows_that_distant_context_is_used(tmp_path, window, verdict):
+    losses = {"mha": BASE, "x": GOOD, "block-local": BAD, "window-local": window}
+    write_study(tmp_path, losses, {"block-local": LOCAL})
+    report = zoo.compare(tmp_path)
+    assert report.arms.set_index("arm")["verdict"]["x"] == verdict
+    assert ("distant context" in " ".join(report.notes)) == (window is BAD)
+
+
+def test_arms_that_would_be_ranked_apart_are_refused_before_they_train(lab):
+    arms = "arms: {mha: mha, fast: {optimizer.lr: 0.1}}"
+    with pytest.raises(ZooError, match=r"fast cannot be compared with mha.*axes: \[optimizer.lr\]"):
+        planned(arms)
+    assert planned(f"{arms}\naxes: [optimizer.lr]").keys() == {"mha", "fast"}
+
+
+def test_a_better_arm_with_more_parameters_is_said_to_have_them(tmp_path):
+    write_study(tmp_path, {"mha": BASE, "x": GOOD})
+    assert "parameters" not in found(tmp_path)
+    for file in tmp_path.glob("x/*/*/run.json"):
+        record = json.loads(file.read_text())
+        record["cost"]["parameters"] *= 1.2
+        file.write_text(json.dumps(record))
+    assert found(tmp_path).startswith("There are over 5% more parameters in x; against mha")
+    assert "x has +20%" in " ".join(zoo.compare(tmp_path).notes)
 
 
 @pytest.mark.parametrize("starved", [SAME, GOOD, [None] * 3, [*BAD[:2], "boom"]])

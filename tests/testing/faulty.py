@@ -29,6 +29,24 @@ class LeakInTrainingOnly(GQA):
         return super().project(x - self.training * x.mean(dim=1, keepdim=True), ctx)
 
 
+class LeakInEvaluationOnly(GQA):
+    def project(self, x, ctx):
+        return super().project(x - (not self.training) * x.mean(dim=1, keepdim=True), ctx)
+
+
+class LeakAfterAWhile(GQA):
+    """A fresh copy is causal."""
+
+    def __init__(self, site):
+        super().__init__(site)
+        self.register_buffer("steps", torch.zeros(()))
+
+    def mix(self, q, state, ctx):
+        if self.training:
+            self.steps += len(q) > 3  # a check's batches are smaller
+        return super().mix(q, state, ctx) + (self.steps > 2) * q.roll(-1, dims=1)
+
+
 class BatchRows(GQA):
     def project(self, x, ctx):
         return super().project(x + x.mean(dim=0), ctx)

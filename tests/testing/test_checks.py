@@ -51,13 +51,30 @@ def test_each_check_catches_its_fault(install, monkeypatch, check):
 
 
 @pytest.mark.parametrize(
-    "cls", ["Causality", "LeakThroughRouting", "LeakInTrainingOnly", "LeakForItsLoss"]
+    "cls",
+    [
+        "Causality",
+        "LeakThroughRouting",
+        "LeakInTrainingOnly",
+        "LeakInEvaluationOnly",
+        "LeakForItsLoss",
+    ],
 )
 def test_fit_refuses_a_variant_that_reads_the_future(lab, install, cls):
     install("faulty", FAULTY, faulty=cls)
     flags = "--model.attention=faulty", "--model.routing={}"
     assert "faulty reads the future" in lab.error("fit", "--config=small.yaml", *flags)
     assert not Path("logs").exists()
+
+
+@pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
+def test_a_leak_that_opens_in_training_gets_no_score(lab, install, precision):
+    install("faulty", FAULTY, faulty="LeakAfterAWhile")
+    flags = "--model.attention=faulty", f"--trainer.precision={precision}", "--name=x"
+    steps = "--trainer.max_steps=8", "--trainer.val_check_interval=8"
+    assert "with its trained weights" in lab.error("fit", "--config=small.yaml", *flags, *steps)
+    assert lab.record("x")["status"] == "failed"
+    assert not lab.curve("x", "val/loss")
 
 
 @pytest.mark.parametrize(

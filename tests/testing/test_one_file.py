@@ -13,6 +13,7 @@ from zoo.attention import plugin_files, registry
 from zoo.attention.grouped import GQA, MQA
 from zoo.attention.latent import MLA
 from zoo.attention.router import Router
+from zoo.cli import main
 from zoo.kernels import Routing
 from zoo.studies.judging import results
 from zoo.studies.sweeping import folders, planning, slurm, study
@@ -162,6 +163,18 @@ def test_a_run_goes_by_a_files_content_and_its_checkpoint_never_imports_it(lab):
     before = source("scaled_mqa")
     plugin_files.load(write("b/idea.py", SCALED.replace("q * GAIN", "q / GAIN")))
     assert source("scaled_mqa") != before
+
+
+@pytest.mark.parametrize("command", ["validate --ckpt_path", "eval --data.path text.txt --"])
+def test_scoring_says_that_the_plugin_was_edited_since_training(lab, command):
+    (file := lab.folder / "scaled.py").write_text(source := f"{IMPORTS}class Scaled(MQA): pass\n")
+    lab.fit("run", "--plugin", file, "--model.attention=scaled", SHORT)
+    score = *command.split(), lab.checkpoint("run")
+    main(["--plugin", str(file), *map(str, score)])
+    assert "was edited" not in lab.capsys.readouterr().err
+    file.write_text(source + "EDITED = 1\n")
+    main(["--plugin", str(file), *map(str, score)])
+    assert "scaled was edited after" in lab.capsys.readouterr().err
 
 
 def test_a_file_that_is_edited_as_its_run_starts_is_not_recorded_as_having_run(lab):

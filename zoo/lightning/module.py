@@ -325,6 +325,8 @@ class LanguageModel(LanguageModelBase):
             self._train_loss.require_finite()
         role, sets = ("test", data.test_names) if trainer.testing else ("val", data.val_names)
         data.require_own(getattr(trainer, f"{role}_dataloaders"), *(f"{role}/{s}" for s in sets))
+        with trainer.precision_plugin.forward_context():
+            soundness.require_causal_as_trained(self.model, data.seq_len, self.compute_dtype)
         metric = partial(TokenLoss, data.seq_len, bool(data.probe), trainer.world_size)
         self._scores = HeldOutScores(role, sets, lambda: metric().to(self.device))
 

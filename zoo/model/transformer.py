@@ -79,6 +79,7 @@ class Transformer(Network):
         """Refuse a design whose loss would mislead, such as one that reads the future."""
         where = self.device, length, self.dtype
         soundness.require_for_scores(self.design, *where, cast=True, masked=masked)
+        soundness.require_causal_as_trained(self, length, self.dtype)
 
     @property
     def design(self) -> Architecture:

@@ -8,6 +8,7 @@ stored recipe as the earlier ones did, which the tests check, so no upgrade make
 
 import hashlib
 import json
+import logging
 import re
 import sys
 from collections.abc import Collection, Iterable, Mapping
@@ -18,6 +19,7 @@ from zoo import started
 from zoo.attention import importing, registry
 from zoo.errors import ZooError
 from zoo.registered import ADDED, Key, used_by
+from zoo.storage.checkpoints import Checkpoint, is_checkpoint
 from zoo.storage.history import AS_RELEASED
 from zoo.training import identity, keys, machine, parcels
 from zoo.training.in_memory import importable
@@ -56,6 +58,17 @@ def of_design(architecture: Mapping[str, Any]) -> str:
     modules, shared = _designs(used_by(architecture)), _shared()
     own = {name: module for name, module in modules.items() if name not in shared}
     return _design_facts(architecture, own)["source"]
+
+
+def note_if_edited(source: str | Path) -> None:
+    """Say so if a checkpoint's design now has other code than it was trained with."""
+    if not is_checkpoint(source) or not (record := Checkpoint(source).header["record"]):
+        return
+    now, then = _against_release(_designs(used_by(record["architecture"]))), record["modules"]
+    if edited := [name for name in now if then.get(name, now[name]) != now[name]]:
+        logging.getLogger("zoo").warning(
+            f"{edited[0]} was edited after {source} was trained, so its results may differ."
+        )
 
 
 def _design_facts(model: Mapping[str, Any], modules: Mapping[str, Module]) -> dict[str, Any]:

@@ -117,6 +117,7 @@ def score_resolved(command: str, resolved: Resolved) -> dict[str, float]:
     if checkpoint is None and not experiment.settings.init_from:
         raise ZooError(f"zoo {command} needs a checkpoint to score. Give it as --ckpt_path.")
     if checkpoint is not None:
+        code.note_if_edited(checkpoint.path)
         scoring.require_in_effect(command, experiment, checkpoint)
         experiment = scoring.on_own_split(command, experiment, checkpoint)
     else:

@@ -34,7 +34,9 @@ def causality(subject: Subject) -> str:
     for model, length in subject.cases():
         # Choices are made late in a long sequence, and a leak may end at a block's edge.
         late = [int(share * length) for share in (0.53, 0.79, 0.92)]
-        _require_causal(subject, model, length, (1, 14, 39, 61, 74) if length == SHORT else late)
+        cuts = (1, 14, 39, 61, 74) if length == SHORT else late
+        for training in (True, False):
+            _require_causal(subject, model.train(training), length, cuts)
     return "later tokens change no earlier output"
 
 
@@ -44,7 +46,7 @@ def _require_causal(subject: Subject, model: Network, length: int, cuts: Iterabl
 
     def logits(ids: Tensor, end: int) -> Tensor:
         with seeded(0, "dropout", subject.device):
-            return _as_in_training(model.train(), ids)[:, :end]
+            return (_as_in_training(model, ids) if model.training else model(ids))[:, :end]
 
     before = logits(tokens, length)
     for cut in cuts:
@@ -61,6 +63,7 @@ def _require_causal(subject: Subject, model: Network, length: int, cuts: Iterabl
         raise Failed(
             f"changing tokens from {cut} on changes the logits at position "
             f"{int(change.argmax())} by {change.max():.2g}"
+            + ("" if model.training else ", in evaluation mode")
         )
 
 

@@ -1,8 +1,10 @@
-"""Which checks a design must pass before it trains, decodes or is split. They run on a copy."""
+"""Which checks a design must pass before it trains, decodes or is split. Most run on a copy."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
+from statistics import median
 
 import torch
 
@@ -11,10 +13,15 @@ from zoo.errors import ZooError, brief
 from zoo.model.architecture import Architecture, count_parameters
 from zoo.model.checking import checks
 from zoo.model.checking.subject import SHORT, Declined, Failed, Subject, widest
+from zoo.model.initialisation import seeded
+from zoo.model.network import Network
 from zoo.model.surveying import abilities
 from zoo.model.surveying.survey import survey
+from zoo.model.weights import is_sharded
 
 LONGEST = 4096  # tokens in these checks, or twice what a window or routing reads if that is more
+_FLOAT32_ROUNDING, _HALF_ROUNDING = 0.01, 0.3  # in one token's loss, generously
+_CUTS = 0.19, 0.36, 0.53, 0.79, 0.92  # shares of a sequence that fall on no usual block's edge
 _CACHE_FAULT = "gives other logits from its cache than in training"
 _passed: dict[tuple[object, ...], int] = {}  # the greatest length at which each check has passed
 
@@ -41,6 +48,38 @@ def require_for_scores(
         if any(layer.site.window for layer in architecture.all_layers()):
             small.require(checks.window, "reads more than its window")
         small.require_precision(cast)
+
+
+def require_causal_as_trained(model: Network, length: int, dtype: torch.dtype) -> None:
+    """Try the model itself, since a leak may open only in training, as a ramped one does."""
+    if all(map(registry.built_in, model.architecture.plugins)):
+        return
+    change = _effect_of_the_future(model, min(length, SHORT))
+    if dtype.itemsize < 4 and 0 < change <= _HALF_ROUNDING:
+        change, weight = 0, model.embedding.weight
+        if weight.dtype == torch.float32 and not any(map(is_sharded, model.parameters())):
+            # Float32 settles it, unless the plugin or its kernel needs half precision.
+            with suppress(Exception), torch.autocast(model.device.type, enabled=False):
+                change = _effect_of_the_future(model, min(length, SHORT))
+    if change > _FLOAT32_ROUNDING:
+        raise ZooError(
+            f"{_named(model.architecture)} reads the future, so its loss would mean nothing: with "
+            f"its trained weights, later tokens change an earlier token's loss by {change:.2g}."
+        )
+
+
+def _effect_of_the_future(model: Network, length: int) -> float:
+    """On an earlier token's loss. It is a median over cuts, as rounding can tip a router's tie."""
+    draws = torch.Generator().manual_seed(0)  # the same on every rank
+    ids, others = torch.randint(model.vocab_size, (2, 1, length + 1), generator=draws, device="cpu")
+
+    def losses(cut: int) -> torch.Tensor:
+        tokens = torch.cat([ids[:, :cut], others[:, cut:]], dim=1)[:, :length]
+        with seeded(0, "dropout", model.device), torch.inference_mode(False), torch.no_grad():
+            return model(tokens.to(model.device), None, ids[:, 1:].to(model.device)).each
+
+    before, cuts = losses(length), [max(1, int(share * length)) for share in _CUTS]
+    return median((losses(cut) - before)[:, :cut].abs().max().item() for cut in cuts)
 
 
 def require_for_any_micro_batch(

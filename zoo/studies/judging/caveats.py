@@ -5,11 +5,23 @@ from collections.abc import Iterable
 
 from zoo.studies.judging.differences import MOST_SEEDS
 from zoo.studies.judging.ranking import STANDING_IN, Ranking, better
+from zoo.studies.judging.results import WINDOW_LOCAL
 from zoo.studies.judging.statistics import CONFIDENCE, Difference
+
+_USE_CACHE = "the runs use the cache"
+_BLOCK_EDGES = "the runs use context outside a block, if only the few tokens before its edge"
 
 
 def on(ranking: Ranking) -> list[str]:
-    topics = _on_failures, _on_controls, _on_intervals, _on_open_arms, _on_clusters, _on_retrofits
+    topics = (
+        _on_failures,
+        _on_controls,
+        _on_parameters,
+        _on_intervals,
+        _on_open_arms,
+        _on_clusters,
+        _on_retrofits,
+    )
     notes = [note for topic in topics for note in topic(ranking)]
     runs = (run for arm in ranking.arms for run in arm.runs)
     if unfinished := [run.name for run in runs if run.status != "finished"]:
@@ -31,25 +43,34 @@ def _on_failures(ranking: Ranking) -> list[str]:
 
 def _on_controls(ranking: Ranking) -> list[str]:
     controls, starved = ranking.controls, ranking.starved
-    local = [name for name in controls if name not in starved]
+    windows = {name for name in controls if name.partition(", ")[0] == WINDOW_LOCAL}
+    blocks = controls.keys() - starved - windows
     kinds = (
-        (local, "attention", "sees only its own block", "distant context"),
-        (list(controls.keys() & starved), "cache", "has far less cache than any arm", "the cache"),
+        (blocks, "attention", "sees only its own block", _BLOCK_EDGES),
+        (windows, "attention", "sees only the last few tokens", "the runs use distant context"),
+        (controls.keys() & starved, "cache", "has far less cache than any arm", _USE_CACHE),
     )
     baseline, notes = ranking.baseline.name, []
-    for names, designs, lack, used in kinds:
-        if not all(controls[name] for name in names):
-            measured = {arm.name for arm in ranking.arms if arm.difference} >= {*names}
+    for kind, designs, lack, shown in kinds:
+        if not all(controls[name] for name in kind):
+            measured = {arm.name for arm in ranking.arms if arm.difference} >= kind
             task = ", use a task that needs more cache" if designs == "cache" else ""
             advice = f"Train longer{task}, or add seeds."
             notes.append(
                 f"These runs cannot rank {designs} designs: {baseline} is not shown to beat "
-                f"{_list(names)}, which {lack}. "
+                f"{_list(sorted(kind))}, which {lack}. "
                 + (advice if measured else "The runs of both must finish.")
             )
-        elif names:
-            notes.append(f"{baseline} beats {_list(names)}, so the runs use {used}.")
+        elif kind:
+            notes.append(f"{baseline} beats {_list(sorted(kind))}, so {shown}.")
     return notes
+
+
+def _on_parameters(ranking: Ranking) -> list[str]:
+    if not (unequal := ranking.unequal_parameters):
+        return []
+    gaps = _list(f"{arm.name} has {gap:+.0%}" for arm, gap in unequal.items())
+    return [f"Parameters are not equal to {ranking.baseline.name}'s: {gaps}."]
 
 
 def _on_retrofits(ranking: Ranking) -> list[str]:

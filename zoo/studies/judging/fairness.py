@@ -42,6 +42,17 @@ def held_equal(run: RecordedRun, axes: Collection[str] = ()) -> dict[str, Any]:
     return held
 
 
+def unequal_settings(
+    recipe: Mapping[str, Any], other: Mapping[str, Any], axes: Collection[str]
+) -> identity.Differences:
+    """Those that are sure to keep two runs apart. A null may turn out equal, and so may a path."""
+    free = [*_FREE, *axes, *TEXT, "model.init_from", "model.teacher"]
+    if within("trainer.callbacks", axes):
+        free += [f"trainer.{key}" for key in identity.FOR_CALLBACKS]
+    changed = identity.between(identity.settings(other), identity.settings(recipe))
+    return {k: pair for k, pair in changed.items() if None not in pair and not within(k, free)}
+
+
 def _scored_text(run: RecordedRun, axes: Collection[str]) -> dict[str, Any]:
     """Arms may train on different text, but scores on different text say nothing."""
     if within("data.tokenizer", axes):  # the tokens then differ, so the sources must not

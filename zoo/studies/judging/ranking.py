@@ -133,6 +133,13 @@ class Ranking:
         return self.blind and unbeaten <= self.starved
 
     @property
+    def unequal_parameters(self) -> dict[Arm, float]:
+        """The designs with over 5% more or fewer parameters than the baseline, and that share."""
+        theirs = self.baseline.mean("parameters")
+        gaps = {arm: arm.mean("parameters") / theirs - 1 for arm in self.arms if not arm.is_control}
+        return {arm: gap for arm, gap in gaps.items() if abs(gap) > 0.05}
+
+    @property
     def retrofits(self) -> bool:
         """Whether it compares designs that were put into weights trained with another."""
         runs = [arm.runs[0] for arm in self.arms]

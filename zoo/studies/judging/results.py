@@ -20,7 +20,8 @@ from zoo.studies.judging import exams
 from zoo.training import recipes
 
 MANIFEST, ERROR, SERVING = "study.json", "error.txt", "serving.json"
-CONTROL, STARVED = "block-local", "starved-cache"
+BLOCK_LOCAL, WINDOW_LOCAL, STARVED = "block-local", "window-local", "starved-cache"
+CONTROLS = BLOCK_LOCAL, WINDOW_LOCAL, STARVED
 CACHE_BYTES = 2  # per number, as served in half precision
 
 
@@ -165,7 +166,7 @@ class RecordedRun:
 
     @property
     def is_control(self) -> bool:
-        return self.is_starved or self.is_block_local
+        return self.is_starved or self.is_block_local or self.is_window_local
 
     @property
     def is_starved(self) -> bool:
@@ -173,10 +174,14 @@ class RecordedRun:
         return self.design.starved and self.arm.partition(", ")[0] == STARVED
 
     @property
+    def is_window_local(self) -> bool:
+        return not self.loose and self.arm.partition(", ")[0] == WINDOW_LOCAL
+
+    @property
     def is_block_local(self) -> bool:
-        """Block-local throughout, so it shows what a model scores without distant context."""
+        """Whether it reads only its own block, in every layer and throughout training."""
         if not self.record:
-            return self.arm == CONTROL
+            return self.arm == BLOCK_LOCAL
         return reads_only_its_own_block(self.record["architecture"])
 
     @property
@@ -285,7 +290,7 @@ def find(folders: Iterable[str | Path]) -> list[RecordedRun]:
                 record = read_record(logs)
                 here[logs] = RecordedRun(logs, f"{record['name']}/{logs.name}", record)
         if not here:
-            raise ZooError(f"There is no run in {given}. Runs are under logs/.")
+            raise ZooError(f"There is no run in {given}. `zoo fit` writes them under logs/.")
         found |= here
     for logs, home, run in _controls_left_out(found, homes):
         found[logs], homes[logs] = run, home
@@ -317,7 +322,7 @@ def _controls_left_out(
         if not (others or (any_loose and not group)):  # loose runs join only an ungrouped study
             continue
         for name, place in design.runs.items():
-            if place in ([group, CONTROL], [group, STARVED]) and (logs := home / name) not in found:
+            if place[0] == group and place[1] in CONTROLS and (logs := home / name) not in found:
                 _read(run := RecordedRun(logs, name, {}, group, place[1], design))
                 controls.append((logs, home, run))
     return controls

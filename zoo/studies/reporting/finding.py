@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from zoo.studies.judging import by_condition
 from zoo.studies.judging.comparison import Comparison
-from zoo.studies.judging.ranking import RESOLVED, Ranking
+from zoo.studies.judging.ranking import RESOLVED, Arm, Ranking
 from zoo.studies.judging.results import RecordedRun
 from zoo.studies.judging.statistics import Difference
 from zoo.studies.reporting import intervals
@@ -61,6 +61,8 @@ def _clauses(
         clauses.append("a search for learning rates has not ended, so its arms are not judged")
     if edgy := [_named(a.name, r, several) for r in judged for a in r.arms if a.at_an_edge]:
         clauses.append(f"the best learning rate of {_listed(edgy, 'arms')} may not have been tried")
+    if larger := [_named(arm.name, r, several) for r in judged for arm in _helped_by_size(r)]:
+        clauses.append(f"there are over 5% more parameters in {_listed(larger, 'arms')}")
     if not rankings:
         clauses.append("no run has a score")
     elif seeing := [ranking for ranking in judged if not ranking.blind]:
@@ -75,6 +77,12 @@ def _clauses(
     if left := sum(run.status != "finished" and not run.failure for run in runs):
         clauses.append(f"{left} of {len(runs)} runs {'has' if left == 1 else 'have'} not finished")
     return clauses
+
+
+def _helped_by_size(ranking: Ranking) -> list[Arm]:
+    """The arms whose good verdict may be owed to having more parameters than the baseline."""
+    larger = (arm for arm, gap in ranking.unequal_parameters.items() if gap > 0)
+    return [arm for arm in larger if ranking.verdict(arm) in ("better", "equivalent")]
 
 
 def _held(repeats: Sequence[by_condition.Repeats]) -> str:

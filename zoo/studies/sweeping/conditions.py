@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from zoo.errors import ZooError
 from zoo.studies.judging.by_condition import name_of
-from zoo.studies.judging.results import CONTROL, STARVED
+from zoo.studies.judging.results import CONTROLS
 from zoo.studies.reporting.layout import KEYS, Groups, checked_figures
 from zoo.training import identity
 
@@ -48,7 +48,7 @@ def require_distinct(
     for plan in plans:
         settings[plan.group, plan.arm].append(identity.settings(plan.recipe))
     for (name, arm), own in settings.items():
-        if name in origins and arm not in (baselines[name], CONTROL, STARVED):
+        if name in origins and arm not in (baselines[name], *CONTROLS):
             group, condition = origins[name]
             key = group, arm, json.dumps([own, settings[name, baselines[name]]], sort_keys=True)
             if (twin := seen.setdefault(key, condition)) != condition:

@@ -5,7 +5,12 @@ from typing import TYPE_CHECKING
 
 from zoo.errors import ZooError
 from zoo.registered import entries_of
-from zoo.studies.judging.results import CONTROL, STARVED, reads_only_its_own_block
+from zoo.studies.judging.results import (
+    BLOCK_LOCAL,
+    CONTROLS,
+    WINDOW_LOCAL,
+    reads_only_its_own_block,
+)
 from zoo.training import recipes
 from zoo.training.recipes import Recipe
 
@@ -15,9 +20,16 @@ if TYPE_CHECKING:
 MOST_CACHE = 0.5  # of the starved control, as a share of any design's
 
 
-def block_local(base: list[Recipe], baseline: list[Recipe], block_size: int) -> list[Recipe]:
-    plain = _one_plain_design(recipes.merge([*base, *baseline])["model"])
-    return [*baseline, plain, {"model.routing": {"block_size": block_size, "top_k": 1}}]
+def local(
+    base: list[Recipe], baseline: list[Recipe], size: int | Recipe
+) -> tuple[str, list[Recipe]]:
+    """The name and overlays of the baseline when it reads one block, or `{window: N}` tokens."""
+    plain = [*baseline, _one_plain_design(recipes.merge([*base, *baseline])["model"])]
+    if isinstance(size, int):
+        return BLOCK_LOCAL, [*plain, {"model.routing": {"block_size": size, "top_k": 1}}]
+    if size.keys() != {"window"} or type(size["window"]) is not int:
+        raise ZooError(f"control is a block size or a window such as {{window: 16}}, not {size}.")
+    return WINDOW_LOCAL, [*plain, {"model.window": size["window"]}]
 
 
 def starved(baseline: list[Recipe], design: int | list[Recipe]) -> list[Recipe]:
@@ -73,7 +85,7 @@ def require_starved(control: "RunPlan", others: Sequence["RunPlan"], baseline: "
 
 
 def _smallest(plans: Sequence["RunPlan"]) -> "RunPlan":
-    designs = (plan for plan in plans if plan.arm not in (CONTROL, STARVED))
+    designs = (plan for plan in plans if plan.arm not in CONTROLS)
     return min(designs, key=lambda plan: plan.cache_bytes)
 
 

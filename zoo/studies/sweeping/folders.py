@@ -19,12 +19,6 @@ from zoo.studies.sweeping.study import Study
 from zoo.studies.sweeping.worker import Worker
 from zoo.training import identity
 
-_SET_BY_MATCHING = {
-    "flops": ["trainer.max_steps"],
-    "parameters": ["model.ffn_dim"],
-    "cache": ["model.ffn_dim"],
-}
-
 
 class Found(NamedTuple):
     """What earlier sweeps left of a planned run.
@@ -157,11 +151,10 @@ def _manifest(
 
 
 def _design(study: Study, runs: dict[str, list[str]], exams: Sequence[Exam]) -> Design:
-    searched = ["optimizer.lr"] if study.learning_rates else []
     return Design(
         name=study.name,
         question=study.question,
-        axes=[*study.axes, *searched, *_SET_BY_MATCHING.get(study.match or "", [])],
+        axes=study.all_axes,
         baselines={group.name: group.baseline for group in study.groups},
         learning_rates=study.learning_rates,
         metric=study.metric,

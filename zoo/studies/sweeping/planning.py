@@ -11,17 +11,19 @@ import torch
 
 from zoo import attention
 from zoo.attention import registry
-from zoo.attention.sizes import multiple_of_8
+from zoo.attention.sizes import key_heads, multiple_of_8
 from zoo.data.datamodule import TextData
-from zoo.errors import ZooError
+from zoo.errors import ZooError, warn_once
 from zoo.model.checking.soundness import require_for_scores
 from zoo.model.measuring.cost import Cost, without_weights
 from zoo.model.optimizers import unsaid_divisions
 from zoo.registered import entries_of
 from zoo.storage.records import RECORD, read_record
+from zoo.studies.judging import fairness
 from zoo.studies.judging.exams import Exam
 from zoo.studies.judging.results import (
-    CONTROL,
+    BLOCK_LOCAL,
+    CONTROLS,
     STARVED,
     depends_on_seed,
     reported_design,
@@ -190,12 +192,15 @@ class _Planner:
                         f"{twin} and {name} are the same run. Does a flag override both?"
                     )
                 planned.append(plan)
+        for plan in planned:
+            _require_comparable(plan, planned[0], self.study.all_axes)
+        _note_if_gqa_is_mqa([self.experiments[group.name, arm] for arm in group.arms])
         _require_equal_muon([self.experiments[group.name, arm] for arm in group.arms])
         return planned
 
     def _matched(self, group: Group, arm: str, recipe: Recipe, earlier: list[RunPlan]) -> RunPlan:
         """Sized as `match` and `starved` ask, against the group's `earlier` plans."""
-        if self.study.match == "cache" and arm not in (group.baseline, CONTROL, STARVED):
+        if self.study.match == "cache" and arm not in (group.baseline, *CONTROLS):
             recipe = equal_cache.matched(recipe, earlier[0].cache_bytes)
         plan, starved = self._costed(group.name, arm, recipe), group.starved and arm == STARVED
         while starved and (patch := controls.narrower(plan, earlier)):
@@ -204,7 +209,7 @@ class _Planner:
             plan = self._costed(group.name, arm, recipes.merge([plan.recipe, patch]))
         if starved:  # the last arm, so all the designs are known
             controls.require_starved(plan, earlier, earlier[0])
-        if group.block_local and arm == CONTROL:
+        if group.block_local and arm == BLOCK_LOCAL:
             controls.require_block_local(self.experiments[group.name, arm].architecture.to_dict())
         return plan
 
@@ -297,6 +302,26 @@ def _require_sound(experiment: Experiment) -> None:
         raise
     except Exception:  # it may need a GPU, which this process does not take
         return
+
+
+def _require_comparable(plan: RunPlan, baseline: RunPlan, axes: Sequence[str]) -> None:
+    """Or the arm would be trained, and then ranked apart."""
+    if unequal := fairness.unequal_settings(plan.recipe, baseline.recipe, axes):
+        raise ZooError(
+            f"{plan.arm} cannot be compared with {baseline.arm}: {identity.describe(unequal)}. "
+            f"If that is the point of the study, add `axes: [{', '.join(unequal)}]`."
+        )
+
+
+def _note_if_gqa_is_mqa(arms: Sequence[Experiment]) -> None:
+    """The report would name a design that was not trained."""
+    for layer in (layer for arm in arms for layer in arm.sized(256).all_layers()):
+        by_default = layer.attention == "gqa" and not layer.attention_args.get("kv_heads")
+        if by_default and key_heads(layer.site, None) == 1:
+            warn_once(
+                f"With {layer.site.n_heads} heads, gqa has one key head, which makes it MQA. "
+                "Set model.attention_args.kv_heads for more."
+            )
 
 
 def _require_equal_muon(arms: Sequence[Experiment]) -> None:

@@ -11,7 +11,7 @@ from typing import Any
 from zoo.errors import ZooError, require_positive, suggest
 from zoo.studies.judging.by_condition import name_of
 from zoo.studies.judging.exams import HarnessTask, checked_tasks
-from zoo.studies.judging.results import CONTROL, STARVED, require_smallest_difference
+from zoo.studies.judging.results import STARVED, require_smallest_difference
 from zoo.studies.reporting.layout import checked_figures
 from zoo.studies.sweeping import conditions, controls
 from zoo.training import recipes
@@ -23,7 +23,7 @@ _GROUP_KEYS = {
     "arms": (dict, list),
     "grid": (dict,),
     "baseline": (str,),
-    "control": (int,),
+    "control": (int, dict),
     "starved": (int, str, dict, list),
 }
 _CONDITION_KEYS = {key: _GROUP_KEYS[key] for key in ("base", "arms", "control", "starved")}
@@ -93,6 +93,13 @@ class Study:
         if self.max_runs is not None and self.max_runs not in range(1, MAX_RUNS + 1):
             raise ZooError(f"max_runs must be from 1 to {MAX_RUNS:,}, not {self.max_runs!r}.")
         self.figures = checked_figures(self.figures, {g.name: g.arms for g in self.groups})
+
+    @property
+    def all_axes(self) -> list[str]:
+        """The settings in which arms may differ: the listed ones, and those that the sweep sets."""
+        searched = ["optimizer.lr"] if self.learning_rates else []
+        matched = "trainer.max_steps" if self.match == "flops" else "model.ffn_dim"
+        return [*self.axes, *searched, *([matched] if self.match else [])]
 
 
 def load(name: str, scale: str | None = None, seeds: int | None = None, **keys: Any) -> Study:
@@ -227,18 +234,18 @@ def _group(name: str, spec: Recipe, folder: Path) -> Group:
     if (baseline := first_of.get(named, named)) not in arms:
         raise ZooError(f"baseline '{baseline}' is not an arm. {suggest(baseline, arms)}")
     if "control" in spec:
-        if CONTROL in arms:
-            raise ZooError(f"control adds an arm named {CONTROL}, and there is one already.")
-        arms[CONTROL] = controls.block_local(base, arms[baseline], spec["control"])
+        control, overlays = controls.local(base, arms[baseline], spec["control"])
+        if control in arms:
+            raise ZooError(f"control adds an arm named {control}, and there is one already.")
+        arms[control] = overlays
     if (design := spec.get("starved")) is not None:
         if STARVED in arms:
             raise ZooError(f"starved adds an arm named {STARVED}, and there is one already.")
         if not isinstance(design, int):
             design = [_overlay(each, folder) for each in _listed(design)]
         arms[STARVED] = controls.starved(arms[baseline], design)
-    return Group(
-        name, arms, baseline, base, block_local="control" in spec, starved=design is not None
-    )
+    block_local = isinstance(spec.get("control"), int)
+    return Group(name, arms, baseline, base, block_local, starved=design is not None)
 
 
 def _overlay(given: Any, folder: Path) -> Recipe:
