@@ -42,6 +42,7 @@ def keep(logs: Path) -> None:
             (folder := home / run.name).mkdir(parents=True)
             data = run.record["recipe"]["data"]
             data["path"], data["cache_dir"] = PurePath(data["path"]).name, None
+            data["val"] = data["val"] and PurePath(data["val"]).name
             if PurePath(data["tokenizer"]).is_absolute():  # a stored model's, in the cache
                 data["tokenizer"] = PurePath(data["tokenizer"]).name
             run.record["directory"], run.record["data"]["prepared"] = ".", None

@@ -44,7 +44,7 @@ class LeakAfterAWhile(GQA):
     def mix(self, q, state, ctx):
         if self.training:
             self.steps += len(q) > 3  # a check's batches are smaller
-        return super().mix(q, state, ctx) + (self.steps > 2) * q.roll(-1, dims=1)
+        return super().mix(q, state, ctx) + 30 * (self.steps > 2) * q.roll(-1, dims=1)
 
 
 class BatchRows(GQA):

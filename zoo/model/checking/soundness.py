@@ -20,7 +20,7 @@ from zoo.model.surveying.survey import survey
 from zoo.model.weights import is_sharded
 
 LONGEST = 4096  # tokens in these checks, or twice what a window or routing reads if that is more
-_FLOAT32_ROUNDING, _HALF_ROUNDING = 0.01, 0.3  # in one token's loss, generously
+_FLOAT32_ROUNDING, _HALF_ROUNDING = 5e-4, 0.3  # in one token's loss, generously
 _CUTS = 0.19, 0.36, 0.53, 0.79, 0.92  # shares of a sequence that fall on no usual block's edge
 _CACHE_FAULT = "gives other logits from its cache than in training"
 _passed: dict[tuple[object, ...], int] = {}  # the greatest length at which each check has passed
