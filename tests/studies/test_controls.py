@@ -39,6 +39,13 @@ def test_the_starved_control_lacks_cache_and_nothing_else(lab):
         ("arms: [mha]\nstarved: 3", [], "an even number"),
         ("arms: [moba]\ncontrol: 4", ["--model.routing.top_k=2"], "only its own block"),
         ("arms: [moba]\ncontrol: 4", ["--model.routing.full_after=0.5"], "only its own block"),
+        (
+            "arms: {a: {model.window: 4}}\ncontrol: {window: 16}",
+            [],
+            "less than",
+        ),
+        ("arms: {mha: mha, window-local: mqa}", [], "the name of a control"),
+        ("arms: {mha: mha, x: {optimizer.cooldown: 0.2}}", [], "cannot be compared"),
         ("arms: [mha]\ncontrol: {width: 4}", [], "a window such as"),
         (f"arms: {{{STARVED}: mha}}\nstarved: 2", [], "there is one already"),
     ],
@@ -50,7 +57,7 @@ def test_an_unfair_control_is_refused(lab, text, flags, message):
 
 
 def test_a_window_can_be_the_control(lab):
-    control = planned("arms: [mqa, mha]\ncontrol: {window: 4}")["window-local"].recipe["model"]
+    control = planned("arms: [moba, mha]\ncontrol: {window: 4}")["window-local"].recipe["model"]
     assert (control["window"], control["routing"]) == (4, None)
 
 

@@ -174,7 +174,7 @@ def test_scoring_says_that_the_plugin_was_edited_since_training(lab, command):
     assert "was edited" not in lab.capsys.readouterr().err
     file.write_text(source + "EDITED = 1\n")
     main(["--plugin", str(file), *map(str, score)])
-    assert "scaled was edited after" in lab.capsys.readouterr().err
+    assert "code was edited after" in lab.capsys.readouterr().err
 
 
 def test_a_file_that_is_edited_as_its_run_starts_is_not_recorded_as_having_run(lab):

@@ -107,7 +107,7 @@ def checkpoint(subject: Subject) -> str:
     torch.save({"design": model.architecture.to_dict(), "weights": model.state_dict()}, file)
     file.seek(0)
     saved = torch.load(file, weights_only=True)
-    loaded = Network(Architecture.from_dict(saved["design"]), seed=1, kernel="torch")
+    loaded = Network(Architecture.from_dict(saved["design"]), seed=1, kernel=model.kernel)
     load_weights(loaded.to(subject.device).eval(), saved["weights"].items())
     hint = "Is a tensor neither a parameter nor a persistent buffer?"
     what = "logits before saving and after loading"

@@ -20,7 +20,7 @@ from zoo.attention import importing, registry
 from zoo.errors import ZooError
 from zoo.registered import ADDED, Key, used_by
 from zoo.storage.checkpoints import Checkpoint, is_checkpoint
-from zoo.storage.history import AS_RELEASED
+from zoo.storage.history import AS_RELEASED, UNKNOWN
 from zoo.training import identity, keys, machine, parcels
 from zoo.training.in_memory import importable
 from zoo.training.modules import Module, closure
@@ -64,10 +64,11 @@ def note_if_edited(source: str | Path) -> None:
     """Say so if a checkpoint's design now has other code than it was trained with."""
     if not is_checkpoint(source) or not (record := Checkpoint(source).header["record"]):
         return
-    now, then = _against_release(_designs(used_by(record["architecture"]))), record["modules"]
-    if edited := [name for name in now if then.get(name, now[name]) != now[name]]:
+    if record["source"].startswith(UNKNOWN) or record["recipe"]["convert"]["tokens"] is not None:
+        return  # a conversion's code is counted with its design's
+    if record["source"] not in (AS_RELEASED, of_design(record["architecture"])):
         logging.getLogger("zoo").warning(
-            f"{edited[0]} was edited after {source} was trained, so its results may differ."
+            f"The design's code was edited after {source} was trained, so its results may differ."
         )
 
 

@@ -122,7 +122,8 @@ class Experiment:
                 "full attention under another name. Lower the window."
             )
         name = architecture.attention
-        if not architecture.layers and default_routing(name) and not architecture.routing:
+        limited = architecture.layers or architecture.routing or window
+        if default_routing(name) and not limited:
             raise ZooError(
                 f"model.routing is null, which would make {name} full attention under "
                 "another name. Set it to auto."

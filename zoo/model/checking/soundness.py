@@ -1,5 +1,6 @@
 """Which checks a design must pass before it trains, decodes or is split. Most run on a copy."""
 
+import logging
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
@@ -54,17 +55,19 @@ def require_causal_as_trained(model: Network, length: int, dtype: torch.dtype) -
     """Try the model itself, since a leak may open only in training, as a ramped one does."""
     if all(map(registry.built_in, model.architecture.plugins)):
         return
-    change = _effect_of_the_future(model, min(length, SHORT))
-    if dtype.itemsize < 4 and 0 < change <= _HALF_ROUNDING:
-        change, weight = 0, model.embedding.weight
-        if weight.dtype == torch.float32 and not any(map(is_sharded, model.parameters())):
-            # Float32 settles it, unless the plugin or its kernel needs half precision.
-            with suppress(Exception), torch.autocast(model.device.type, enabled=False):
-                change = _effect_of_the_future(model, min(length, SHORT))
+    length, name = min(length, SHORT), _named(model.architecture)
+    change, in_half = _effect_of_the_future(model, length), dtype.itemsize < 4
+    has_float32 = all(w.dtype == torch.float32 and not is_sharded(w) for w in model.parameters())
+    if in_half and has_float32 and 0 < change <= _HALF_ROUNDING:
+        # Float32 settles it, unless the plugin or its kernel needs half precision.
+        with suppress(Exception), torch.autocast(model.device.type, enabled=False):
+            change, in_half = _effect_of_the_future(model, length), False
+    effect = f"with its trained weights, later tokens change an earlier loss by {change:.2g}"
+    if change > (_HALF_ROUNDING if in_half else _FLOAT32_ROUNDING):
+        raise ZooError(f"{name} reads the future, so its loss would mean nothing: {effect}.")
     if change > _FLOAT32_ROUNDING:
-        raise ZooError(
-            f"{_named(model.architecture)} reads the future, so its loss would mean nothing: with "
-            f"its trained weights, later tokens change an earlier token's loss by {change:.2g}."
+        logging.getLogger("zoo").warning(
+            f"{name} may read the future: {effect}. Score it in float32 to rule out rounding."
         )
 
 

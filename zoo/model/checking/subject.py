@@ -17,6 +17,7 @@ from zoo.model.network import Block, Network, with_states
 from zoo.model.surveying.survey import survey
 
 SHORT = 75  # tokens in the quick checks, whose cuts then fall inside blocks of any usual size
+KERNELS = "torch", "reference"  # in order of preference
 
 
 class Failed(Exception):
@@ -81,7 +82,7 @@ class Subject:
     def model(self, architecture: Architecture | None = None) -> Network:
         """A model with random weights throughout, since a fresh one's attention gives zeros."""
         with torch.device("cpu"):
-            model = Network(architecture or self.architecture, kernel="torch")
+            model = Network(architecture or self.architecture, kernel=KERNELS)
         with torch.no_grad():
             for weight in model.parameters():
                 if weight.dim() < 2:

@@ -45,12 +45,13 @@ def held_equal(run: RecordedRun, axes: Collection[str] = ()) -> dict[str, Any]:
 def unequal_settings(
     recipe: Mapping[str, Any], other: Mapping[str, Any], axes: Collection[str]
 ) -> identity.Differences:
-    """Those that are sure to keep two runs apart. A null may turn out equal, and so may a path."""
-    free = [*_FREE, *axes, *TEXT, "model.init_from", "model.teacher"]
+    """Those that are sure to keep two runs apart. Two spellings of a path or size may be equal."""
+    free = [*_FREE, *axes, *TEXT, "model.init_from", "model.teacher", "trainer.precision"]
     if within("trainer.callbacks", axes):
         free += [f"trainer.{key}" for key in identity.FOR_CALLBACKS]
     changed = identity.between(identity.settings(other), identity.settings(recipe))
-    return {k: pair for k, pair in changed.items() if None not in pair and not within(k, free)}
+    free += [key for key in _DERIVED if None in changed.get(key, ())]
+    return {key: pair for key, pair in changed.items() if not within(key, free)}
 
 
 def _scored_text(run: RecordedRun, axes: Collection[str]) -> dict[str, Any]:

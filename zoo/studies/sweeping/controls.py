@@ -15,6 +15,7 @@ from zoo.training import recipes
 from zoo.training.recipes import Recipe
 
 if TYPE_CHECKING:
+    from zoo.model import Architecture
     from zoo.studies.sweeping.planning import RunPlan
 
 MOST_CACHE = 0.5  # of the starved control, as a share of any design's
@@ -60,6 +61,18 @@ def require_block_local(architecture: Recipe) -> None:
         raise ZooError(
             "this control must read only its own block, in every layer and throughout training. "
             "Does a flag change its routing? Set that in the study's base or arms instead."
+        )
+
+
+def require_window_local(
+    architecture: "Architecture", control: "RunPlan", baseline: "RunPlan"
+) -> None:
+    """Or beating it would not show that the baseline uses distant context."""
+    windows = {layer.site.window for layer in architecture.all_layers()}
+    reads_less = control.cost.attended_share < baseline.cost.attended_share
+    if windows != {architecture.window} or not reads_less:
+        raise ZooError(
+            "this control must have its window in every layer, and read less than the baseline."
         )
 
 

@@ -25,6 +25,7 @@ from zoo.studies.judging.results import (
     BLOCK_LOCAL,
     CONTROLS,
     STARVED,
+    WINDOW_LOCAL,
     depends_on_seed,
     reported_design,
     training_flops,
@@ -209,8 +210,11 @@ class _Planner:
             plan = self._costed(group.name, arm, recipes.merge([plan.recipe, patch]))
         if starved:  # the last arm, so all the designs are known
             controls.require_starved(plan, earlier, earlier[0])
+        experiment = self.experiments[group.name, arm]
         if group.block_local and arm == BLOCK_LOCAL:
-            controls.require_block_local(self.experiments[group.name, arm].architecture.to_dict())
+            controls.require_block_local(experiment.architecture.to_dict())
+        if arm == WINDOW_LOCAL:
+            controls.require_window_local(experiment.architecture, plan, earlier[0])
         return plan
 
     def _matching(self, plan: RunPlan, baseline: RunPlan) -> Recipe:

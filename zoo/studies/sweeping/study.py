@@ -11,7 +11,7 @@ from typing import Any
 from zoo.errors import ZooError, require_positive, suggest
 from zoo.studies.judging.by_condition import name_of
 from zoo.studies.judging.exams import HarnessTask, checked_tasks
-from zoo.studies.judging.results import STARVED, require_smallest_difference
+from zoo.studies.judging.results import STARVED, WINDOW_LOCAL, require_smallest_difference
 from zoo.studies.reporting.layout import checked_figures
 from zoo.studies.sweeping import conditions, controls
 from zoo.training import recipes
@@ -233,6 +233,8 @@ def _group(name: str, spec: Recipe, folder: Path) -> Group:
     named: str = spec.get("baseline", next(iter(arms)))
     if (baseline := first_of.get(named, named)) not in arms:
         raise ZooError(f"baseline '{baseline}' is not an arm. {suggest(baseline, arms)}")
+    if any(arm.partition(", ")[0] == WINDOW_LOCAL for arm in arms):
+        raise ZooError(f"{WINDOW_LOCAL} is the name of a control. Give the arm another.")
     if "control" in spec:
         control, overlays = controls.local(base, arms[baseline], spec["control"])
         if control in arms:
