@@ -87,7 +87,7 @@ def test_a_result_is_reused_only_with_its_settings_data_and_source(lab, install,
 
 
 def test_a_failed_run_stops_no_other_and_shows_in_the_report_and_the_status(lab):
-    write("arms: {bad: {optimizer.lr: 1e30}, good: gqa}\nseeds: 1")
+    write("arms: {bad: {optimizer.lr: 1e30}, good: gqa}\naxes: [optimizer.lr]\nseeds: 1")
     with pytest.raises(SystemExit) as stop:
         lab.zoo("sweep", "s.yaml")
     assert stop.value.code == 1
