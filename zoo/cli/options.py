@@ -7,7 +7,6 @@ from typing import Any
 import torch
 
 from zoo import interop
-from zoo.attention import registry
 from zoo.errors import ZooError
 from zoo.model import Transformer
 from zoo.model.architecture import SUBSECTIONS
@@ -69,7 +68,7 @@ def load_model(args: Namespace, move: bool = True) -> Transformer:
     if type(base := given.get("rope_base", 1)) not in (int, float):
         raise ZooError(f"--model.rope_base must be a number, not {base!r}.")
     model = interop.load(args.source, dtype=dtype, device=device if move else "cpu", **given)
-    if not all(map(registry.built_in, model.architecture.plugins)):
+    if not model.architecture.is_built_in:
         from zoo.training import code  # which imports Lightning, so other models start sooner
 
         code.note_if_edited(args.source)

@@ -143,6 +143,11 @@ class Architecture:
         return list(dict.fromkeys(own.attention for own in self._pattern))
 
     @property
+    def is_built_in(self) -> bool:
+        """Whether all its variants and routers are the zoo's own."""
+        return all(map(registry.built_in, self.plugins))
+
+    @property
     def plugins(self) -> list[type]:
         """The distinct classes of its variants and routers."""
         return list(dict.fromkeys(cls for layer in self.all_layers() for cls in layer.plugins))

@@ -9,7 +9,6 @@ from statistics import median
 
 import torch
 
-from zoo.attention import registry
 from zoo.errors import ZooError, brief
 from zoo.model.architecture import Architecture, count_parameters
 from zoo.model.checking import checks
@@ -53,7 +52,7 @@ def require_for_scores(
 
 def require_causal_as_trained(model: Network, length: int, dtype: torch.dtype) -> None:
     """Try the model itself, since a leak may open only in training, as a ramped one does."""
-    if all(map(registry.built_in, model.architecture.plugins)):
+    if model.architecture.is_built_in:
         return
     length, name = min(length, SHORT), _named(model.architecture)
     change, in_half = _effect_of_the_future(model, length), dtype.itemsize < 4
@@ -154,7 +153,7 @@ class _SmallCopy:
     ) -> None:
         self.architecture, self.device, self.dtype = architecture, device, dtype
         self.identity, self.names = architecture.identity, _named(architecture)
-        self.is_plugin = not all(map(registry.built_in, architecture.plugins))
+        self.is_plugin = not architecture.is_built_in
         self.length = SHORT
         if self.is_plugin:
             self.length = max(SHORT, min(length, max(LONGEST, 2 * widest(architecture))))

@@ -8,7 +8,7 @@ from functools import cached_property, partial
 import torch
 from torch import Tensor
 
-from zoo.attention import Context, State, registry
+from zoo.attention import Context, State
 from zoo.model.architecture import Architecture
 from zoo.model.decoding.cache import Cache
 from zoo.model.initialisation import seeded
@@ -70,7 +70,7 @@ class Subject:
 
     def runs(self, architecture: Architecture) -> bool:
         """Whether a forward pass works. A plugin may refuse the sizes or dtype of a check."""
-        if all(map(registry.built_in, architecture.plugins)):
+        if architecture.is_built_in:
             return True
         try:
             with self.conditions("trial"):
